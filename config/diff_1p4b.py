@@ -1,0 +1,3 @@
+extends = "base/1p4b.py"
+attn_mode = "diff"
+out_dir = "out/diff_1p4b"

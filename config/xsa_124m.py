@@ -1,0 +1,3 @@
+extends = "base/124m.py"
+attn_mode = "xsa"
+out_dir = "out/xsa_124m"

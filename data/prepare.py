@@ -1,0 +1,71 @@
+"""Tokenise into the cache what a run will read, so that it needs no network and waits for nothing.
+
+    python data/prepare.py config/xsa_1p4b.py --cache_gb=220 --data_workers=16
+
+Takes the same arguments as train.py. Interrupt it at any time: the same command goes on.
+"""
+
+import itertools
+import sys
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from tqdm import tqdm
+
+from xsagpt import cli
+from xsagpt.configurator import Settings, build, read_arguments
+from xsagpt.corpus.index import open_index, pin_revision
+from xsagpt.corpus.shards import Corpus
+from xsagpt.messages import notice
+
+
+def prepare(corpus: Corpus, s: Settings) -> None:
+    """Units in the order of the run's first pass, until it has enough or the cache is full."""
+    shards = [(split, n) for split in ("val", "train") for n in range(corpus.n_shards[split])]
+    needed = s.step_tokens * s.max_iters + s.step_tokens
+    seen: dict[int, int] = {}  # tokens of each unit
+    cached = trained = 0.0
+
+    def length(unit: int) -> int:
+        span = corpus.open_unit(unit)
+        span.file.close()
+        return span.length
+
+    with tqdm(
+        total=len(corpus.units), unit="unit", mininterval=0.1 if sys.stderr.isatty() else 10
+    ) as bar:
+        for split, number in itertools.takewhile(lambda _: trained < needed, shards):
+            units = corpus.shard_units(split, number)
+            new = [unit for unit in units if unit not in seen]
+            if cached + sum(map(corpus.cache_bytes, new)) > s.cache_gb * 1e9:
+                notice(
+                    f"cache_gb={s.cache_gb} is full, so the run will tokenise the rest as it goes. "
+                    "Raise it, here and for the run, to prepare more."
+                )
+                break
+            for unit, tokens in zip(new, corpus.pool.map(length, new), strict=True):
+                seen[unit] = tokens
+                cached += 0 if corpus.in_place(unit) else 2 * tokens
+                bar.set_postfix_str(f"{cached / 1e9:.2f} GB", refresh=False)
+                bar.update()
+            if split == "train":  # a shard's last, short sequence is not used
+                trained += sum(seen[u] * (1 - corpus.held.get(u, 0)) for u in units) - s.block_size
+            corpus.cache.evict(s.cache_gb * 1e9)
+    print(
+        f"{s.dataset}: {sum(seen.values()):,} {s.tokenizer_name} tokens are ready, in {len(seen):,} "
+        f"of {len(corpus.units):,} units; {cached / 1e9:.2f} GB in {corpus.cache.bounded}"
+    )
+
+
+def main(argv: Sequence[str]) -> None:
+    s = build(Settings, read_arguments(Settings, argv, __doc__))
+    with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
+        prepare(corpus, s)
+
+
+if __name__ == "__main__":
+    cli.run(main)

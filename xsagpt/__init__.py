@@ -1,0 +1,20 @@
+"""Pre-train GPTs with different attention mechanisms, and find out which is better."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from xsagpt.model import GPT
+
+__version__ = "0.1.0"
+
+# In a clone, model.py and the scripts sit one folder up. A wheel has them in this folder.
+if not (Path(__file__).parent / "model.py").exists():
+    __path__.append(str(Path(__file__).parent.parent))
+
+
+def load(model: str | Path, device: str = "cpu") -> "GPT":
+    """The newest whole checkpoint of a run's folder, or one checkpoint's folder, in eval mode."""
+    from xsagpt.pretrained import load_model  # not at the top: data workers must not import torch
+
+    return load_model(model, device)[0]

@@ -1,0 +1,3 @@
+from xsagpt.cli import main
+
+main()

@@ -1,0 +1,205 @@
+"""Checkpoints: atomic, synced, checksummed and versioned. docs/cluster.md gives the format."""
+
+import json
+import re
+import shutil
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xsagpt import storage
+from xsagpt.configurator import Settings
+from xsagpt.disk import digest, file_digest, sync, write_json
+from xsagpt.messages import UserError, notice
+from xsagpt.model import GPT
+from xsagpt.parallel import World, whole
+
+FORMAT = 1
+MANIFEST = "checkpoint.json"
+
+
+@dataclass
+class Progress:
+    """All that a run must remember besides tensors. Dropout is seeded by the step."""
+
+    step: int = 0
+    shard: int = 0  # with `row`, the loader's position
+    row: int = 0
+    seconds: float = 0.0  # spent in training steps
+    best_val_loss: float | None = None
+    best_step: int | None = None
+    scaler: dict[str, Any] = field(default_factory=dict)
+
+
+class Damaged(Exception):
+    """A checkpoint is not as it was written."""
+
+
+def list_checkpoints(run: Path) -> list[Path]:
+    """Oldest first."""
+    found = [
+        path for path in run.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)
+    ]
+    return sorted(found, key=step_of)
+
+
+def step_of(folder: Path) -> int:
+    return int(folder.name.removeprefix("step-"))
+
+
+def read_manifest(folder: Path) -> dict[str, Any]:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_bytes())
+        if manifest.pop("xxh3_128") != digest(manifest):
+            raise ValueError
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        raise Damaged(f"{MANIFEST} is missing or fails its checksum") from None
+    if manifest["format"] > FORMAT:
+        raise UserError(
+            f"{folder} has format {manifest['format']}; this xsagpt reads up to {FORMAT}. Upgrade it."
+        )
+    return manifest
+
+
+def find_damage(folder: Path, part: str, rank: int, size: int) -> str | None:
+    """Check this rank's share of the files whose names start with `part`."""
+    try:
+        files = sorted(read_manifest(folder)["files"].items())
+    except Damaged as error:
+        return str(error)
+    for name, expected in [item for item in files if item[0].startswith(part)][rank::size]:
+        path = folder / name
+        if not path.is_file() or path.stat().st_size != expected["bytes"]:
+            return f"{name} is missing or cut short"
+        if file_digest(path) != expected["xxh3_128"]:
+            return f"{name} fails its checksum"
+    return None
+
+
+def newest_whole(run: Path, part: str = "", world: World | None = None) -> Path | None:
+    """None if the run has no checkpoint. If it has only damaged ones, that is an error."""
+    world = world or World(torch.device("cpu"), torch.float32)
+    folders = [run] if (run / MANIFEST).exists() else world.on_first(lambda: list_checkpoints(run))
+    for folder in reversed(folders):
+        own = world.together(lambda: find_damage(folder, part, world.rank, world.size))  # noqa: B023
+        if not (damage := [reason for reason in world.gather(own) if reason]):
+            return folder
+        notice(f"{folder} is damaged ({damage[0]}) and is not used")
+    if folders:
+        raise UserError(f"{run} has no whole checkpoint. Restore one, or start in another out_dir.")
+    return None
+
+
+def weights(model: GPT) -> dict[str, Tensor]:
+    """The head is the embedding, and is stored once."""
+    return {
+        f"model/{name}": t for name, t in model.state_dict().items() if name != "lm_head.weight"
+    }
+
+
+def moments(model: GPT, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    return {
+        f"optimizer/{name}/{slot}": tensor
+        for name, p in model.named_parameters()
+        for slot, tensor in optimizer.state.get(p, {}).items()
+    }
+
+
+def load(folder: Path, model: GPT, optimizer: torch.optim.Optimizer | None = None) -> Progress:
+    """In place and a tensor at a time, so that resuming needs no more memory than training."""
+    manifest, tensors = read_manifest(folder), weights(model)
+    stored = {name: entry["shape"] for name, entry in manifest["tensors"].items()}
+    for name in sorted(tensors.keys() | {name for name in stored if name.startswith("model/")}):
+        needed = list(tensors[name].shape) if name in tensors else None
+        if stored.get(name) != needed:
+            raise UserError(
+                f"{folder} does not fit the model: {name.removeprefix('model/')} is "
+                f"{stored.get(name, 'missing')} there and {needed or 'absent'} in the model"
+            )
+    if optimizer:
+        parameters = dict(model.named_parameters())
+        for key in sorted(stored.keys() - tensors.keys()):
+            _, name, slot = key.split("/")
+            p = parameters[name]
+            optimizer.state[p][slot] = (
+                torch.empty_like(p) if slot != "step" else torch.zeros((), device=p.device)
+            )
+        tensors |= moments(model, optimizer)
+    storage.read(folder, manifest, tensors)
+    return Progress(**manifest["progress"])
+
+
+def remove(folder: Path) -> None:
+    """Rename first: a half-deleted folder must not look like a checkpoint."""
+    shutil.rmtree(folder.rename(folder.with_suffix(".deleting")))
+
+
+def tidy(run: Path, resumed: Path | None) -> None:
+    """Clear what a killed process left, and set aside damaged checkpoints newer than `resumed`."""
+    for folder in run.glob("checkpoints/*.partial"):
+        notice(f"the save of {folder.stem} never finished; going on from the last whole checkpoint")
+        shutil.rmtree(folder)
+    for folder in run.glob("checkpoints/*.deleting"):
+        shutil.rmtree(folder)
+    for folder in list_checkpoints(run):
+        if resumed and step_of(folder) > step_of(resumed):
+            shutil.rmtree(folder.with_suffix(".damaged"), ignore_errors=True)
+            folder.rename(folder.with_suffix(".damaged"))
+
+
+def is_milestone(folder: Path) -> bool:
+    try:
+        return bool(read_manifest(folder)["milestone"])
+    except Damaged:
+        return False
+
+
+def save(
+    model: GPT, optimizer: torch.optim.Optimizer, progress: Progress, s: Settings, world: World
+) -> Path:
+    """Collective. Older checkpoints are deleted only once this one is whole on the disk."""
+    run = Path(s.out_dir)
+    final = run / "checkpoints" / f"step-{progress.step:08d}"
+    partial = final.with_suffix(".partial")
+    with torch.no_grad():
+        largest = torch.stack([whole(p.abs().max()) for p in model.parameters()])
+    if not largest.isfinite().all():
+        raise UserError(
+            f"the weights are not finite after step {progress.step}; they are not saved"
+        )
+
+    def commit(table: dict[str, Any]) -> None:
+        manifest = {
+            "format": FORMAT,
+            "progress": asdict(progress),
+            "milestone": bool(s.milestone_interval) and progress.step % s.milestone_interval == 0,
+            "model": asdict(model.config),
+            "tokenizer": s.tokenizer_name,
+            **table,
+        }
+        write_json(partial / MANIFEST, {"xxh3_128": digest(manifest), **manifest}, indent=None)
+        partial.rename(final)
+        sync(final.parent)
+        sync(run)
+        for old in list_checkpoints(run)[: -s.keep_checkpoints]:
+            best = not s.always_save_checkpoint and step_of(old) == progress.best_step
+            if not best and not is_milestone(old):
+                remove(old)
+
+    try:
+        world.on_first(lambda: partial.mkdir(parents=True, exist_ok=True))
+        table = storage.write(
+            partial, weights(model) | moments(model, optimizer), world.rank, world.control
+        )
+        world.on_first(lambda: commit(table))
+    except (OSError, UserError) as error:
+        for path in partial.glob("*"):  # give the space back; the folder tells the next start
+            path.unlink(missing_ok=True)
+        raise UserError(
+            f"step {progress.step} could not be saved in {run}: {error}. Earlier checkpoints are "
+            "untouched; the same command continues from the last one."
+        ) from None
+    return final

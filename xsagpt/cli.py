@@ -1,0 +1,42 @@
+"""xsagpt COMMAND [arguments]. Every command takes --help."""
+
+import importlib
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import xsagpt
+from xsagpt.messages import UserError
+
+COMMANDS = {
+    "train": ("xsagpt.train", "train a model, or continue a run"),
+    "sample": ("xsagpt.sample", "text from a trained model"),
+    "bench": ("xsagpt.bench", "measure speed and memory"),
+    "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
+}
+
+
+def run(
+    command: Callable[[Sequence[str]], int | None], argv: Sequence[str] | None = None
+) -> NoReturn:
+    """Run a script's main. What the user can put right is one line, not a traceback."""
+    from xsagpt.configurator import SettingError
+
+    try:
+        sys.exit(command(sys.argv[1:] if argv is None else argv))
+    except (UserError, SettingError, OSError) as error:
+        sys.exit(f"error: {error}")
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        sys.exit(130)
+
+
+def main() -> NoReturn:
+    name = sys.argv[1] if len(sys.argv) > 1 else "--help"
+    if name in COMMANDS:
+        run(importlib.import_module(COMMANDS[name][0]).main, sys.argv[2:])
+    if name not in ("-h", "--help", "--version"):
+        sys.exit(f"error: {name} is not a command. The commands: {', '.join(COMMANDS)}")
+    listing = "".join(f"\n  {command:<12}{summary}" for command, (_, summary) in COMMANDS.items())
+    print(xsagpt.__version__ if name == "--version" else f"{__doc__}\n{listing}")
+    sys.exit(0)

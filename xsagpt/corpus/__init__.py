@@ -1,0 +1,1 @@
+"""From a `dataset` setting to batches. data/README.md describes the design."""

@@ -1,0 +1,97 @@
+"""Global batches, made ahead on a thread. The whole state is a position of two integers."""
+
+import itertools
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from xsagpt.corpus.shards import Corpus
+
+AHEAD = 4  # batches
+
+
+class Position(NamedTuple):
+    shard: int = 0
+    row: int = 0  # sequences of that shard already used
+
+
+class Batch(NamedTuple):
+    tokens: np.ndarray  # (sequences in the global batch, block_size + 1), uint16
+    hash: str
+    position: Position  # where the next batch starts
+    epoch: int  # from 0
+
+
+def batches(corpus: Corpus, start: Position) -> Iterator[Batch]:
+    """Every process reads the whole global batch: it is 1 MB, and each can then hash it."""
+    s, per_epoch = corpus.s, corpus.n_shards["train"]
+    tokens, filled, empty = np.empty((s.step_tokens // s.block_size, s.block_size + 1), "<u2"), 0, 0
+    with ThreadPoolExecutor(1) as ahead:
+        coming = ahead.submit(corpus.shard, "train", start.shard)
+        for number in itertools.count(start.shard):
+            shard, coming = coming.result(), ahead.submit(corpus.shard, "train", number + 1)
+            try:
+                empty = 0 if len(shard) else empty + 1
+                if empty >= 2 * per_epoch:
+                    raise corpus.too_short("train")
+                for row in range(start.row if number == start.shard else 0, len(shard)):
+                    shard.read(row, tokens[filled])
+                    filled += 1
+                    if filled == len(tokens):
+                        digest = xxhash.xxh3_64_hexdigest(tokens.data)
+                        yield Batch(tokens, digest, Position(number, row + 1), number // per_epoch)
+                        tokens, filled = np.empty_like(tokens), 0
+            finally:
+                shard.close()
+
+
+class Loader:
+    """Owns the corpus from here on: closing the loader stops its workers."""
+
+    def __init__(self, corpus: Corpus, start: Position) -> None:
+        self.corpus, self.closed = corpus, False
+        self.error: Exception | None = None
+        self.queue: deque[Batch] = deque()
+        self.changed = threading.Condition()
+        self.thread = threading.Thread(target=self.fill, args=(start,), daemon=True)
+        self.thread.start()
+
+    def fill(self, start: Position) -> None:
+        try:
+            for batch in batches(self.corpus, start):
+                with self.changed:
+                    self.queue.append(batch)
+                    self.changed.notify_all()
+                    self.changed.wait_for(lambda: self.closed or len(self.queue) < AHEAD)
+                if self.closed:
+                    return
+        except Exception as error:
+            with self.changed:
+                self.error = error
+                self.changed.notify_all()
+
+    def ready(self, timeout: float | None = None) -> bool:
+        """Wait for a batch. Raises what stopped the thread, once its batches are used up."""
+        with self.changed:
+            self.changed.wait_for(lambda: self.queue or self.error, timeout)
+            if self.error and not self.queue:
+                raise self.error
+            return bool(self.queue)
+
+    def __next__(self) -> Batch:
+        self.ready()
+        with self.changed:
+            self.changed.notify_all()
+            return self.queue.popleft()
+
+    def close(self) -> None:
+        with self.changed:
+            self.closed = True
+            self.changed.notify_all()
+        self.corpus.close()
+        self.thread.join()

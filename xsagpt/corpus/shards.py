@@ -1,0 +1,248 @@
+"""The order of the data, as a pure function of (data, seed).
+
+Pieces of files are joined into units, which are tokenised and cached whatever the seed. A shard is
+a seeded choice of units from all files, read as sequences in a seeded order.
+"""
+
+import math
+import os
+from bisect import bisect_right
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from itertools import accumulate
+from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+
+import numpy as np
+
+from xsagpt.corpus.cache import HEADER, Cache
+from xsagpt.corpus.index import BYTES_PER_TOKEN, Index, stretch, unit_weight
+from xsagpt.corpus.worker import Job, Workers, open_file
+from xsagpt.disk import digest
+from xsagpt.messages import UserError, notice
+from xsagpt.tokenizer import Tokenizer, gpt2_vocabulary
+
+if TYPE_CHECKING:
+    from xsagpt.configurator import Settings
+
+# Bytes of cache per byte of text, on the high side.
+CACHE_RATIO = {"gpt2": 0.6, "gpt2-4k": 0.8, "bytes": 2.0}
+
+
+def permutation(n: int, *key: object) -> np.ndarray:
+    """Sorted SplitMix64 outputs. NumPy's own shuffle may change from one release to the next."""
+    x = np.arange(1, n + 1, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    x += np.uint64(int(digest(key)[:16], 16))
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        x = (x ^ (x >> np.uint64(shift))) * np.uint64(factor)
+    return np.argsort(x ^ (x >> np.uint64(31)))
+
+
+class Span(NamedTuple):
+    """Consecutive tokens of an open file. Read with pread: a memory map would grow resident."""
+
+    file: BinaryIO
+    offset: int  # bytes
+    length: int  # tokens
+
+    def read(self, start: int, stop: int) -> np.ndarray:
+        content = os.pread(self.file.fileno(), 2 * (stop - start), self.offset + 2 * start)
+        if len(content) != 2 * (stop - start):
+            raise UserError(f"{self.file.name} was cut short while in use")
+        return np.frombuffer(content, "<u2")
+
+
+class Shard:
+    """Spans laid end to end and cut into shuffled sequences of block_size + 1 tokens."""
+
+    def __init__(self, spans: list[Span], block_size: int, key: tuple[object, ...]) -> None:
+        self.spans, self.block_size = spans, block_size
+        self.starts = [0, *accumulate(span.length for span in spans)]
+        self.order = permutation(max(0, self.starts[-1] - 1) // block_size, *key)
+
+    def __len__(self) -> int:
+        return len(self.order)
+
+    def read(self, row: int, out: np.ndarray) -> None:
+        position, done = int(self.order[row]) * self.block_size, 0
+        while done < len(out):
+            i = bisect_right(self.starts, position + done) - 1
+            start = position + done - self.starts[i]
+            count = min(len(out) - done, self.spans[i].length - start)
+            out[done : done + count] = self.spans[i].read(start, start + count)
+            done += count
+
+    def close(self) -> None:
+        for span in self.spans:
+            span.file.close()
+
+
+class Corpus:
+    def __init__(self, index: Index, s: "Settings") -> None:
+        self.index, self.s = index, s
+        self.tokenizer = Tokenizer(s.tokenizer_name, s.cache_dir)
+        self.cache, self.workers = Cache(s.cache_dir), Workers()
+        self.pool = ThreadPoolExecutor(s.data_workers)
+        self.units: list[list[tuple[int, int]]] = []  # (file, piece) pairs
+        self.weights: list[int] = []
+        self.held: dict[int, float] = {}  # the share of a unit, at its end, that is validation data
+        self.join_pieces()
+        if not self.held:
+            self.hold_out()
+        self.members = {
+            "train": np.array([u for u in range(len(self.units)) if self.held.get(u, 0) < 1]),
+            "val": np.array(sorted(self.held)),
+        }
+        self.n_shards = {split: self.count_shards(units) for split, units in self.members.items()}
+        self.check_cache()
+        if s.tokenizer_name != "bytes" and any(file.kind != "tokens" for file in index.files):
+            gpt2_vocabulary(s.cache_dir)
+
+    def join_pieces(self) -> None:
+        previous = None
+        for f, file in enumerate(self.index.files):
+            for piece, weight in enumerate(file.weights):
+                full = not self.units or self.weights[-1] >= unit_weight(self.s)
+                if full or file.kind == "tokens" or previous != (file.split, False):
+                    if file.split == "val":
+                        self.held[len(self.units)] = 1.0
+                    self.units.append([])
+                    self.weights.append(0)
+                self.units[-1].append((f, piece))
+                self.weights[-1] += weight
+                previous = (file.split, file.kind == "tokens")
+
+    def hold_out(self) -> None:
+        """Take the ends of units spread evenly over the data, whatever the seed."""
+        total, n = sum(self.weights), len(self.units)
+        wanted = total * (self.s.val_fraction or min(0.1, max(0.0005, 2**21 / total)))
+        count = min(n, math.ceil(max(wanted, 16 * unit_weight(self.s)) * n / total))
+        chosen = [(2 * i + 1) * n // (2 * count) for i in range(count)]
+        share = min(1.0, wanted / sum(self.weights[unit] for unit in chosen))
+        self.held = dict.fromkeys(chosen, share)
+
+    def count_shards(self, units: np.ndarray) -> int:
+        total = sum(self.weights[unit] for unit in units)
+        return min(len(units), math.ceil(total / (64 * unit_weight(self.s))))
+
+    def in_place(self, unit: int) -> bool:
+        """Token files on this machine are read where they are."""
+        return not self.index.hub and self.index.files[self.units[unit][0][0]].kind == "tokens"
+
+    def cache_bytes(self, unit: int) -> float:
+        if self.index.files[self.units[unit][0][0]].kind == "tokens":
+            return 0 if self.in_place(unit) else 2 * self.weights[unit] / BYTES_PER_TOKEN
+        return self.weights[unit] * CACHE_RATIO[self.tokenizer.name]
+
+    def check_cache(self) -> None:
+        total = sum(self.cache_bytes(unit) for unit in range(len(self.units)))
+        needed = min(total, 3 * total / self.n_shards["train"]) / 1e9
+        if needed > self.s.cache_gb:
+            raise UserError(
+                f"cache_gb={self.s.cache_gb} cannot hold the shards in use at one time. "
+                f"Raise it to {needed * 1.1:.2g}, or lower shuffle_mb."
+            )
+
+    def job(self, unit: int) -> Job:
+        pieces, identity = [], []
+        for f, i in self.units[unit]:
+            file = self.index.files[f]
+            piece = replace(
+                file, cuts=file.cuts[i : i + 2], marks=file.marks[i : i + 1], weights=[]
+            )
+            pieces.append(vars(piece))
+            identity.append([file.digest, i, len(file.weights)])
+        hub = self.index.hub
+        return {
+            "key": digest([self.tokenizer.name, unit_weight(self.s), identity]),
+            "pieces": pieces,
+            "tokenizer": self.tokenizer.name,
+            "stretch": stretch(unit_weight(self.s)),
+            "cache_dir": self.s.cache_dir,
+            "patience": self.s.data_timeout,
+            "repo": hub and hub.repo,
+            "config": hub and hub.config,
+            "revision": self.index.revision,
+        }
+
+    def open_unit(self, unit: int) -> Span:
+        if self.in_place(unit):
+            ((f, i),) = self.units[unit]
+            file = self.index.files[f]
+            start, stop = file.cuts[i : i + 2]
+            return Span(open_file(file, None), file.offset + 2 * start, stop - start)
+        job = self.job(unit)
+        while not (opened := self.cache.open(job["key"])):
+            self.workers.build(job)
+        return Span(opened[0], HEADER.size, opened[1])
+
+    def open_part(self, unit: int, split: str) -> Span:
+        """The training or the validation part of a unit."""
+        span, share = self.open_unit(unit), self.held.get(unit, 0.0)
+        cut = span.length - round(share * span.length)
+        if 0 < cut < span.length:  # at the nearest start of a document, if there is one near
+            reach = min(cut // 2, (span.length - cut) // 2, 2**20)
+            starts = (
+                np.flatnonzero(span.read(cut - reach, cut + reach) == self.tokenizer.eot) - reach
+            )
+            cut += int(starts[np.abs(starts).argmin()]) if len(starts) else 0
+        if split == "train":
+            return span._replace(length=cut)
+        return Span(span.file, span.offset + 2 * cut, span.length - cut)
+
+    def seed(self, split: str) -> int:
+        return self.s.seed if split == "train" else 0
+
+    def shard_units(self, split: str, number: int) -> list[int]:
+        """Shards are numbered on through the epochs, and each epoch deals the units afresh."""
+        epoch, i = divmod(number, self.n_shards[split])
+        units = self.members[split]
+        order = units[permutation(len(units), "units", self.seed(split), epoch)]
+        return order[i :: self.n_shards[split]].tolist()
+
+    def shard(self, split: str, number: int) -> Shard:
+        units = self.shard_units(split, number)
+        # The processes of a machine begin at different units, and so share the work.
+        first = (
+            int(os.environ.get("LOCAL_RANK", 0))
+            * len(units)
+            // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        )
+        parts = {
+            u: self.pool.submit(self.open_part, u, split) for u in units[first:] + units[:first]
+        }
+        spans = [parts[unit].result() for unit in units]
+        self.cache.evict(self.s.cache_gb * 1e9)
+        return Shard(spans, self.s.block_size, ("rows", self.seed(split), number))
+
+    def too_short(self, split: str) -> UserError:
+        part = "training" if split == "train" else "validation"
+        return UserError(
+            f"{self.s.dataset} is too short: its {part} part does not fill one sequence of "
+            f"block_size={self.s.block_size} + 1 tokens. Lower block_size, "
+            + ("or add data." if split == "train" else "raise val_fraction, or add data.")
+        )
+
+    def validation(self, tokens: int) -> np.ndarray:
+        """(rows, block_size + 1): the same held-out sequences for every seed and layout."""
+        wanted, blocks = max(1, tokens // self.s.block_size), list[np.ndarray]()
+        for number in range(self.n_shards["val"]):
+            shard = self.shard("val", number)
+            blocks.append(np.empty((min(wanted, len(shard)), self.s.block_size + 1), np.uint16))
+            for row, out in enumerate(blocks[-1]):
+                shard.read(row, out)
+            shard.close()
+            if not (wanted := wanted - len(blocks[-1])):
+                break
+        if not sum(map(len, blocks)):
+            raise self.too_short("val")
+        return np.concatenate(blocks)
+
+    def close(self) -> None:
+        self.pool.shutdown(wait=False, cancel_futures=True)
+        self.workers.close()
+        if (counts := self.workers.counts).total():
+            notice(
+                f"{self.s.dataset}: {counts['skipped']} empty record(s) skipped, "
+                f"{counts['replaced']} lone surrogate(s) replaced",
+                every_rank=True,
+            )

@@ -1,0 +1,102 @@
+"""Which files a `dataset` setting means."""
+
+import glob
+import re
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path, PurePath
+
+from xsagpt.corpus.formats import KINDS, suffix
+from xsagpt.messages import UserError, notice
+
+NOT_DATA = re.compile(
+    r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.I
+)
+TABLES = {".csv", ".tsv", ".xlsx", ".arrow", ".npy", ".zip", ".tar", ".pdf", ".docx"}
+
+
+@dataclass(frozen=True)
+class HubName:
+    repo: str
+    config: str | None = None
+    pattern: str | None = None  # spares listing the 25,000 files of FineWeb's default config
+
+
+ALIASES = {
+    "fineweb100b": HubName("HuggingFaceFW/fineweb", "sample-100BT", "sample/100BT/*.parquet"),
+    "fineweb10b": HubName("HuggingFaceFW/fineweb", "sample-10BT", "sample/10BT/*.parquet"),
+}
+
+
+def stdlib_files() -> list[Path]:
+    """Python's own source, less the parts that differ most between installations."""
+    root = Path(sysconfig.get_path("stdlib"))
+    skip = re.compile(
+        r"(site|dist)-packages|tests?$|idle|tkinter|turtle|lib2to3|config-|_sysconfig|sitecustom"
+    )
+    tops = [path for path in root.iterdir() if not skip.match(path.name)]
+    files = [path for top in tops for path in (top.rglob("*.py") if top.is_dir() else [top])]
+    return sorted(
+        p
+        for p in files
+        if p.suffix == ".py" and not {"test", "tests"} & set(p.relative_to(root).parts)
+    )
+
+
+def folder_files(folder: Path, quiet: bool) -> list[Path]:
+    files = [
+        path
+        for name in glob.glob("**", root_dir=folder, recursive=True)  # leaves hidden files out
+        if (path := folder / name).is_file() and not NOT_DATA.fullmatch(path.name)
+    ]
+    # A nanoGPT folder keeps its raw text beside the tokens made from it.
+    chosen = [path for path in files if kind_of(path.name) == "tokens"]
+    chosen = chosen or [path for path in files if suffix(path.name) in KINDS]
+    if not chosen:
+        raise UserError(f"{folder} holds no data file ({', '.join(KINDS)})")
+    if not quiet and (left := sorted(set(files) - set(chosen))):
+        names = ", ".join(path.name for path in left[:3])
+        notice(f"{len(left)} other file(s) in {folder} are not read, such as {names}")
+    return sorted(chosen)
+
+
+def locate(dataset: str, quiet: bool = False) -> list[Path] | HubName:
+    """Local files in a fixed order, or a data set on the hub. Uses no network."""
+    if dataset == "stdlib":
+        return stdlib_files()
+    if dataset in ALIASES:
+        return ALIASES[dataset]
+    for path in (Path(dataset).expanduser(), Path("data") / dataset):  # the second as in nanoGPT
+        if path.exists():
+            return folder_files(path.absolute(), quiet) if path.is_dir() else [path.absolute()]
+    matches = [
+        Path(p).absolute() for p in glob.glob(str(Path(dataset).expanduser()), recursive=True)
+    ]
+    if files := sorted(path for path in matches if path.is_file()):
+        return files
+    hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?", dataset)
+    if hub and suffix(hub[1]) not in KINDS:
+        return HubName(hub[1], hub[2])
+    raise UserError(
+        f"dataset={dataset} matches no file or folder, and is not stdlib, "
+        f"{', '.join(ALIASES)} or a hub data set (owner/name or owner/name:config)"
+    )
+
+
+def kind_of(name: str) -> str:
+    """A file that the user names is text unless its suffix says otherwise."""
+    return "table" if suffix(name) in TABLES else KINDS.get(suffix(name), "text")
+
+
+def splits(names: list[str]) -> list[str]:
+    """train, val or test for each file. Names count only where some file is named train."""
+    words = [set(re.split(r"[^a-z]+", PurePath(name).as_posix().lower())) for name in names]
+    shared = set.intersection(*words)  # the folders above them say nothing
+    words = [own - shared for own in words]
+    if not any("train" in own for own in words):
+        return ["train"] * len(names)
+    held = {"val", "valid", "validation"}
+    return [
+        "train" if "train" in w else "val" if w & held else "test" if "test" in w else "train"
+        for w in words
+    ]

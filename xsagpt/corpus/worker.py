@@ -1,0 +1,170 @@
+"""Background processes that download and tokenise units into the cache.
+
+They are plain subprocesses: multiprocessing's spawn would import the main script, and torch with
+it, in each one.
+"""
+
+import io
+import json
+import os
+import queue
+import signal
+import subprocess
+import sys
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from functools import cache
+from itertools import islice
+from typing import Any, BinaryIO, cast
+
+import numpy as np
+
+from xsagpt.corpus import formats
+from xsagpt.corpus.cache import Cache
+from xsagpt.corpus.hub import Hub, RemoteFile
+from xsagpt.corpus.index import File, remote_footer
+from xsagpt.messages import UserError
+from xsagpt.tokenizer import Tokenizer
+
+Job = dict[str, Any]  # made by Corpus.job
+get_tokenizer = cache(Tokenizer)
+# A scheduler signals every process of a job. The trainer decides when its workers stop.
+IGNORED = [int(signal.SIGTERM), int(signal.SIGINT), int(signal.SIGUSR1), int(signal.SIGHUP)]
+LAUNCH = """import signal, sys
+for number in {ignored}: signal.signal(number, signal.SIG_IGN)
+sys.path[:] = {path}
+from xsagpt.corpus.worker import serve
+serve()"""
+
+
+def open_file(file: File, hub: Hub | None) -> BinaryIO:
+    if hub is None:
+        stat = os.stat(file.name)
+        if [stat.st_size, stat.st_mtime_ns] != [file.size, file.modified]:
+            raise UserError(f"{file.name} has changed since the run started")
+        return open(file.name, "rb")
+    remote = RemoteFile(hub, file.name, file.size)
+    return cast(
+        BinaryIO, io.BufferedReader(remote, 2**23) if file.kind in ("text", "json") else remote
+    )
+
+
+def texts(job: Job, file: File, raw: BinaryIO, hub: Hub | None) -> Iterator[str]:
+    """The records of the one piece that `file` describes."""
+    start, stop = file.cuts
+    if file.kind == "parquet":
+        metadata = None
+        if hub:
+            import pyarrow.parquet as pq
+
+            metadata = pq.read_metadata(remote_footer(hub, file, Cache(job["cache_dir"])))
+        yield from formats.parquet_texts(raw, metadata, str(file.column), range(start, stop))
+    elif file.kind == "table" and hub:
+        column = None
+        for row in hub.rows(job["config"], file.name):
+            text, column = formats.text_of(file.name, row, column, file.column)
+            yield text
+    else:
+        records = formats.Records(raw, file.name, file.kind, file.column, job["stretch"])
+        if any(file.marks):
+            records.seek(file.marks[0])
+            start, stop = 0, stop - start
+        yield from islice(records, start, stop)
+
+
+def tokenise(job: Job, counts: Counter[str]) -> Iterator[np.ndarray]:
+    """A unit's tokens, with end-of-text before each document."""
+    tokenizer = get_tokenizer(job["tokenizer"], job["cache_dir"])
+    hub = Hub(job["repo"], job["revision"], job["patience"]) if job["repo"] else None
+    eot = np.array([tokenizer.eot], np.uint16)
+    for piece in job["pieces"]:
+        file = File(**piece)
+        start, stop = file.cuts
+        with formats.reading(file.name), open_file(file, hub) as raw:
+            if file.kind == "tokens":
+                for tokens in formats.read_tokens(raw, file.offset + 2 * start, stop - start):
+                    formats.check_ids(int(tokens.max()), tokenizer.vocab_size, file.name)
+                    yield tokens
+                continue
+            for number, record in enumerate(texts(job, file, raw, hub), start):
+                text, replaced = formats.clean(record)
+                if hub or file.kind == "parquet":  # the index has counted the others
+                    counts.update(skipped=not text, replaced=replaced)
+                if text and (file.kind != "text" or number == 0):
+                    yield eot
+                if text:
+                    yield tokenizer.encode(text)
+
+
+def build(job: Job) -> Counter[str]:
+    cache, counts = Cache(job["cache_dir"]), Counter[str](skipped=0, replaced=0)
+    with cache.lock(job["key"]):
+        if not cache.path(job["key"]).exists():  # else another process got there first
+            cache.write(job["key"], tokenise(job, counts))
+    return counts
+
+
+def serve() -> None:
+    """Answer each line of standard input with one of standard output."""
+    replies, sys.stdout = sys.stdout, sys.stderr
+    jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
+
+    def listen() -> None:
+        for line in sys.stdin:
+            jobs.put(line)
+        os._exit(0)  # the trainer is gone, even if by SIGKILL: do not finish the job
+
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        try:
+            reply: dict[str, Any] = {"counts": build(json.loads(jobs.get()))}
+        except (UserError, OSError) as error:
+            reply = {"error": str(error)}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+class Workers:
+    """Starts a process only when a job finds none idle. Call `build` from several threads."""
+
+    def __init__(self) -> None:
+        self.idle: list[subprocess.Popen[str]] = []
+        self.started: list[subprocess.Popen[str]] = []
+        self.guard, self.closed = threading.Lock(), False
+        self.counts = Counter[str]()
+
+    def take(self) -> "subprocess.Popen[str]":
+        with self.guard:
+            if self.closed:
+                raise UserError("the data workers have been stopped")
+            if self.idle:
+                return self.idle.pop()
+            command = [sys.executable, "-c", LAUNCH.format(ignored=IGNORED, path=sys.path)]
+            pipe = subprocess.PIPE
+            self.started.append(
+                subprocess.Popen(
+                    command, stdin=pipe, stdout=pipe, text=True, start_new_session=True
+                )
+            )
+            return self.started[-1]
+
+    def build(self, job: Job) -> None:
+        process = self.take()
+        assert process.stdin and process.stdout
+        try:
+            print(json.dumps(job), file=process.stdin, flush=True)
+            reply = json.loads(process.stdout.readline())
+        except (OSError, ValueError):
+            raise UserError(f"a data worker died (exit status {process.wait()})") from None
+        with self.guard:
+            self.idle.append(process)
+            self.counts.update(reply.get("counts"))
+        if "error" in reply:
+            raise UserError(reply["error"])
+
+    def close(self) -> None:
+        with self.guard:
+            self.closed = True
+        for process in self.started:
+            process.kill()
+            process.wait()

@@ -1,0 +1,51 @@
+"""Writes that leave the old file or the new one, whenever the process or the machine dies."""
+
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+
+def cache_root(setting: str | None = None) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "xsagpt"
+    return Path(setting or os.environ.get("XSAGPT_CACHE") or default).expanduser().absolute()
+
+
+def sync(path: Path) -> None:
+    """Flush a file, or the entries of a folder, to the disk."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def write_atomic(path: Path, content: bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{os.urandom(4).hex()}.partial")
+    try:
+        partial.write_bytes(content)
+        sync(partial)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync(path.parent)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    write_atomic(path, json.dumps(value, indent=indent).encode() + b"\n")
+
+
+def digest(value: Any) -> str:
+    """A name for anything that JSON can hold."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(value, sort_keys=True).encode())
+
+
+def file_digest(path: Path) -> str:
+    hasher = xxhash.xxh3_128()
+    with path.open("rb") as file:
+        while block := file.read(2**20):
+            hasher.update(block)
+    return hasher.hexdigest()

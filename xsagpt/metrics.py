@@ -1,0 +1,124 @@
+"""Where a run's numbers go: metrics.jsonl, the terminal or log, and wandb on request."""
+
+import importlib.util
+import json
+import math
+import mmap
+import os
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tqdm import tqdm
+
+from xsagpt.configurator import Settings
+from xsagpt.messages import UserError
+
+Row = dict[str, Any]
+
+
+def rewind(path: Path, step: int) -> Row | None:
+    """Drop a torn line and the rows past `step`, and return the last row that stays.
+
+    Reads from the end, so the length of the run costs nothing.
+    """
+    end, last = path.stat().st_size if path.exists() else 0, None
+    if end:
+        with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as text:
+            while end and last is None:
+                start = text.rfind(b"\n", 0, end - 1) + 1
+                with suppress(ValueError, KeyError, TypeError):
+                    row = json.loads(text[start:end])
+                    last = row if text[end - 1 : end] == b"\n" and row["iter"] <= step else None
+                end = end if last else start
+        os.truncate(path, end)
+    return last
+
+
+def check_wandb(s: Settings) -> None:
+    if s.wandb_log and not importlib.util.find_spec("wandb"):
+        raise UserError("wandb_log=True needs the wandb package: pip install wandb")
+
+
+class Metrics:
+    """Does nothing on any rank but 0."""
+
+    def __init__(self, s: Settings, step: int, record: dict[str, Any], rank: int) -> None:
+        self.s, self.active, self.evaluated = s, rank == 0, False
+        self.wandb: Any = None
+        if not self.active:
+            return
+        path = Path(s.out_dir) / "metrics.jsonl"
+        last = rewind(path, step or -1)
+        self.evaluated = last is not None and last["iter"] == step and "val_loss" in last
+        if s.wandb_log:
+            self.start_wandb(record)
+        self.file = path.open("a", buffering=1)
+        shape = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
+        self.bar = tqdm(
+            total=s.max_iters, initial=step, bar_format=shape, disable=not sys.stderr.isatty()
+        )
+        self.pace = 0.0  # seconds a step, smoothed
+
+    def start_wandb(self, record: dict[str, Any]) -> None:
+        import wandb
+
+        try:
+            self.wandb = wandb.init(
+                project=self.s.wandb_project,
+                name=self.s.wandb_run_name or Path(self.s.out_dir).absolute().name,
+                id=record["run_id"],
+                resume="allow",
+                dir=self.s.out_dir,
+                config=record["settings"],
+                allow_val_change=True,
+            )
+        except wandb.Error as error:
+            raise UserError(
+                f"wandb could not start: {error}. Log in, or set WANDB_MODE=offline."
+            ) from None
+        self.wandb_from = self.wandb.step  # steps that it has already, from before a restart
+
+    def write(self, row: Row) -> None:
+        if not self.active:
+            return
+        # JSON has no infinity, and a step that the loss scaler skips has an infinite norm.
+        row = {
+            k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()
+        }
+        print(json.dumps(row), file=self.file)
+        step = row["iter"]
+        if self.wandb and step >= self.wandb_from:
+            self.wandb.log({k: v for k, v in row.items() if not isinstance(v, str)}, step=step)
+        if "val_loss" in row:
+            self.say(f"step {step}: val_loss {row['val_loss']:.4f}")
+            return
+        seconds = self.s.step_tokens / row["tokens_per_s"]
+        self.pace = 0.9 * (self.pace or seconds) + 0.1 * seconds
+        left = tqdm.format_interval(self.pace * (self.s.max_iters - step))
+        status = (
+            f"loss {row['loss']:.4f}, {self.s.step_tokens / self.pace:,.0f} tokens/s, {left} left"
+        )
+        self.bar.set_postfix_str(status, refresh=False)
+        self.bar.update()
+        if self.bar.disable and (step % self.s.log_interval == 0 or step == 1):
+            self.say(f"step {step}/{self.s.max_iters}: {status}")
+
+    def say(self, line: str) -> None:
+        if self.active:
+            with suppress(OSError):  # a closed terminal or pipe must not cost the last save
+                tqdm.write(line)
+                sys.stdout.flush()
+
+    def sync(self) -> None:
+        """Before a checkpoint, so that no saved step can lack its row."""
+        if self.active:
+            os.fsync(self.file.fileno())
+
+    def close(self) -> None:
+        if self.active:
+            self.bar.close()
+            self.file.close()
+            if self.wandb:
+                self.wandb.finish()

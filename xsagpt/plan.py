@@ -1,0 +1,146 @@
+"""What a run will cost, worked out with no allocation: parameters, FLOPs and memory."""
+
+import os
+from dataclasses import dataclass, replace
+
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+
+from xsagpt import device as devices
+from xsagpt.configurator import Settings
+from xsagpt.messages import UserError
+from xsagpt.model import GPT, Block, GPTConfig, head_rows, rope_angles
+from xsagpt.parallel import World
+from xsagpt.tokenizer import VOCAB_SIZES
+
+RUNTIME = {"cpu": 0.5e9, "mps": 0.5e9, "cuda": 2e9}  # Python and torch; CUDA's context and NCCL
+MARGIN = 1.25  # the estimate's tolerance: only a run beyond it clearly cannot fit
+
+
+@dataclass
+class Size:
+    total: int
+    non_embedding: int  # as the XSA paper counts: norms aside
+    flops_per_token: int
+
+
+def skeleton(s: Settings) -> GPT:
+    with torch.device("meta"):
+        return GPT(s.model_config(VOCAB_SIZES[s.tokenizer_name]))
+
+
+def size_of(model: GPT) -> Size:
+    """FLOPs: 6 per weight of each matmul, the head's too, and the causal half of attention."""
+    c, blocks = model.config, model.transformer.h
+    norms = sum(
+        p.numel() for m in blocks.modules() if isinstance(m, nn.LayerNorm) for p in m.parameters()
+    )
+    matrices = sum(p.numel() for p in blocks.parameters() if p.dim() >= 2)
+    attention = c.n_layer * c.n_head * c.head_size * c.block_size
+    return Size(
+        total=sum(p.numel() for p in model.parameters()),
+        non_embedding=sum(p.numel() for p in blocks.parameters()) - norms,
+        flops_per_token=6 * (matrices + c.vocab_size * c.n_embd + attention),
+    )
+
+
+def block_bytes(config: GPTConfig, layer: int, batch: int, dtype: torch.dtype) -> int:
+    """What one block keeps for its backward pass. Traced, so a new variant needs no formula."""
+    kept: dict[int, torch.UntypedStorage] = {}
+
+    def keep(tensor: torch.Tensor) -> torch.Tensor:
+        kept[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        return tensor
+
+    with FakeTensorMode():
+        block, length = Block(config, layer), config.n_sink + config.block_size
+        x = torch.empty(batch, length, config.n_embd, requires_grad=True)
+        rope = (
+            rope_angles(config, torch.arange(length)).float() if config.pos_emb == "rope" else None
+        )
+        with (
+            torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t),
+            devices.autocast(x.device, dtype),
+        ):
+            block(x, rope)
+        own = {id(p.untyped_storage()) for p in block.parameters()}
+    return sum(storage.nbytes() for key, storage in kept.items() if key not in own)
+
+
+def memory(s: Settings, device: str, dtype: torch.dtype, processes: int) -> dict[str, float]:
+    """Estimated peak bytes of one process, by what they hold."""
+    model = skeleton(s)
+    config = replace(model.config, dropout=0.0) if device == "cuda" else model.config  # stays fused
+    layers = {type(block.attn): i for i, block in enumerate(model.transformer.h)}
+    by_kind = {kind: block_bytes(config, i, s.batch_size, dtype) for kind, i in layers.items()}
+    blocks = [by_kind[type(block.attn)] for block in model.transformer.h]
+    tokens, (vocab, width) = s.batch_size * s.block_size, model.lm_head.weight.shape
+    stream = 4 * tokens * width
+    activations = s.n_layer * stream + max(blocks) if s.activation_checkpointing else sum(blocks)
+    activations += max(blocks) // 2 + 4 * stream  # one block's gradients; the outer norms
+    logits = min(tokens, head_rows(device, vocab)) * vocab * dtype.itemsize
+    head = logits + vocab * width * (8 if dtype == torch.float32 else 12)  # with its own gradients
+    weights, state = 4.0 * size_of(model).total, 0.0
+    if s.parallel == "fsdp" and processes > 1:  # the embedding and two blocks are whole at a time
+        block = max(sum(p.nbytes for p in b.parameters()) for b in model.transformer.h)
+        weights, state = weights / processes, 8 * vocab * width + 4 * block
+    state += 4 * weights
+    if processes == 1 and s.step_tokens == tokens:  # gradients appear only as activations go
+        state -= min(weights, activations) / 2
+    return {
+        "weights, gradients and AdamW": state,
+        "activations": activations,
+        "head": head,
+        "runtime": RUNTIME[device],
+    }
+
+
+def describe_memory(parts: dict[str, float]) -> str:
+    each = "; ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items())
+    return f"{sum(parts.values()) / 1e9:.1f} GB ({each})"
+
+
+def dry_run(s: Settings) -> str:
+    """With device=cuda it plans for a GPU with bfloat16, whether or not this machine has one."""
+    processes = s.dry_run_devices or int(os.environ.get("WORLD_SIZE", 1))
+    if s.device.startswith("cuda") and not torch.cuda.is_available():
+        kind, dtype = "cuda", getattr(torch, s.dtype.replace("auto", "bfloat16"))
+    else:
+        device = devices.choose_device(s.device)
+        kind, dtype = device.type, devices.choose_dtype(s.dtype, device)
+    size, tokens = size_of(skeleton(s)), s.step_tokens * s.max_iters
+    lines = {
+        "model": f"{s.attn_mode}, {s.n_layer} layers, width {s.n_embd}, {s.n_head} heads x {s.head_size}, length {s.block_size}",
+        "non-embedding parameters": f"{size.non_embedding:,} (norms aside)",
+        "total parameters": f"{size.total:,}",
+        "tokens a step": f"{s.step_tokens:,}",
+        "accumulation": f"{s.accumulation(processes)} micro-steps x {s.batch_size} sequences x {processes} process(es)",
+        "total tokens": f"{tokens:,} in {s.max_iters:,} steps",
+        "total FLOPs": f"{size.flops_per_token * tokens:.3e}",
+        "layout": f"{kind}, {str(dtype).removeprefix('torch.')}"
+        + (f", {s.parallel}" if processes > 1 else ""),
+        "estimated memory per device": describe_memory(memory(s, kind, dtype, processes)),
+    }
+    return "\n".join(f"{name:<28} {value}" for name, value in lines.items())
+
+
+def check_fits(s: Settings, world: World) -> None:
+    if not s.memory_check or s.eval_only:
+        return
+    parts = memory(s, world.device.type, world.dtype, world.size)
+    room = devices.capacity(world.device, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    if sum(parts.values()) <= MARGIN * room:
+        return
+    fixes = []
+    if sum(parts.values()) - parts["activations"] < room:
+        fixes += ["a lower batch_size (tokens_per_step keeps the global batch)"] * (
+            s.batch_size > 1
+        )
+        fixes += ["activation_checkpointing=True"] * (not s.activation_checkpointing)
+    fixes += ["more devices" if s.parallel == "fsdp" else "parallel=fsdp on several devices"]
+    raise UserError(
+        f"this run needs about {describe_memory(parts)} on each device, but {world.device} has "
+        f"{room / 1e9:.1f} GB. Try {', '.join(fixes)}, or a smaller model. "
+        "memory_check=False starts it anyway."
+    )
