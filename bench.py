@@ -1,0 +1,218 @@
+"""Measure speed and memory. Contenders run in separate processes and take turns.
+
+    python bench.py                                  # every mode, at a small shape
+    python bench.py config/sa_1p4b.py --suite=all --json=bench.json
+
+Suites: modes (train.py's step), peers (the same step against other GPTs), block (one block over
+length and width: the XSA paper's Figure 2), loader, sampler.
+"""
+
+import importlib.util
+import os
+import platform
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, Literal, get_type_hints
+
+import torch
+
+from xsagpt import cli, plan, plots
+from xsagpt import device as devices
+from xsagpt.benchmark import peers, subjects
+from xsagpt.benchmark.race import Result, Setup, race
+from xsagpt.configurator import Settings, build, read_arguments, split_arguments
+from xsagpt.display import check_writable, save_json, table
+from xsagpt.messages import UserError, notice
+from xsagpt.model import ATTENTION
+
+Suite = Literal["modes", "peers", "block", "loader", "sampler", "all"]
+
+
+@dataclass(kw_only=True)
+class BenchSettings(Settings):
+    suite: tuple[Suite, ...] = ("modes",)  # any of modes, peers, block, loader, sampler; or all
+    modes: tuple[str, ...] = tuple(ATTENTION)  # the first is the baseline
+    rounds: int = 7  # turns that each contender gets
+    resident: bool | None = None  # keep all contenders in memory; None: if they fit
+    nanogpt: str | None = None  # a checkout of nanoGPT, to time among the peers
+    lengths: tuple[int, ...] = (1024, 2048, 4096, 8192, 16384)  # block: at width n_embd
+    widths: tuple[int, ...] = (256, 512, 1024, 2048)  # block: at the first length
+    plot: str = "out/bench/block.png"  # block: where the plot goes
+    json: str | None = None  # write every measurement to this file
+
+    def check(self) -> None:
+        super().check()
+        if min(self.rounds, len(self.modes), len(self.lengths), *self.lengths, *self.widths) < 1:
+            raise ValueError("rounds, modes, lengths and widths must be positive and not empty")
+        for mode in self.modes:
+            self.training(attn_mode=mode).check()
+        if self.nanogpt and not (Path(self.nanogpt).expanduser() / "model.py").is_file():
+            raise ValueError(f"nanogpt={self.nanogpt} holds no model.py")
+
+    def training(self, **changes: Any) -> Settings:
+        shared = {name: getattr(self, name) for name in asdict(Settings())}
+        return Settings(**shared | changes).resolved()
+
+
+def spread(ratio: list[float]) -> str:
+    return "{:.3f} ({:.2f}-{:.2f})".format(*ratio)
+
+
+def run(setups: dict[str, Setup], s: BenchSettings, bytes_each: float = 0) -> dict[str, Result]:
+    fits = bytes_each * len(setups) < 0.9 * devices.capacity(devices.choose_device(s.device))
+    return race(setups, s.rounds, s.device, fits if s.resident is None else s.resident)
+
+
+def compare_steps(setups: dict[str, Setup], s: BenchSettings, weight: float) -> dict[str, Any]:
+    """`weight`: a contender's memory over that of our own step."""
+    own, world = s.training(), subjects.alone(s)
+    own.accumulation(1)
+    plan.check_fits(own, world)
+    needed = sum(plan.memory(own, world.device.type, world.dtype, 1).values())
+    share = len(setups) / (len(setups) + 1)  # the matmul needs next to nothing
+    results = run(setups | {"matmul": partial(subjects.matmul, own)}, s, weight * needed * share)
+    rate = 2 * subjects.matmul_size(own) ** 3 / results.pop("matmul").median
+    (first, baseline), rows, out = next(iter(results.items())), [], {}
+    for name, r in results.items():
+        network = s.training(attn_mode=name if name in ATTENTION else "sa")
+        flops = plan.size_of(plan.skeleton(network)).flops_per_token * s.step_tokens / r.median
+        speed, ratio = s.step_tokens / r.median, r.over(baseline)
+        out[name] = asdict(r) | {"tokens_per_s": speed, "flops_per_s": flops, "time_ratio": ratio}
+        speeds = [f"{speed:,.0f}", spread(ratio), f"{flops / 1e9:,.0f}", f"{flops / rate:.0%}"]
+        rows.append([name, *speeds, f"{r.peak_bytes / 1e9:.2f}", r.kernel])
+    header = ["", "tokens/s", f"time / {first}", "GFLOP/s", "of matmul", "peak GB", "attention"]
+    print(table(header, rows), f"matmul: {rate / 1e9:,.0f} GFLOP/s", sep="\n")
+    return {"contenders": out, "matmul_flops_per_s": rate}
+
+
+def modes_suite(s: BenchSettings) -> dict[str, Any]:
+    setups = {mode: partial(subjects.step, s.training(attn_mode=mode)) for mode in s.modes}
+    return compare_steps(dict(setups), s, 1)
+
+
+def has_their_shape(s: BenchSettings) -> bool:
+    if s.n_head * s.head_size != s.n_embd:
+        notice("GPT-NeoX and nanoGPT are left out: they need n_head x head_dim = n_embd")
+    return s.n_head * s.head_size == s.n_embd
+
+
+def peers_suite(s: BenchSettings) -> dict[str, Any]:
+    sa = s.training(attn_mode="sa")
+    setups: dict[str, Setup] = {"xsagpt": partial(subjects.step, sa)}
+    setups["plain PyTorch"] = partial(peers.plain, sa)
+    if has_their_shape(s):
+        setups["GPT-NeoX"] = partial(peers.neox, sa)
+        if s.nanogpt:
+            setups["nanoGPT, tuned"] = partial(peers.nanogpt, sa, s.nanogpt, False)
+            setups["nanoGPT, as shipped"] = partial(peers.nanogpt, sa, s.nanogpt, True)
+    return compare_steps(setups, s, 1.15)
+
+
+def block_suite(s: BenchSettings) -> list[dict[str, Any]]:
+    curves = {
+        "length": [(length, s.n_embd) for length in s.lengths],
+        "width": [(s.lengths[0], width) for width in s.widths],
+    }
+    points: dict[tuple[int, int], dict[str, Result]] = {}
+    for length, width in dict.fromkeys(curves["length"] + curves["width"]):
+        heads = s.n_head if width == s.n_embd else max(2, width // s.head_size // 2 * 2)
+        shape = {"block_size": length, "n_embd": width, "n_head": heads, "head_dim": s.head_size}
+        setups = {m: partial(subjects.block, s.training(attn_mode=m, **shape)) for m in s.modes}
+        points[length, width] = run(dict(setups), s)
+    rows, base = [], s.modes[0]
+    for point, results in points.items():
+        cells = [
+            (f"{r.median * 1e3:,.0f} ms" if m == base else f"{r.over(results[base])[0]:.2f}x")
+            + f", {r.work_bytes / 1e6:,.0f} MB"
+            for m, r in results.items()
+        ]
+        rows.append([*point, *cells])
+    print(table(["length", "width", *s.modes], rows))
+    with plots.panels(s.plot, 4, columns=2) as axes:
+        for i, (name, curve) in enumerate(item for item in curves.items() if item[1]):
+            x, held = [point[i] for point in curve], ("width", "length")[i]
+            for mode in s.modes:
+                line = [points[point][mode] for point in curve]
+                axes[i].plot(x, [r.median * 1e3 for r in line], "o-", label=mode)
+                axes[i + 2].plot(x, [r.work_bytes / 1e6 for r in line], "o-")
+            for ax, label in ((axes[i], "forward and backward, ms"), (axes[i + 2], "peak MB")):
+                ax.set(yscale="log", xlabel=f"{name} ({held} {curve[0][1 - i]})", ylabel=label)
+                plots.doubling_axis(ax, x)
+    return [
+        {"length": length, "width": width, "mode": mode, **asdict(result)}
+        for (length, width), results in points.items()
+        for mode, result in results.items()
+    ]
+
+
+def loader_suite(s: BenchSettings) -> dict[str, float]:
+    rates = subjects.loader_rates(s.training())
+    rows = [[name, f"{rate / 1e6:,.1f}"] for name, rate in rates.items()]
+    print(table([f"{s.dataset}, {s.tokenizer_name}", "M tokens/s"], rows))
+    return rates
+
+
+def sampler_suite(s: BenchSettings) -> dict[str, Any]:
+    new = max(1, min(96, s.block_size - subjects.PROMPT))
+    setups: dict[str, Setup] = {
+        mode: partial(subjects.sampler, s.training(attn_mode=mode), new) for mode in s.modes
+    }
+    if has_their_shape(s):
+        setups["transformers"] = partial(subjects.their_sampler, s.training(), new)
+    results = run(setups, s, 4 * plan.size_of(plan.skeleton(s)).total + 1e9)
+    base = results[s.modes[0]]
+    rows = [[name, f"{new / r.median:,.1f}", spread(r.over(base))] for name, r in results.items()]
+    print(table(["sampling", "tokens/s", f"time / {s.modes[0]}"], rows))
+    return {name: asdict(r) | {"tokens_per_s": new / r.median} for name, r in results.items()}
+
+
+SUITES = {
+    "modes": modes_suite,
+    "peers": peers_suite,
+    "block": block_suite,
+    "loader": loader_suite,
+    "sampler": sampler_suite,
+}
+
+
+def hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    name = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        name = Path("/proc/cpuinfo").read_text().split("model name\t: ")[1].split("\n")[0]
+    return f"{name}, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type
+
+
+def main(argv: Sequence[str]) -> None:
+    if not split_arguments(argv, get_type_hints(BenchSettings))[0]:
+        argv = ["bench_small", *argv]
+    s = build(BenchSettings, read_arguments(BenchSettings, argv, __doc__))
+    chosen = [name for name in SUITES if name in s.suite or "all" in s.suite]
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        raise UserError("bench.py measures one device: run it with python, not torchrun")
+    if {"peers", "sampler"} & set(chosen) and not importlib.util.find_spec("transformers"):
+        raise UserError("the peers and sampler suites need transformers: pip install 'xsagpt[hf]'")
+    if s.dry_run:
+        print(plan.dry_run(s.training()))
+        return
+    check_writable(s.json, s.plot if "block" in chosen else None)
+    world = subjects.alone(s)
+    machine = f"{hardware(world.device)}, torch {torch.__version__}, {str(world.dtype)[6:]}"
+    print(
+        f"{machine}\n{s.n_layer} layers, width {s.n_embd}, length {s.block_size}, "
+        f"{s.step_tokens:,} tokens a step in {s.accumulation(1)} micro-step(s). "
+        f"Medians of {s.rounds} rounds; in brackets, the range."
+    )
+    out: dict[str, Any] = {"machine": machine, "settings": asdict(replace(s, json=None))}
+    for name in chosen:
+        print(flush=True)
+        out[name] = SUITES[name](s)
+        save_json(s.json, out)
+
+
+if __name__ == "__main__":
+    cli.run(main)

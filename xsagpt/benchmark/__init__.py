@@ -1,0 +1,1 @@
+"""What bench.py measures, and how it keeps the comparison fair."""

@@ -1,0 +1,104 @@
+"""The parts of xsagpt that are timed. Each function sets one up and returns its work."""
+
+import shutil
+import tempfile
+import time
+from contextlib import closing
+from dataclasses import replace
+from itertools import islice
+
+import torch
+
+from xsagpt import device as devices
+from xsagpt import parallel, train
+from xsagpt.benchmark.peers import neox_model, random_batch
+from xsagpt.benchmark.race import Work
+from xsagpt.configurator import Settings
+from xsagpt.corpus.index import open_index, pin_revision
+from xsagpt.corpus.loader import Position, batches
+from xsagpt.corpus.shards import Corpus
+from xsagpt.generate import generate
+from xsagpt.model import GPT, Block, rope_angles
+from xsagpt.tokenizer import VOCAB_SIZES, gpt2_vocabulary
+
+PROMPT = 32  # tokens
+
+
+def alone(s: Settings) -> parallel.World:
+    device = devices.choose_device(s.device)
+    return parallel.World(device, devices.choose_dtype(s.dtype, device))
+
+
+def step(s: Settings) -> Work:
+    """train.py's own step."""
+    world, tokens = alone(s), random_batch(s)
+    parts = train.build(s, world)
+    return lambda: train.train_step(parts, tokens, 0, s, world)
+
+
+def block(s: Settings) -> Work:
+    """Forward and backward through one block of the variant, on one sequence."""
+    world = alone(s)
+    with world.device:
+        layer = GPT(replace(s, n_layer=1, attn_layers=(0,)).model_config(1)).transformer.h[0]
+        x = torch.randn(1, s.block_size, s.n_embd, requires_grad=True)
+        rope = rope_angles(layer.attn.config, torch.arange(s.block_size)).float()
+    assert isinstance(layer, Block)
+    compiled = s.compile and devices.can_compile(world.device)
+    forward = torch.compile(layer, dynamic=False) if compiled else layer
+
+    def work() -> None:
+        with world.autocast():
+            y = forward(x, rope)
+        torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
+
+    return work
+
+
+def sampler(s: Settings, new_tokens: int) -> Work:
+    world = alone(s)
+    model = GPT(s.model_config(VOCAB_SIZES[s.tokenizer_name])).to(world.device, world.dtype).eval()
+    prompt = torch.arange(PROMPT, device=world.device)[None]
+    return lambda: list(generate(model, prompt, new_tokens, temperature=0.8, top_k=200))
+
+
+def their_sampler(s: Settings, new_tokens: int) -> Work:
+    world = alone(s)
+    model = neox_model(s).to(world.device, world.dtype).eval()
+    prompt = torch.arange(PROMPT, device=world.device)[None]
+    options = {"do_sample": True, "temperature": 0.8, "top_k": 200, "eos_token_id": None}
+    return lambda: model.generate(prompt, max_new_tokens=new_tokens, use_cache=True, **options)
+
+
+def matmul(s: Settings) -> Work:
+    world, n = alone(s), matmul_size(s)
+    a, b, out = (torch.randn(n, n, device=world.device, dtype=world.dtype) for _ in range(3))
+    return lambda: torch.mm(a, b.T, out=out)
+
+
+def matmul_size(s: Settings) -> int:
+    world = alone(s)
+    emulated = world.dtype not in (torch.float32, devices.choose_dtype("auto", world.device))
+    return 8192 if world.device.type == "cuda" else 256 if emulated else 2048
+
+
+def loader_rates(s: Settings) -> dict[str, float]:
+    """Tokens a second into an empty cache with one worker, and then out of that cache."""
+    with tempfile.TemporaryDirectory() as folder:
+        if s.tokenizer_name != "bytes":
+            shutil.copytree(gpt2_vocabulary(s.cache_dir).parent, f"{folder}/gpt2")
+        s = replace(s, cache_dir=folder, data_workers=1)
+        with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
+            units = corpus.shard_units("train", 0)
+            corpus.open_unit(units[0]).file.close()  # starts the worker
+            start, tokens = time.perf_counter(), 0
+            for unit in units[1:]:
+                span = corpus.open_unit(unit)
+                span.file.close()
+                tokens += span.length
+            rates = {"tokenising, one core": tokens / (time.perf_counter() - start)}
+            corpus.shard("train", 1).close()  # else it would be tokenised while reading is timed
+            with closing(batches(corpus, Position())) as stream:
+                start = time.perf_counter()
+                read = sum(b.tokens[:, 1:].size for b in islice(stream, tokens // s.step_tokens + 1))
+                return rates | {"reading shards": read / (time.perf_counter() - start)}
