@@ -44,6 +44,7 @@ class Settings(Architecture):
     gradient_accumulation_steps: int | None = None  # counted over all processes; None: 40
     seed: int = 1337  # of the initial weights, the order of the data, and dropout
     # Optimiser
+    optimizer: Literal["adamw", "muon"] = "adamw"  # muon: the blocks' matrices; AdamW for the rest
     max_iters: int = 600_000  # optimiser steps
     learning_rate: float = 6e-4  # the peak
     decay_lr: bool = True  # False: constant, with no warm-up

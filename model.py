@@ -8,14 +8,12 @@ import math
 import re
 import zlib
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, ClassVar, Literal, NamedTuple, get_args
+from dataclasses import dataclass, fields
+from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-
-LocalWindow = Literal["query", "layer", "head", "fixed"]
 
 
 @dataclass(kw_only=True)
@@ -29,11 +27,13 @@ class Architecture:
     block_size: int = 1024  # context length in tokens, sinks not counted
     attn_mode: str = "sa"  # a key of ATTENTION in model.py
     attn_layers: tuple[int, ...] | None = None  # layers that use it, from 0; None: its default
-    local_window: LocalWindow = "query"  # what sets the width of local's Gaussian
+    local_window: Literal["query", "layer", "head", "fixed"] = "query"  # what sets local's width
+    xsa_gate: bool = False  # xsa removes only a learned share, tanh(alpha), starting from none
     n_sink: int = 0  # learned vectors placed before the tokens
     embed_norm: bool = True  # LayerNorm after the embedding
     pos_emb: Literal["rope", "learned"] = "rope"  # how positions are told apart
     rope_base: float = 10000.0  # base of RoPE's wavelengths
+    gelu: Literal["exact", "tanh"] = "exact"  # GPT-2's weights need the tanh form
     bias: bool = False  # biases in the projections and LayerNorms
     dropout: float = 0.0  # on embeddings, attention weights and both residual branches
 
@@ -47,20 +47,16 @@ class Architecture:
                 raise ValueError(f"{name}={value} must be positive")
         if self.n_sink < 0 or not 0 <= self.dropout < 1:
             raise ValueError(f"need n_sink={self.n_sink} >= 0 and 0 <= dropout={self.dropout} < 1")
-        if self.attn_mode not in ATTENTION:
-            raise ValueError(f"attn_mode={self.attn_mode!r} is not one of {', '.join(ATTENTION)}")
-        if self.local_window not in get_args(LocalWindow):
-            raise ValueError(f"local_window={self.local_window!r} is not a window strategy")
-        if self.pos_emb not in ("rope", "learned"):
-            raise ValueError(f"pos_emb={self.pos_emb!r} is neither rope nor learned")
+        choices = {f.name: get_args(f.type) for f in fields(self) if get_origin(f.type) is Literal}
+        for name, options in (choices | {"attn_mode": tuple(ATTENTION)}).items():
+            if (value := getattr(self, name)) not in options:
+                raise ValueError(f"{name}={value} is not one of {', '.join(options)}")
+        if self.xsa_gate and self.attn_mode != "xsa":
+            raise ValueError(f"xsa_gate=True needs attn_mode=xsa, not {self.attn_mode}")
         if self.head_dim is None and self.n_embd % self.n_head:
-            raise ValueError(
-                f"n_head={self.n_head} must divide n_embd={self.n_embd}, or set head_dim"
-            )
+            raise ValueError(f"n_head={self.n_head} must divide n_embd={self.n_embd}")
         if self.pos_emb == "rope" and self.head_size % 2:
-            raise ValueError(
-                f"RoPE rotates pairs of channels, but head_dim={self.head_size} is odd"
-            )
+            raise ValueError(f"RoPE turns pairs of channels: head_dim={self.head_size} is odd")
         if not set(self.attn_layers or ()) <= set(range(self.n_layer)):
             raise ValueError(f"attn_layers={self.attn_layers} must lie in 0..{self.n_layer - 1}")
         ATTENTION[self.attn_mode].check(self)
@@ -91,8 +87,10 @@ def rope_angles(config: GPTConfig, positions: Tensor) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()])
 
 
-def rotate(x: Tensor, rope: Tensor) -> Tensor:
+def rotate(x: Tensor, rope: Tensor | None) -> Tensor:
     """RoPE on (B, T, H, D): channel c turns with channel c + D/2."""
+    if rope is None:
+        return x
     (a, b), cos, sin = x.chunk(2, dim=-1), rope[0], rope[1]
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
 
@@ -119,6 +117,7 @@ class Inputs(NamedTuple):
     x: Tensor  # (B, T, C) the layer's input
     q: Tensor  # (B, T, H, D) queries before RoPE
     k: Tensor  # (B, T, H, D) keys before RoPE
+    rope: Tensor | None  # for `rotate`
     cache: LayerCache | None
 
 
@@ -144,26 +143,26 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, rope: Tensor | None, cache: LayerCache | None = None) -> Tensor:
         q, k, v = self.c_attn(x).unflatten(-1, (-1, self.config.head_size)).chunk(3, dim=2)
-        inputs = Inputs(x, q, k, cache)
-        if rope is not None:
-            q, k = rotate(q, rope), rotate(k, rope)
-        q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
+        inputs = Inputs(x, q, k, rope, cache)
+        q, k, v = (t.transpose(1, 2) for t in (rotate(q, rope), rotate(k, rope), v))
         if cache is not None:
             k, v = cache.extend("k", k), cache.extend("v", v)
         y = self.attend(q, k, v, inputs)
         return self.c_proj(y.to(v.dtype).transpose(1, 2).flatten(2))
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
-        """q (B, H, T, D) holds the last T of the positions of k, v (B, H, S, D). -> (B, H, T, D)"""
+        """q (B, H, T, D) is at the last T positions of k, v (B, H, S, D). -> (B, H, T, D)"""
         return self.softmax(q, k, v)
 
     def softmax(self, q: Tensor, k: Tensor, v: Tensor, *gaussian: Tensor) -> Tensor:
         """Causal softmax(q k^T / sqrt(D)) v, fused; or with a Gaussian's (centre, width) added."""
         T, S = q.size(2), k.size(2)
         p = self.config.dropout if self.config.dropout and self.training else 0.0
-        if gaussian:
-            q, k, v = (wide(t).contiguous() for t in (q, k, v))
-            return gaussian_attention(q, k, v, *gaussian, p)[0]
+        wider = v.size(3) > q.size(3)  # which the fused kernels do not take
+        if gaussian or (wider and q.is_cpu and T >= 256):  # there, cheaper than two fused calls
+            return blocked_attention([wide(t).contiguous() for t in (q, k, v, *gaussian)], p)[0]
+        if wider:
+            return torch.cat([self.softmax(q, k, part) for part in v.split(q.size(3), 3)], dim=3)
         mask = None  # is_causal aligns the queries with the first keys, so it needs T == S
         if 1 < T < S:
             mask = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T)
@@ -171,11 +170,17 @@ class Attention(nn.Module):
 
 
 class ExclusiveAttention(Attention):
-    """XSA (arXiv 2603.09078): remove from each output its component along the token's own value."""
+    """XSA (arXiv 2603.09078): remove from each output its part along the token's own value."""
+
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.xsa_alpha = nn.Parameter(torch.zeros(config.n_head)) if config.xsa_gate else None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
         y, own = wide(self.softmax(q, k, v)), wide(v[:, :, -q.size(2) :])  # 1e-12 is 0 in float16
         along = (y * own).sum(-1, keepdim=True) / (own * own).sum(-1, keepdim=True).clamp_min(1e-12)
+        if self.xsa_alpha is not None:
+            along = along * wide(self.xsa_alpha).tanh()[:, None, None]
         return y - along * own
 
 
@@ -207,15 +212,14 @@ class DifferentialAttention(Attention):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
         lam, start = self.lambdas()
-        # Once per half of V: the fused kernels need values as wide as the queries.
-        halves = [self.softmax(q, k, v[:, i::2].repeat_interleave(2, dim=1)) for i in (0, 1)]
-        y = torch.cat([wide(h[:, 0::2]) - lam * wide(h[:, 1::2]) for h in halves], dim=-1)
-        y = y * torch.rsqrt((y * y).mean(-1, keepdim=True) + 1e-5)  # (B, H/2, T, 2D)
-        return y * (1 - start)
+        both = torch.cat([v[:, 0::2], v[:, 1::2]], dim=-1)  # (B, H/2, S, 2D)
+        y = wide(self.softmax(q, k, both.repeat_interleave(2, dim=1)))
+        y = y[:, 0::2] - lam * y[:, 1::2]
+        return y * torch.rsqrt((y * y).mean(-1, keepdim=True) + 1e-5) * (1 - start)
 
 
 class LocalAttention(Attention):
-    """Gaussian localness (arXiv 1810.10182), made causal: only keys 0..i place query i's window."""
+    """Gaussian localness (arXiv 1810.10182), causal: only keys 0..i place query i's window."""
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__(config, layer)
@@ -239,11 +243,8 @@ class LocalAttention(Attention):
 
         def share(linear: nn.Linear, hidden: Tensor) -> Tensor:
             with torch.autocast(device.type, enabled=False):
-                return (
-                    F.linear(wide(hidden).tanh(), wide(linear.weight), wide(linear.bias))
-                    .sigmoid()
-                    .mT
-                )
+                z = F.linear(wide(hidden).tanh(), wide(linear.weight), wide(linear.bias))
+            return z.sigmoid().mT
 
         hidden = self.local_hidden(inputs.q.flatten(2))
         centre = (n - 1) * share(self.local_centre, hidden)
@@ -275,10 +276,11 @@ class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
         self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
+        self.gelu = nn.GELU("tanh" if config.gelu == "tanh" else "none")
         self.c_proj = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(F.gelu(self.c_fc(x)))
+        return self.c_proj(self.gelu(self.c_fc(x)))
 
 
 class Block(nn.Module):
@@ -305,15 +307,14 @@ class GPT(nn.Module):
         self.transformer: Any = nn.ModuleDict({"wte": nn.Embedding(padded, C)})
         if config.pos_emb == "learned":
             self.transformer.wpe = nn.Embedding(config.n_sink + config.block_size, C)
-        self.transformer.ln_e = (
-            nn.LayerNorm(C, bias=config.bias) if config.embed_norm else nn.Identity()
-        )
+        norm = nn.LayerNorm if config.embed_norm else nn.Identity
+        self.transformer.ln_e = norm(C, bias=config.bias)
         self.transformer.h = nn.ModuleList(Block(config, i) for i in range(config.n_layer))
         self.transformer.ln_f = nn.LayerNorm(C, bias=config.bias)
         self.sinks = nn.Parameter(torch.empty(config.n_sink, C)) if config.n_sink else None
         self.lm_head = nn.Linear(C, padded, bias=False, device="meta")
         self.lm_head.weight = self.transformer.wte.weight
-        self.softmax_gradient = softmax_gradient  # an attribute, so that a trainer can compile it
+        self.softmax_in_place = softmax_in_place  # an attribute, so that a trainer can compile it
         if not self.lm_head.weight.is_meta:
             self.init_weights(torch.initial_seed() if seed is None else seed)
 
@@ -361,16 +362,16 @@ class GPT(nn.Module):
     def forward(
         self, idx: Tensor, targets: Tensor | None = None, cache: list[LayerCache] | None = None
     ) -> tuple[Tensor | None, Tensor | None]:
-        """(logits (B, T, V), None), or with targets (None, mean loss). A target of -1 is skipped."""
+        """(logits (B, T, V), None), or with targets (None, mean loss). Target -1 is skipped."""
         x, device = self.hidden(idx, cache), idx.device.type
         if targets is None:
             return self.logits(x), None
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        softmax = self.softmax_gradient if torch.is_grad_enabled() else None
+        head = self.lm_head.weight, self.config.vocab_size
+        softmax = self.softmax_in_place if torch.is_grad_enabled() else None
         with torch.autocast(device, enabled=False):
-            x, weight = x.flatten(0, 1).to(dtype), self.lm_head.weight
             return None, HeadLoss.apply(
-                x, weight, targets.flatten(), self.config.vocab_size, softmax
+                x.flatten(0, 1).to(dtype), targets.flatten(), *head, softmax
             )
 
 
@@ -382,14 +383,13 @@ def head_rows(device: str, vocab: int) -> int:
     return max(256, (2**28 if device == "cuda" else 2**25) // vocab // 256 * 256)
 
 
-def softmax_gradient(logits: Tensor, targets: Tensor) -> Tensor:
-    """Return the summed loss of logits (N, V), and overwrite them with its gradient."""
-    z, counted = wide(logits), targets[:, None] >= 0
-    hit = torch.arange(z.size(1), device=z.device) == targets[:, None]
-    total = z.logsumexp(-1, keepdim=True)
-    loss = ((total - torch.where(hit, z, 0).sum(-1, keepdim=True)) * counted).sum()
-    logits.copy_(((z - total).exp() - hit.to(z.dtype)) * counted)
-    return loss
+def softmax_in_place(logits: Tensor, counted: Tensor) -> Tensor:
+    """Overwrite logits (N, V) with softmax, or 0 where not counted. Returns log-sum-exp (N, 1)."""
+    top = wide(logits).amax(-1, keepdim=True)
+    exp = (logits - top).exp()
+    total = exp.sum(-1, keepdim=True)
+    logits.copy_(exp * (counted / total))
+    return top + total.log()
 
 
 class HeadLoss(torch.autograd.Function):
@@ -398,25 +398,25 @@ class HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, vocab: int, softmax: Callable | None
+        ctx: Any, x: Tensor, targets: Tensor, weight: Tensor, vocab: int, softmax: Callable | None
     ) -> Tensor:
         w, rows = weight.to(x.dtype), head_rows(x.device.type, len(weight))
         buffer, loss = x.new_empty(min(rows, len(x)), len(w)), wide(x.new_zeros(()))
         if softmax:
-            dx, dw = torch.empty_like(x), wide(weight.new_zeros(())).new_zeros(w.shape)
+            dx, dw = torch.empty_like(x), loss.new_zeros(w.shape)
         for i in range(0, len(x), rows):
-            xs, ts = x[i : i + rows], targets[i : i + rows]
+            xs, ts = x[i : i + rows], targets[i : i + rows, None]
             logits = torch.mm(xs, w.T, out=buffer[: len(xs)])
             logits[:, vocab:] = -math.inf
             if not softmax:
-                loss += F.cross_entropy(wide(logits), ts, ignore_index=-1, reduction="sum")
+                loss += F.cross_entropy(wide(logits), ts[:, 0], ignore_index=-1, reduction="sum")
                 continue
-            loss += softmax(logits, ts)
+            counted, ts = ts >= 0, ts.clamp_min(0)
+            log_p = (logits.gather(1, ts) - softmax(logits, counted)) * counted
+            loss -= log_p.sum()
+            logits.scatter_(1, ts, log_p.expm1().to(x.dtype))  # now the gradient: p - one-hot
             torch.mm(logits, w, out=dx[i : i + rows])
-            if dw.dtype == x.dtype:
-                dw.addmm_(logits.T, xs)
-            else:
-                dw += logits.T @ xs
+            dw = dw.addmm_(logits.T, xs) if dw.dtype == x.dtype else dw.add_(logits.T @ xs)
         count = (targets >= 0).sum()
         if softmax:
             ctx.save_for_backward(dx, dw, count)
@@ -425,73 +425,83 @@ class HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, dw, count = ctx.saved_tensors
-        return wide(dx) * (grad / count), dw.mul_(grad / count), None, None, None
+        return wide(dx) * (grad / count), None, dw.mul_(grad / count), None, None
 
 
-def gaussian_blocks(
-    q: Tensor, k: Tensor, centre: Tensor, width: Tensor, p: float, seed: Tensor
-) -> Iterator[tuple[slice, slice, Tensor, Tensor, Tensor | None]]:
-    """For each block of queries: its rows, the keys it sees, (j - centre) / width, the attention
-    weights and the dropout mask, the last three (B, H, rows, keys)."""
+def attention_blocks(q: Tensor, k: Tensor, gaussian: list[Tensor]) -> Iterator[tuple[Any, ...]]:
+    """For each block of queries: its rows, the keys it sees, its logits (B, H, rows, keys) and,
+    given a Gaussian's centre and width, the (j - centre) / width that went into them."""
     T, S, size = q.size(2), k.size(2), 256 if q.is_cuda else 64
-    j = torch.arange(S, device=q.device, dtype=q.dtype)
+    j, distance = torch.arange(S, device=q.device, dtype=q.dtype), None
     future = torch.full((size, size), -math.inf, device=q.device).triu(1)
-    generator = torch.Generator(q.device).manual_seed(int(seed)) if p else None
     for start in range(0, T, size):
         n = min(size, T - start)
         rows, keys = slice(start, start + n), slice(S - T + start + n)
-        distance = (j[keys] - centre[:, :, rows, None]).div_(width[:, :, rows, None])
-        scores = (q[:, :, rows] * q.size(3) ** -0.5) @ k[:, :, keys].mT
-        scores.addcmul_(distance, distance, value=-2)[..., -n:] += future[:n, :n]
-        weights = F.threshold_(scores.softmax(-1), 1e-20, 0)  # denormal tails would slow matmuls
-        keep = scores.bernoulli_(1 - p, generator=generator).div_(1 - p) if p else None
-        yield rows, keys, distance, weights, keep
+        logits = (q[:, :, rows] * q.size(3) ** -0.5) @ k[:, :, keys].mT
+        logits[..., -n:] += future[:n, :n]
+        if gaussian:
+            centre, width = (t[:, :, rows, None] for t in gaussian)
+            distance = (j[keys] - centre).div_(width)
+            logits.addcmul_(distance, distance, value=-2)
+        yield rows, keys, logits, distance
+
+
+def weigh(logits: Tensor, p: float, seed: Tensor) -> tuple[Tensor, Tensor]:
+    """A block's attention weights, before dropout and after it."""
+    weights = F.threshold_(logits.softmax(-1), 1e-20, 0)  # denormal tails would slow the matmuls
+    if not p:
+        return weights, weights
+    generator = torch.Generator(logits.device).manual_seed(int(seed) + logits.size(3))
+    return weights, logits.bernoulli_(1 - p, generator=generator).div_(1 - p).mul_(weights)
 
 
 # Custom operators, so that torch.compile calls these loops and does not unroll them.
 _LIBRARY = re.sub(r"\W", "_", __name__)
 
 
-@torch.library.custom_op(f"{_LIBRARY}::gaussian_attention", mutates_args=())
-def gaussian_attention(
-    q: Tensor, k: Tensor, v: Tensor, centre: Tensor, width: Tensor, p: float
-) -> tuple[Tensor, Tensor]:
-    """Causal attention with -2((j - centre) / width)^2 added to the logits; and its dropout seed."""
-    y, seed = torch.empty_like(q), torch.randint(2**31, ()) if p else torch.tensor(0)
+@torch.library.custom_op(f"{_LIBRARY}::blocked_attention", mutates_args=())
+def blocked_attention(inputs: list[Tensor], p: float) -> tuple[Tensor, Tensor]:
+    """[q, k, v], or [q, k, v, centre, width] -> causal attention, and the seed of its dropout."""
+    q, k, v, *gaussian = inputs
+    y, seed = (
+        q.new_empty(*q.shape[:3], v.size(3)),
+        torch.randint(2**30, ()) if p else torch.tensor(0),
+    )
     with torch.autocast(q.device.type, enabled=False):
-        for rows, keys, _, weights, keep in gaussian_blocks(q, k, centre, width, p, seed):
-            y[:, :, rows] = (weights if keep is None else weights * keep) @ v[:, :, keys]
+        for rows, keys, logits, _ in attention_blocks(q, k, gaussian):
+            y[:, :, rows] = weigh(logits, p, seed)[1] @ v[:, :, keys]
     return y, seed
 
 
-@torch.library.custom_op(f"{_LIBRARY}::gaussian_gradients", mutates_args=())
-def gaussian_gradients(dy: Tensor, saved: list[Tensor], p: float) -> list[Tensor]:
+@torch.library.custom_op(f"{_LIBRARY}::blocked_gradients", mutates_args=())
+def blocked_gradients(dy: Tensor, saved: list[Tensor], p: float) -> list[Tensor]:
     """Recompute each block's weights, so that no T x T matrix is kept for the backward pass."""
-    q, k, v, centre, width, y, seed = saved
-    dq, dk, dv, dcentre, dwidth = grads = [t.new_zeros(t.shape) for t in saved[:5]]
+    y, seed, q, k, v, *gaussian = saved
+    dq, dk, dv, *dgaussian = grads = [t.new_zeros(t.shape) for t in saved[2:]]
     mean, scale = (dy * y).sum(-1, keepdim=True), q.size(3) ** -0.5
     with torch.autocast(q.device.type, enabled=False):
-        for rows, keys, distance, weights, keep in gaussian_blocks(q, k, centre, width, p, seed):
-            dv[:, :, keys] += (weights if keep is None else weights * keep).mT @ dy[:, :, rows]
-            ds = dy[:, :, rows] @ v[:, :, keys].mT
-            ds = (ds if keep is None else ds * keep).sub_(mean[:, :, rows]).mul_(weights)
+        for rows, keys, logits, distance in attention_blocks(q, k, gaussian):
+            weights, kept = weigh(logits, p, seed)
+            dv[:, :, keys] += kept.mT @ dy[:, :, rows]
+            ds = (dy[:, :, rows] @ v[:, :, keys].mT).mul_(kept)
+            ds.addcmul_(weights, mean[:, :, rows], value=-1)  # the gradient of the logits
             dq[:, :, rows] = ds @ k[:, :, keys] * scale
             dk[:, :, keys] += ds.mT @ (q[:, :, rows] * scale)
-            dcentre[:, :, rows] = 4 * ds.mul_(distance).sum(-1) / width[:, :, rows]
-            dwidth[:, :, rows] = 4 * ds.mul_(distance).sum(-1) / width[:, :, rows]
+            for grad in dgaussian:  # 4 ds distance / width; for the width, times distance again
+                grad[:, :, rows] = 4 * ds.mul_(distance).sum(-1) / gaussian[1][:, :, rows]
     return grads
 
 
 def _keep_for_backward(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.save_for_backward(*inputs[:5], *output)
-    ctx.p = inputs[5]
+    ctx.save_for_backward(*output, *inputs[0])
+    ctx.p = inputs[1]
 
 
-gaussian_attention.register_fake(
-    lambda q, *_: (torch.empty_like(q), torch.empty((), dtype=torch.long, device="cpu"))
+blocked_attention.register_fake(
+    lambda t, p: (t[0].new_empty(*t[0].shape[:3], t[2].size(3)), torch.empty((), dtype=torch.long))
 )
-gaussian_gradients.register_fake(lambda dy, saved, p: [t.new_empty(t.shape) for t in saved[:5]])
-gaussian_attention.register_autograd(
-    lambda ctx, dy, _: (*gaussian_gradients(dy, list(ctx.saved_tensors), ctx.p), None),
+blocked_gradients.register_fake(lambda dy, saved, p: [t.new_empty(t.shape) for t in saved[2:]])
+blocked_attention.register_autograd(
+    lambda ctx, dy, _: (blocked_gradients(dy.contiguous(), list(ctx.saved_tensors), ctx.p), None),
     setup_context=_keep_for_backward,
 )

@@ -1,9 +1,13 @@
 """Sampling with the KV cache."""
 
+import math
 from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
 
 import torch
-from torch import Tensor
+import torch.nn.functional as F
+from torch import Tensor, nn
 
 from xsagpt.model import GPT
 
@@ -19,6 +23,28 @@ def pick(
     return ids.gather(1, torch.multinomial(weights, 1, generator=generator).to(ids.device))
 
 
+def threaded_linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    """One row times a matrix, as a batch of slices of the matrix. Decoding is bound by reading the
+    weights, and a BLAS may leave a matrix-vector product to one core."""
+    weight = layer.weight
+    if x.numel() != weight.size(1):
+        return F.linear(x, weight, layer.bias)
+    slices = weight.unflatten(0, (math.gcd(len(weight), 16), -1))
+    y = torch.bmm(x.reshape(1, 1, -1).expand(len(slices), 1, -1), slices.mT).view(*x.shape[:-1], -1)
+    return y if layer.bias is None else y + layer.bias.to(y.dtype)
+
+
+@contextmanager
+def threaded(layers: list[nn.Linear]) -> Iterator[None]:
+    for layer in layers:
+        vars(layer)["forward"] = partial(threaded_linear, layer)
+    try:
+        yield
+    finally:
+        for layer in layers:
+            del vars(layer)["forward"]
+
+
 @torch.inference_mode()
 def generate(
     model: GPT,
@@ -30,11 +56,14 @@ def generate(
 ) -> Iterator[Tensor]:
     """Continue idx (B, T), yielding (B, 1) at a time. Temperature 0 is greedy; top_k 0 is off."""
     block_size, cache, new = model.config.block_size, model.new_cache(), idx
+    linears = [m for m in model.modules() if isinstance(m, nn.Linear)]
+    large = [m for m in linears if idx.is_cpu and m.weight.numel() >= 2**18]
     for _ in range(max_new_tokens):
-        if idx.size(1) > block_size:  # the window slides, which changes every cached key
-            hidden = model.hidden(idx[:, -block_size:])
-        else:
-            hidden = model.hidden(new, cache)
-        new = pick(model.logits(hidden[:, -1]), temperature, top_k, generator)
+        with threaded(large):
+            if idx.size(1) > block_size:  # the window slides, which changes every cached key
+                hidden = model.hidden(idx[:, -block_size:])
+            else:
+                hidden = model.hidden(new, cache)
+            new = pick(model.logits(hidden[:, -1]), temperature, top_k, generator)
         idx = torch.cat([idx, new], dim=1)
         yield new

@@ -1,6 +1,7 @@
 """The optimiser and its schedule."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -8,12 +9,35 @@ from xsagpt.configurator import Settings
 from xsagpt.model import GPT
 
 
+class Combined(torch.optim.Optimizer):
+    """Several optimisers behind one schedule, one loss scaler and one table of state."""
+
+    def __init__(self, *parts: torch.optim.Optimizer) -> None:
+        super().__init__([group for part in parts for group in part.param_groups], {})
+        self.parts = parts
+        for part in parts:
+            part.state = self.state
+
+    def step(self, closure: Any = None) -> Any:
+        for part in self.parts:
+            part.step()
+
+
 def make_optimizer(model: GPT, s: Settings) -> torch.optim.Optimizer:
+    # Muon suits maps between hidden spaces: not the embedding, nor a variant's one row per head.
+    hidden = [p for p in model.transformer.h.parameters() if p.dim() == 2 and len(p) > s.n_head]
+    taken = {id(p) for p in hidden if s.optimizer == "muon"}
+    rest = [p for p in model.parameters() if id(p) not in taken]
     groups = [
-        {"params": [p for p in model.parameters() if p.dim() >= 2], "weight_decay": s.weight_decay},
-        {"params": [p for p in model.parameters() if p.dim() < 2], "weight_decay": 0.0},
+        {"params": [p for p in rest if p.dim() >= 2], "weight_decay": s.weight_decay},
+        {"params": [p for p in rest if p.dim() < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), fused=True)
+    adamw = torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), fused=True)
+    if not taken:
+        return adamw
+    # Scaled to the size of AdamW's updates, so that one learning rate serves both.
+    muon = torch.optim.Muon(hidden, s.learning_rate, s.weight_decay, adjust_lr_fn="match_rms_adamw")
+    return Combined(muon, adamw)
 
 
 def learning_rate(step: int, s: Settings) -> float:

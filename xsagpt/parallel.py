@@ -87,7 +87,7 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     compiled = s.compile and devices.can_compile(world.device)
     if compiled:
         torch._dynamo.config.optimize_ddp = False  # blocks are already separate graphs
-        model.softmax_gradient = torch.compile(model.softmax_gradient, dynamic=False)
+        model.softmax_in_place = torch.compile(model.softmax_in_place, dynamic=False)
     for block in model.transformer.h:
         if compiled:  # blocks of one kind share a graph, so start-up does not grow with depth
             block.forward = torch.compile(block.forward, dynamic=False)

@@ -31,6 +31,7 @@ Record = dict[str, Any]  # the content of config.json
 NETWORK = [field.name for field in fields(Architecture) if field.name != "dropout"]
 # Changing one of these makes it another experiment. So does other data, known by its fingerprint.
 EXPERIMENT = [*NETWORK, "tokenizer", "seed", "tokens_per_step", "val_fraction", "shuffle_mb"]
+EXPERIMENT += ["optimizer"]
 # These may change in mid-run, but they move the curve.
 RECIPE = ["dropout", "learning_rate", "decay_lr", "warmup_iters", "lr_decay_iters", "min_lr"]
 RECIPE += ["weight_decay", "beta1", "beta2", "grad_clip", "eval_tokens", "dtype"]

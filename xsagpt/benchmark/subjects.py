@@ -100,5 +100,7 @@ def loader_rates(s: Settings) -> dict[str, float]:
             corpus.shard("train", 1).close()  # else it would be tokenised while reading is timed
             with closing(batches(corpus, Position())) as stream:
                 start = time.perf_counter()
-                read = sum(b.tokens[:, 1:].size for b in islice(stream, tokens // s.step_tokens + 1))
+                read = sum(
+                    b.tokens[:, 1:].size for b in islice(stream, tokens // s.step_tokens + 1)
+                )
                 return rates | {"reading shards": read / (time.perf_counter() - start)}

@@ -1,0 +1,233 @@
+"""Every entry of ATTENTION against the mathematics."""
+
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from tests import reference
+from tests.models import VARIANTS, lively, tokens
+from xsagpt import model as network
+from xsagpt.benchmark.race import inspect
+from xsagpt.model import ATTENTION, GPT, GPTConfig, Inputs
+
+variants = pytest.mark.parametrize("variant", VARIANTS)
+modes = pytest.mark.parametrize("mode", ATTENTION)
+sinks = pytest.mark.parametrize("n_sink", [0, 3])
+EXACT = {"rtol": 1e-9, "atol": 1e-10}
+
+
+def check_against_reference(model, idx):
+    if model.config.attn_mode not in reference.HEADS:
+        pytest.skip("no formula in tests/reference.py; finite differences check its gradients")
+    parameters, targets = dict(model.named_parameters()), tokens(*idx.shape, seed=3)
+    targets[0, 1:3] = -1
+    expected = torch.stack([reference.logits(model.config, parameters, row) for row in idx])
+    expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten(), ignore_index=-1)
+    assert_close(model(idx)[0], expected, **EXACT)
+    nothing, loss = model(idx, targets)
+    assert nothing is None
+    assert_close(loss, expected_loss, **EXACT)
+    with torch.no_grad():
+        assert_close(model(idx, targets)[1], expected_loss, **EXACT)
+    ours, theirs = (torch.autograd.grad(x, list(model.parameters())) for x in (loss, expected_loss))
+    for name, a, b in zip(parameters, ours, theirs, strict=True):
+        assert b.abs().max() > 0, name
+        assert_close(a, b, **EXACT, msg=name)
+
+
+@variants
+@sinks
+@pytest.mark.parametrize(
+    "length", [9, 261]
+)  # the long one spans blocks, and takes diff's other path
+def test_logits_loss_and_gradients(variant, n_sink, length, monkeypatch):
+    monkeypatch.setattr(network, "head_rows", lambda *_: 100)
+    model = lively(**VARIANTS[variant], n_sink=n_sink, block_size=length)
+    check_against_reference(model, tokens(2, length))
+
+
+@given(
+    mode=st.sampled_from(list(reference.HEADS)),
+    length=st.integers(4, 70),
+    settings=st.fixed_dictionaries(
+        {
+            "n_sink": st.integers(0, 2),
+            "n_head": st.sampled_from([2, 6]),
+            "head_dim": st.sampled_from([None, 2, 10]),
+            "attn_layers": st.sampled_from([None, (), (1,), (0, 1)]),
+            "bias": st.booleans(),
+            "embed_norm": st.booleans(),
+            "pos_emb": st.sampled_from(["rope", "learned"]),
+            "gelu": st.sampled_from(["exact", "tanh"]),
+            "rope_base": st.sampled_from([100.0, 640000.0]),
+        }
+    ),
+)
+def test_any_combination_of_settings(mode, length, settings):
+    check_against_reference(lively(attn_mode=mode, **settings), tokens(1, length))
+
+
+@variants
+@pytest.mark.parametrize("p", [0.0, 0.3])
+def test_gradients_match_finite_differences(variant, p):
+    model, idx = lively(**VARIANTS[variant], dropout=p, block_size=260).train(), tokens(1, 261)
+    direction = [torch.randn_like(w) for w in model.parameters()]
+
+    def loss_at(step):
+        moved = copy.deepcopy(model)
+        for w, d in zip(moved.parameters(), direction, strict=True):
+            w.data += step * d
+        torch.manual_seed(5)
+        return moved, moved(idx[:, :-1], idx[:, 1:])[1]
+
+    moved, loss = loss_at(0)
+    loss.backward()
+    slope = sum((w.grad * d).sum() for w, d in zip(moved.parameters(), direction, strict=True))
+    assert_close(slope, (loss_at(1e-7)[1] - loss_at(-1e-7)[1]) / 2e-7, rtol=1e-4, atol=1e-6)
+
+
+def test_blocked_dropout_keeps_the_mean():
+    q, k, v = torch.zeros(1, 8, 300, 4), torch.zeros(1, 8, 300, 4), torch.ones(1, 8, 300, 4)
+    y = network.blocked_attention([q, k, v], 0.5)[0][:, :, 100:]
+    assert y.mean().item() == pytest.approx(1, abs=0.01)
+    assert y.std() > 0.03
+
+
+@variants
+@sinks
+def test_a_prefix_ignores_what_follows(variant, n_sink):
+    model, idx = lively(**VARIANTS[variant], n_sink=n_sink), tokens(2, 80)
+    whole = model(idx)[0]
+    for length in (1, 7, 65):
+        other = torch.cat([idx[:, :length], tokens(2, 80 - length, seed=9)], 1)
+        assert_close(model(other)[0][:, :length], whole[:, :length], **EXACT)
+        assert_close(model(idx[:, :length])[0], whole[:, :length], **EXACT)
+
+
+@variants
+@sinks
+@given(cuts=st.sets(st.integers(1, 79), max_size=5))
+def test_cached_equals_uncached(variant, n_sink, cuts):
+    model, idx = lively(**VARIANTS[variant], n_sink=n_sink), tokens(2, 80)
+    cache = model.new_cache()
+    with torch.no_grad():
+        pieces = [
+            model(piece, cache=cache)[0] for piece in idx.tensor_split(sorted({*cuts, 79}), 1)
+        ]
+        assert_close(torch.cat(pieces, 1), model(idx)[0], **EXACT)
+        with pytest.raises(ValueError, match="81 tokens exceed block_size=80"):
+            model(idx[:, :1], cache=cache)
+
+
+@variants
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_mixed_precision_stays_close(variant, dtype):
+    model, idx = lively(torch.float32, **VARIANTS[variant]), tokens(2, 41)
+    results = []
+    for mixed in (False, True):
+        with torch.autocast("cpu", dtype, enabled=mixed):
+            loss = model(idx[:, :-1], idx[:, 1:])[1]
+        grads = torch.autograd.grad(loss, list(model.parameters()))
+        results.append((loss, torch.cat([g.flatten() for g in grads])))
+    assert_close(results[0][0], results[1][0], rtol=0.01, atol=0)
+    assert 0 < (results[0][1] - results[1][1]).norm() < 0.15 * results[0][1].norm()
+
+
+def test_xsa_with_a_zero_value_in_float16():
+    attention = lively(torch.float16, attn_mode="xsa").transformer.h[0].attn
+    q, k, v = (torch.randn(1, 4, 5, 8, dtype=torch.float16) for _ in range(3))
+    v[:, :, 2] = 0
+    out = attention.attend(*(t.requires_grad_() for t in (q, k, v)), None)
+    out.sum().backward()
+    assert all(t.isfinite().all() for t in (out, q.grad, k.grad))
+    assert v.grad.isfinite().all()
+    assert out[:, :, 0].abs().max() < 1e-3  # the first token sees only itself
+
+
+def test_positions_survive_a_cast_to_bfloat16():
+    model = lively(torch.bfloat16, attn_mode="local", block_size=2048)
+    attention, seen = model.transformer.h[0].attn, []
+    attention.register_forward_pre_hook(lambda _, args: seen.append(args[1]))
+    with torch.no_grad():
+        model(tokens(1, 1858))
+        x = torch.randn(1, 1858, 4, 8).bfloat16()
+        expected = reference.turned(model.config, x[0, :, 0].double())[1857]
+        assert_close(
+            network.rotate(x.float(), seen[0])[0, 1857, 0].double(), expected, rtol=0, atol=1e-5
+        )
+        attention.local_hidden.weight.copy_(torch.eye(32))  # so that its own output is not rounded
+        attention.local_hidden.bias.zero_()
+        centre, width = attention.window(Inputs(x, x, x, None, None), 1858)
+    w = {f"attn.{name}": p.double() for name, p in attention.named_parameters()}
+    heads = x[0].double().unbind(1)
+    for ours, theirs in zip(
+        (centre, width), reference.window(model.config, w, heads, heads), strict=True
+    ):
+        assert_close(ours[0, :, 1857].double(), theirs[1857], rtol=0, atol=0.01)
+
+
+@variants
+def test_arms_share_their_common_initial_weights(variant):
+    shape = {"n_layer": 2, "n_head": 4, "n_embd": 64, "vocab_size": 300}
+    base = GPT(GPTConfig(**shape), seed=7).state_dict()
+    arm = GPT(GPTConfig(**shape, **VARIANTS[variant], n_sink=2), seed=7).state_dict()
+    assert all(torch.equal(arm[name], w) for name, w in base.items())
+    other = GPT(GPTConfig(**shape), seed=8).state_dict()
+    assert not torch.equal(other["lm_head.weight"], base["lm_head.weight"])
+    assert base["lm_head.weight"].shape == (320, 64)
+    assert base["transformer.h.1.mlp.c_fc.weight"].std() == pytest.approx(0.02, rel=0.05)
+    assert base["transformer.h.1.mlp.c_proj.weight"].std() == pytest.approx(0.01, rel=0.05)
+
+
+@modes
+def test_no_square_matrix_and_no_whole_logits(mode, monkeypatch):
+    """The largest tensor, inside the custom operators too, only doubles with the length."""
+
+    monkeypatch.setattr(network, "head_rows", lambda *_: 64)
+    model = lively(torch.float32, attn_mode=mode, block_size=2048, vocab_size=8192, n_head=2)
+
+    def peak(length):
+        idx = tokens(1, length)
+        return inspect(lambda: model(idx, idx)[1].backward(), torch.device("cpu"))[0]
+
+    peak(8)
+    short, long = peak(1024), peak(2048)
+    assert short < long < 2.1 * short
+    assert long < 4 * 2048 * 2048 * 2  # one layer's maps; the logits would be twice that
+
+
+@modes
+def test_no_host_synchronisation_in_a_micro_step(mode):
+    class Watch(TorchDispatchMode):
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            seen.add(func.__name__.split(".")[0])
+            return func(*args, **kwargs or {})
+
+    model, idx, seen = lively(torch.float32, attn_mode=mode), tokens(2, 20), set()
+    with Watch():
+        model(idx, idx)[1].backward()
+    assert "mm" in seen
+    assert not seen & {"_local_scalar_dense", "nonzero", "is_nonzero", "masked_select"}
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"attn_mode": "diff", "n_head": 3}, "n_head=3 is odd"),
+        ({"attn_mode": "xas"}, "attn_mode=xas is not one of sa, xsa"),
+        ({"local_window": "wide"}, "local_window=wide"),
+        ({"n_head": 5}, "must divide n_embd"),
+        ({"head_dim": 7}, "head_dim=7 is odd"),
+        ({"attn_layers": (12,)}, "0..11"),
+        ({"xsa_gate": True}, "needs attn_mode=xsa"),
+    ],
+)
+def test_impossible_networks_are_refused(settings, message):
+    with pytest.raises(ValueError, match=message):
+        GPTConfig(**settings)
