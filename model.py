@@ -264,11 +264,26 @@ class LocalAttention(Attention):
         return self.softmax(q, k, v, *self.window(inputs, k.size(2)))
 
 
+class DifferentialAttention2(Attention):
+    """Diff V2: a second query per head reads the same keys and values, and is gated out."""
+
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.second_query = nn.Linear(config.n_embd, self.width, bias=config.bias)
+        self.second_gate = nn.Linear(config.n_embd, config.n_head, bias=False)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
+        second = rotate(self.second_query(inputs.x).view_as(inputs.q), inputs.rope).transpose(1, 2)
+        lam = wide(self.second_gate(inputs.x)).sigmoid().mT[..., None]  # (B, H, T, 1)
+        return self.softmax(q, k, v) - lam * self.softmax(second, k, v)
+
+
 ATTENTION: dict[str, type[Attention]] = {
     "sa": Attention,
     "xsa": ExclusiveAttention,
     "diff": DifferentialAttention,
     "local": LocalAttention,
+    "diff2": DifferentialAttention2,
 }
 
 

@@ -82,7 +82,16 @@ def local(c, w, layer, x, q, k, v):
     ]
 
 
-HEADS = {"sa": sa, "xsa": xsa, "diff": diff, "local": local}
+def diff2(c, w, layer, x, q, k, v):
+    odd = linear(w, "attn.second_query", x).chunk(c.n_head, 1)
+    lam = linear(w, "attn.second_gate", x).sigmoid()
+    return [
+        (weights(c, q[h], k[h]) - lam[:, [h]] * weights(c, odd[h], k[h])) @ v[h]
+        for h in range(c.n_head)
+    ]
+
+
+HEADS = {"sa": sa, "xsa": xsa, "diff": diff, "local": local, "diff2": diff2}
 
 
 def logits(c, parameters, tokens):
