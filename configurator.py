@@ -3,6 +3,7 @@
 The network's settings are the fields of `Architecture` in model.py.
 """
 
+import ast
 import difflib
 import inspect
 import math
@@ -10,6 +11,7 @@ import re
 import sys
 import types
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -155,6 +157,7 @@ class Settings(Architecture):
 
 
 S = TypeVar("S")
+Layer = tuple[str, dict[str, Any]]  # (where they come from, assignments)
 # Two ways to say one thing: the later file or flag replaces the other.
 ALTERNATIVES = [{"tokens_per_step", "gradient_accumulation_steps"}, {"eval_tokens", "eval_iters"}]
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -172,6 +175,13 @@ def convert(name: str, value: Any, kind: Any) -> Any:
             return None
         kind = get_args(kind)[0]
     text = str(value).strip()
+    if get_origin(kind) is dict:
+        with suppress(ValueError, SyntaxError):
+            if isinstance(
+                value := value if isinstance(value, dict) else ast.literal_eval(text), dict
+            ):
+                return value
+        raise SettingError(f'{name}={text} is not a dictionary, such as {{"seed": [1, 2, 3]}}')
     if get_origin(kind) is tuple:
         items = (
             value
@@ -216,7 +226,7 @@ def find_config(name: str, beside: Path = Path()) -> Path:
     raise SettingError(f"{name} is neither a config file nor a preset.{hint}")
 
 
-def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[tuple[str, dict[str, Any]]]:
+def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[Layer]:
     """The assignments of a config file, after those of the files that it `extends`."""
     if path.resolve() in parents:
         raise SettingError(f"{path} extends itself")
@@ -226,7 +236,8 @@ def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[tuple[str, d
         exec(compile(source, str(path), "exec"), names)
     except Exception as error:
         raise SettingError(f"{path}: {type(error).__name__}: {error}") from None
-    bases = convert("extends", names.pop("extends", ()), tuple[str, ...])
+    extends = names.pop("extends", ())
+    bases = convert("extends", [extends] if isinstance(extends, str) else extends, tuple[str, ...])
     layers = [
         layer
         for base in bases
@@ -267,7 +278,7 @@ def show_help(cls: type, argv: Sequence[str], usage: str | None) -> None:
         sys.exit(0)
 
 
-def merge(layers: list[tuple[str, dict[str, Any]]], kinds: dict[str, Any]) -> dict[str, Any]:
+def merge(layers: list[Layer], kinds: dict[str, Any]) -> dict[str, Any]:
     given: dict[str, Any] = {}
     for origin, layer in layers:
         for names in ALTERNATIVES:
@@ -283,13 +294,16 @@ def merge(layers: list[tuple[str, dict[str, Any]]], kinds: dict[str, Any]) -> di
     return given
 
 
+def read_layers(cls: type, argv: Sequence[str], usage: str | None) -> list[Layer]:
+    """The config files in order, and last the flags."""
+    show_help(cls, argv, usage)
+    files, flags = split_arguments(argv, get_type_hints(cls))
+    return [*(layer for name in files for layer in read_config(find_config(name))), ("", flags)]
+
+
 def read_arguments(cls: type, argv: Sequence[str], usage: str | None) -> dict[str, Any]:
     """The settings of `cls` that config files and flags give, converted."""
-    show_help(cls, argv, usage)
-    kinds = get_type_hints(cls)
-    files, flags = split_arguments(argv, kinds)
-    layers = [layer for name in files for layer in read_config(find_config(name))]
-    return merge([*layers, ("", flags)], kinds)
+    return merge(read_layers(cls, argv, usage), get_type_hints(cls))
 
 
 def read_model_arguments(
@@ -322,4 +336,4 @@ def describe(cls: type) -> list[tuple[str, Any, str]]:
     """(name, default, comment) of each setting, read from its declaration."""
     source = "".join(inspect.getsource(base) for base in reversed(cls.__mro__[:-1]))
     comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
-    return [(field.name, field.default, comments.get(field.name, "")) for field in fields(cls)]
+    return [(name, default, comments.get(name, "")) for name, default in vars(cls()).items()]

@@ -22,7 +22,7 @@ from xsagpt.configurator import Settings, read_arguments
 from xsagpt.corpus.loader import Loader, Position
 from xsagpt.corpus.shards import Corpus
 from xsagpt.device import synchronize
-from xsagpt.messages import UserError, notice
+from xsagpt.messages import Diverged, UserError, notice
 from xsagpt.metrics import Metrics, check_wandb
 from xsagpt.model import GPT
 from xsagpt.optim import learning_rate, make_optimizer
@@ -80,7 +80,7 @@ def train_step(
     loss, grad_norm = torch.stack([mean, parallel.whole(norm)]).tolist()  # the step's one wait
     overflow_is_normal = scaler.is_enabled() and scaler.get_scale() > 1  # the scaler skips the step
     if not math.isfinite(loss) or not (math.isfinite(grad_norm) or overflow_is_normal):
-        raise UserError(
+        raise Diverged(
             f"training diverged in step {step + 1}: loss {loss}, gradient norm {grad_norm}. "
             "The checkpoints are untouched. Try a lower learning_rate."
         )
@@ -112,7 +112,7 @@ def evaluate(
             total += model(batch[:, :-1], batch[:, 1:])[1] * (len(rows) / len(tokens))
     loss = world.sum(total).item()
     if not math.isfinite(loss):
-        raise UserError(
+        raise Diverged(
             f"training diverged: the validation loss is {loss}. The checkpoints are untouched."
         )
     return loss
@@ -196,7 +196,7 @@ def loop(
     save()
 
 
-def train(s: Settings, world: World) -> int:
+def train(s: Settings, world: World, stop_file: Path | None = None) -> int:
     """Cheap checks first, then the data, then the model. Returns the exit status."""
     accumulation, folder = s.accumulation(world.size), Path(s.out_dir)
     check_wandb(s)
@@ -240,7 +240,7 @@ def train(s: Settings, world: World) -> int:
             metrics.say(f"continuing {folder} from step {progress.step}")
         if progress.step < s.max_iters:
             parallel.warm_up(parts.net, s, world)
-        with Stop(s, world) as stop:
+        with Stop(s, world, stop_file) as stop:
             loop(parts, progress, loader, held_out, metrics, stop, s, world)
         if not (stop.signal or stop.failure):
             metrics.say(f"{folder} is finished at step {progress.step}")

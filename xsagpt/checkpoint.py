@@ -13,7 +13,7 @@ from torch import Tensor
 from xsagpt import storage
 from xsagpt.configurator import Settings
 from xsagpt.disk import digest, file_digest, sync, write_json
-from xsagpt.messages import UserError, notice
+from xsagpt.messages import Diverged, UserError, notice
 from xsagpt.model import GPT
 from xsagpt.parallel import World, whole
 
@@ -167,9 +167,7 @@ def save(
     with torch.no_grad():
         largest = torch.stack([whole(p.abs().max()) for p in model.parameters()])
     if not largest.isfinite().all():
-        raise UserError(
-            f"the weights are not finite after step {progress.step}; they are not saved"
-        )
+        raise Diverged(f"the weights are not finite after step {progress.step}; they are not saved")
 
     def commit(table: dict[str, Any]) -> None:
         manifest = {

@@ -12,6 +12,8 @@ COMMANDS = {
     "train": ("xsagpt.train", "train a model, or continue a run"),
     "sample": ("xsagpt.sample", "text from a trained model"),
     "bench": ("xsagpt.bench", "measure speed and memory"),
+    "sweep": ("xsagpt.sweep", "train a grid of paired runs"),
+    "report": ("xsagpt.eval.report", "compare the arms of a sweep, with error bars"),
     "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
 }
 
@@ -25,7 +27,8 @@ def run(
     try:
         sys.exit(command(sys.argv[1:] if argv is None else argv))
     except (UserError, SettingError, OSError) as error:
-        sys.exit(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(getattr(error, "status", 1))
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

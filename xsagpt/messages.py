@@ -9,6 +9,14 @@ from tqdm import tqdm
 class UserError(Exception):
     """Something the user can put right. Commands print the message without a traceback."""
 
+    status = 1  # of the process
+
+
+class Diverged(UserError):
+    """The loss, a gradient or a weight is not finite. Starting again would not help."""
+
+    status = 3
+
 
 def notice(message: str, every_rank: bool = False) -> None:
     if every_rank or os.environ.get("RANK", "0") == "0":

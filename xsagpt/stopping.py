@@ -17,21 +17,24 @@ from xsagpt.messages import UserError
 from xsagpt.parallel import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
+LAUNCHER = os.getppid() if {"TORCHELASTIC_RUN_ID", "XSAGPT_SWEEP"} & set(os.environ) else None
+
+
+def caught_signals() -> list[signal.Signals]:
+    """SIGHUP stays ignored under nohup."""
+    return [n for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
 
 
 class Stop:
-    def __init__(self, s: Settings, world: World) -> None:
+    def __init__(self, s: Settings, world: World, file: Path | None = None) -> None:
         self.world, self.grace = world, s.stop_grace
-        self.file = Path(s.out_dir) / "STOP"
-        self.launcher = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
+        self.file = file or Path(s.out_dir) / "STOP"
         self.received, self.received_at = 0, math.inf  # on this rank
         self.signal, self.failure = 0, ""  # what all ranks have agreed on
         self.step_seconds = math.inf  # the same on all ranks
 
     def __enter__(self) -> "Stop":
-        # SIGHUP stays ignored under nohup.
-        caught = [n for n in SIGNALS if n != signal.SIGHUP or signal.getsignal(n) != signal.SIG_IGN]
-        self.handlers = {number: signal.signal(number, self.receive) for number in caught}
+        self.handlers = {number: signal.signal(number, self.receive) for number in caught_signals()}
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -44,7 +47,7 @@ class Stop:
             self.received, self.received_at = number, time.monotonic()
 
     def poll(self) -> None:
-        if self.launcher and os.getppid() != self.launcher:  # torchrun itself was killed
+        if LAUNCHER and os.getppid() != LAUNCHER:  # torchrun or the sweep itself was killed
             self.receive(signal.SIGHUP)
         if self.world.rank == 0 and self.file.exists():
             self.file.unlink(missing_ok=True)

@@ -1,0 +1,123 @@
+"""Running cells: side by side in processes of their own, or one by one under torchrun."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import xsagpt
+from xsagpt import device as devices
+from xsagpt import parallel, plan, train
+from xsagpt.messages import Diverged, UserError
+from xsagpt.stopping import caught_signals
+from xsagpt.study.grid import Cell
+
+
+def slots(cells: list[Cell], jobs: int | None) -> list[dict[str, str]]:
+    """The environment of each concurrent cell: a GPU each, or a share of the cores."""
+    s, cores = cells[0].settings, torch.get_num_threads()
+    device, gpus = devices.choose_device(s.device), list[str]()
+    if device.type == "cuda" and ":" not in s.device:
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
+    if jobs is None and device.type == "cpu":
+        dtype = devices.choose_dtype(s.dtype, device)
+        arms = [cell for cell in cells if cell.labels["seed"] == cells[0].labels["seed"]]
+        largest = max(sum(plan.memory(c.settings, "cpu", dtype, 1).values()) for c in arms)
+        jobs = min(cores, int(0.7 * devices.capacity(device) / largest))
+    count = max(1, min(jobs or len(gpus), len(cells)))
+    threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
+    return [
+        threads | ({"CUDA_VISIBLE_DEVICES": gpus[i % len(gpus)]} if gpus else {})
+        for i in range(count)
+    ]
+
+
+def start(cell: Cell, slot: dict[str, str]) -> "subprocess.Popen[bytes]":
+    cell.folder.mkdir(parents=True, exist_ok=True)
+    (cell.folder / "failure.json").unlink(missing_ok=True)
+    path = [str(Path(xsagpt.__file__).parent.parent), os.environ.get("PYTHONPATH")]  # this clone
+    env = {**os.environ, **slot, "XSAGPT_SWEEP": "1"}
+    env["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+    flags = [f"--{name}={value}" for name, value in cell.given.items()]
+    with (cell.folder / "log.txt").open("ab") as log:
+        command = [sys.executable, "-P", "-m", "xsagpt.train", *flags]
+        return subprocess.Popen(command, env=env, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+
+
+def conclude(cell: Cell, status: int, stopping: bool) -> str:
+    if status == 0:
+        return "finished"
+    if stopping or status - 128 in caught_signals():
+        return "interrupted"
+    last = (cell.folder / "log.txt").read_text(errors="replace").strip().rpartition("\n")[2]
+    message = last.removeprefix("error: ") if status > 0 else f"killed by signal {-status}"
+    cell.note_failure(message, status == Diverged.status)
+    return f"{'diverged' if status == Diverged.status else 'failed'} ({message})"
+
+
+def side_by_side(cells: list[Cell], jobs: int | None) -> int:
+    """Returns the signal that stopped the sweep, or 0. A signal makes every running cell save."""
+    waiting, free, received = list(cells), slots(cells, jobs), 0
+    running: dict[subprocess.Popen[bytes], tuple[Cell, dict[str, str]]] = {}
+
+    def forward(number: int, _: Any) -> None:
+        nonlocal received
+        received = number
+        for process in list(running):
+            process.send_signal(number)
+
+    handlers = {number: signal.signal(number, forward) for number in caught_signals()}
+    print(f"{len(cells)} cell(s) to train, {len(free)} at a time; each has a log.txt", flush=True)
+    began, stop_file = time.monotonic(), cells[0].folder.parent / "STOP"
+    while running or (waiting and not received):
+        while waiting and free and not received:
+            cell, slot = waiting.pop(0), free.pop()
+            running[start(cell, slot)] = cell, slot
+        time.sleep(0.2)
+        if stop_file.exists():
+            stop_file.unlink(missing_ok=True)
+            forward(signal.SIGUSR1, None)
+        for process in [process for process in running if process.poll() is not None]:
+            cell, slot = running.pop(process)
+            free.append(slot)
+            done, minutes = (
+                len(cells) - len(waiting) - len(running),
+                (time.monotonic() - began) / 60,
+            )
+            outcome = conclude(cell, process.returncode, bool(received))
+            print(
+                f"[{done}/{len(cells)}, {minutes:.1f} min] {cell.folder.name}: {outcome}",
+                flush=True,
+            )
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+    return received
+
+
+def one_by_one(cells: list[Cell]) -> int:
+    """Under torchrun every cell gets all the processes. Returns as `side_by_side` does."""
+    with parallel.join_world(cells[0].settings) as world:
+        for cell in cells:
+            if world.on_first(cell.status) in ("finished", "diverged"):
+                continue
+            world.dtype = devices.choose_dtype(cell.settings.dtype, world.device)
+            if world.rank == 0:
+                print(cell.folder.name, flush=True)
+                (cell.folder / "failure.json").unlink(missing_ok=True)
+            try:
+                if status := train.train(cell.settings, world, cell.folder.parent / "STOP"):
+                    return status - 128
+            except UserError as error:  # raised on every rank alike
+                if world.rank == 0:
+                    print(f"{cell.folder.name}: {error}", flush=True)
+                    cell.note_failure(str(error), isinstance(error, Diverged))
+            torch.compiler.reset()
+            gc.collect()
+    return 0
