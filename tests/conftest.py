@@ -1,19 +1,37 @@
+import json
 import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
 
-# Before any library reads them: the tests reach nothing but their own servers on loopback.
+from tests.hub import Hub
+
+# Set before any library reads them. Only the `download` fixture sees the real hub.
+OUTSIDE = json.loads(os.environ.setdefault("XSAGPT_TEST_OUTSIDE", json.dumps(dict(os.environ))))
+HUB, HF_HOME = Hub(), tempfile.TemporaryDirectory()
 os.environ |= {
+    "HF_ENDPOINT": HUB.url,
+    "HF_HOME": HF_HOME.name,
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "HF_HUB_DISABLE_XET": "1",
+    "HF_HUB_OFFLINE": "0",
     "HF_UPDATE_DOWNLOAD_COUNTS": "0",
     "KINETO_LOG_LEVEL": "6",
+    "NO_PROXY": "127.0.0.1",
     "OMP_NUM_THREADS": "1",
+    "PYTHONPATH": str(Path(__file__).parent.parent),
     "WANDB_ERROR_REPORTING": "false",
     "WANDB_MODE": "offline",
 }
+os.environ.pop("SLURM_ARRAY_TASK_ID", None)
 
-import hypothesis
-import pytest
-import torch
+import hypothesis  # noqa: E402
+import pytest  # noqa: E402
+import torch  # noqa: E402
+
+from tests.runs import documents, write_jsonl  # noqa: E402
 
 hypothesis.settings.register_profile(
     "quick",
@@ -28,9 +46,42 @@ hypothesis.settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def isolated(tmp_path, monkeypatch):
+    """Each test runs in its own folder, with its own cache and a small corpus.jsonl."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XSAGPT_CACHE", str(tmp_path / "cache"))
+    write_jsonl("corpus.jsonl", documents(200))
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def hub():
+    yield HUB
+    HUB.reset()
+
+
+@pytest.fixture(scope="session")
+def download():
+    """Runs Python with the user's own network and caches, and returns the path that it prints."""
+
+    def run(code):
+        env = OUTSIDE | {"PYTHONPATH": os.environ["PYTHONPATH"]}
+        done = subprocess.run([sys.executable, "-c", code], env=env, capture_output=True, text=True)
+        if done.returncode:
+            pytest.skip(f"needs a download: {done.stderr.strip().splitlines()[-1]}")
+        return Path(done.stdout.strip())
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def vocab_file(download):
+    return download("from xsagpt.tokenizer import gpt2_vocabulary; print(gpt2_vocabulary())")
+
+
+@pytest.fixture
+def vocabulary(vocab_file, tmp_path):
+    (tmp_path / "cache/gpt2").mkdir(parents=True)
+    shutil.copy(vocab_file, tmp_path / "cache/gpt2")
 
 
 def pytest_runtest_setup(item):

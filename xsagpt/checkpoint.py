@@ -15,7 +15,7 @@ from xsagpt.configurator import Settings
 from xsagpt.disk import digest, file_digest, sync, write_json
 from xsagpt.messages import Diverged, UserError, notice
 from xsagpt.model import GPT
-from xsagpt.parallel import World, whole
+from xsagpt.parallel import World, own
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -164,9 +164,8 @@ def save(
     run = Path(s.out_dir)
     final = run / "checkpoints" / f"step-{progress.step:08d}"
     partial = final.with_suffix(".partial")
-    with torch.no_grad():
-        largest = torch.stack([whole(p.abs().max()) for p in model.parameters()])
-    if not largest.isfinite().all():
+    finite = torch.stack([own(p).isfinite().all() for p in model.parameters()]).all()
+    if not all(world.gather(bool(finite))):
         raise Diverged(f"the weights are not finite after step {progress.step}; they are not saved")
 
     def commit(table: dict[str, Any]) -> None:

@@ -125,6 +125,11 @@ def whole(value: Tensor) -> Tensor:
     return value.full_tensor() if hasattr(value, "full_tensor") else value
 
 
+def own(value: Tensor) -> Tensor:
+    """This rank's shard, which may be empty."""
+    return value.to_local() if hasattr(value, "to_local") else value
+
+
 def warm_up(net: nn.Module, s: Settings, world: World) -> None:
     """One pass that trains nothing. It keeps compiling out of the timings, and lets DDP settle its
     buckets, whose first layout would sum a resumed run's first gradients in another order."""

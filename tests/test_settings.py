@@ -1,0 +1,151 @@
+"""Flags, config files, presets and the dry run."""
+
+import re
+import socket
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.distributed.run import get_args_parser
+
+from tests.runs import ROOT
+from xsagpt import cli, plan, train
+from xsagpt.configurator import SettingError, Settings, build, describe, read_arguments
+from xsagpt.messages import UserError
+from xsagpt.optim import learning_rate
+
+
+def parse(*argv):
+    return build(Settings, read_arguments(Settings, argv, ""))
+
+
+@pytest.mark.parametrize(
+    ("argv", "name", "value"),
+    [
+        ("--dropout=0", "dropout", 0.0),
+        ("--max_iters=2e5", "max_iters", 200_000),
+        ("--compile=false", "compile", False),
+        ("--compile false", "compile", False),
+        ("--dry_run", "dry_run", True),
+        ("--wandb_run_name=123", "wandb_run_name", "123"),
+        ("--out_dir=runs/lr=3e-4", "out_dir", "runs/lr=3e-4"),
+        ("--max_iters 100", "max_iters", 100),
+        ("--max-iters=100", "max_iters", 100),
+        ("--min_lr=1e-5", "min_lr", 1e-5),
+        ("--head_dim=32", "head_dim", 32),
+        ("--attn_layers=0,2", "attn_layers", (0, 2)),
+        ("--attn_layers=[3]", "attn_layers", (3,)),
+        ("xsa_1p4b --head_dim=None --n_head=16", "head_dim", None),
+    ],
+)
+def test_values_take_their_declared_type(argv, name, value):
+    got = getattr(parse(*argv.split()), name)
+    assert (got, type(got)) == (value, type(value))
+
+
+@pytest.mark.parametrize(
+    ("argument", "message"),
+    [
+        ("--n_layer=2.5", "n_layer=2.5.*2 and 3"),
+        ("--attn_mode=xas", "attn_mode=xas.*mean xsa"),
+        ("--learning_rte=1", "learning_rte.*mean learning_rate"),
+        ("typo.py", "typo.py: learning_rte.*mean learning_rate"),
+        ("broken.py", "broken.py: SyntaxError"),
+        ("--learning_rate=nan", "learning_rate=nan"),
+        ("--batch_size=0", "batch_size=0"),
+        ("--seed=-1", "seed=-1"),
+        ("--compile=maybe", "compile=maybe"),
+        ("--max_iters", "needs a value"),
+        ("max_iters=3", "mean --max_iters=3"),
+        ("xsa_14b", "mean xsa_1p4b"),
+    ],
+)
+def test_mistakes_are_named(argument, message):
+    Path("typo.py").write_text("learning_rte = 1e-3\n")
+    Path("broken.py").write_text("n_layer = = 3\n")
+    with pytest.raises(SettingError, match=message):
+        train.main([argument])
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+def test_config_files_as_people_save_them(encoding, newline):
+    text = "import time\nn_layer = 3  # café\nmax_iters = 2 * n_layer\nout_dir = 'é'\n"
+    Path("my config.py").write_text(text, encoding, newline=newline)
+    assert parse("my config.py") == Settings(n_layer=3, max_iters=6, out_dir="é")
+
+
+def test_later_sources_win():
+    s = parse("--n_layer=2", "config/xsa_1p4b.py", "--gradient_accumulation_steps=3")
+    assert (s.n_layer, s.n_embd, s.step_tokens) == (2, 2048, 3 * 4 * 2048)
+
+
+def test_no_setting_is_a_prefix_of_a_torchrun_flag():
+    theirs = [flag for action in get_args_parser()._actions for flag in action.option_strings]
+    assert "--master_port" in theirs
+    assert not [n for n in asdict(Settings()) if any(flag.startswith(f"--{n}") for flag in theirs)]
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(1, 5000), st.integers(1, 8))
+def test_an_uneven_batch_is_refused_with_values_that_work(batch, block, tokens, processes):
+    given = {"batch_size": batch, "block_size": block, "tokens_per_step": tokens}
+    if tokens % (batch * block * processes) == 0:
+        assert Settings(**given).accumulation(processes) * batch * block * processes == tokens
+        return
+    with pytest.raises(SettingError) as refusal:
+        Settings(**given).accumulation(processes)
+    fixes = re.findall(r"(\w+)=(\d+)", str(refusal.value).split("that work")[1])
+    assert fixes
+    for name, value in fixes:
+        assert Settings(**given | {name: int(value)}).accumulation(processes) >= 1
+
+
+def test_the_schedule():
+    s = Settings(learning_rate=1.0, warmup_iters=9, max_iters=109).resolved()
+    rates = [learning_rate(step, s) for step in (0, 8, 9, 59, 109, 500)]
+    assert rates == pytest.approx([0.1, 0.9, 1.0, 0.55, 0.1, 0.1])
+
+
+@pytest.mark.parametrize(
+    ("size", "count", "rate"),
+    [("0p7b", 679_477_248, 5e-4), ("1p4b", 1_409_286_144, 4e-4), ("2p7b", 2_684_354_560, 3e-4)],
+)
+def test_presets_are_the_papers(size, count, rate):
+    for mode in ("sa", "xsa", "diff", "local"):
+        s = parse(f"config/{mode}_{size}.py")
+        assert (s.attn_mode, s.learning_rate, s.step_tokens) == (mode, rate, 524_288)
+        assert (s.max_iters, s.block_size, s.dataset) == (200_000, 2048, "fineweb100b")
+    assert plan.size_of(plan.skeleton(parse(f"xsa_{size}"))).non_embedding == count
+
+
+def test_a_dry_run_touches_nothing(capsys, monkeypatch):
+    monkeypatch.setattr(socket.socket, "connect", None)
+    assert train.main(["local_2p7b", "--dry_run=True", "--device=cpu", "--dry_run_devices=8"]) == 0
+    out = capsys.readouterr().out
+    assert "16 micro-steps x 2 sequences x 8" in out
+    assert "estimated memory per device" in out
+    assert [path.name for path in Path().iterdir()] == ["corpus.jsonl"]
+
+
+def test_a_run_that_cannot_fit_is_refused():
+    with pytest.raises(UserError, match=r"needs about [\d.]+ GB.*parallel=fsdp"):
+        train.main(["xsa_2p7b", "--n_embd=25600", "--device=cpu", "--n_layer=200"])
+    assert not Path("out").exists()
+
+
+@pytest.mark.parametrize("name", cli.COMMANDS)
+def test_every_command_has_help(name, capsys, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["xsagpt", name, "--help"])
+    with pytest.raises(SystemExit) as stop:
+        cli.main()
+    assert stop.value.code == 0
+    assert "python " in capsys.readouterr().out or name == "export"
+
+
+def test_the_docs_list_every_setting():
+    page = (ROOT / "docs/settings.md").read_text()
+    assert all(comment for _, _, comment in describe(Settings))
+    assert not [name for name, _, _ in describe(Settings) if f"`{name}`" not in page]

@@ -1,0 +1,300 @@
+"""One process: the step, the run's folder, resuming, and what can go wrong with each."""
+
+import errno
+import json
+import math
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import termios
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from filelock import FileLock
+
+import xsagpt
+from tests import reference, runs
+from tests.runs import assert_same_run, column, rows, saved_steps, snapshot, train
+from xsagpt import checkpoint, storage
+from xsagpt import model as network
+from xsagpt import train as trainer
+from xsagpt.configurator import Settings
+from xsagpt.messages import Diverged, UserError
+from xsagpt.model import ATTENTION, GPT
+
+
+def test_steps_match_a_plain_float64_loop():
+    run, s = train(attn_mode="xsa", grad_clip=0.5), Settings(**runs.TINY, attn_mode="xsa")
+    model = GPT(s.model_config(257), s.seed).double()
+    weights = dict(model.named_parameters())
+    moments = {name: [0, 0] for name in weights}
+    for t, (batch, row) in enumerate(zip(runs.stream(6), rows(run), strict=True), 1):
+        tokens = torch.tensor(batch.tokens.astype(int))
+        logits = torch.cat([reference.logits(model.config, weights, x[:-1]) for x in tokens])
+        loss = F.cross_entropy(logits, tokens[:, 1:].flatten())
+        grads = torch.autograd.grad(loss, list(weights.values()))
+        norm = math.sqrt(sum(g.square().sum() for g in grads))
+        assert (row["loss"], row["grad_norm"]) == pytest.approx((loss.item(), norm), rel=1e-4)
+        assert (row["iter"], row["tokens"], row["batch_hash"]) == (t, 128 * t, batch.hash)
+        for (name, p), g in zip(weights.items(), grads, strict=True):
+            g, (m, v) = g * min(1, 0.5 / norm), moments[name]
+            m, v = moments[name] = 0.9 * m + 0.1 * g, 0.95 * v + 0.05 * g * g
+            step = m / (1 - 0.9**t) / ((v / (1 - 0.95**t)).sqrt() + 1e-8)
+            p.data -= row["lr"] * (step + 0.1 * p.data * (p.dim() > 1))
+
+
+def test_the_folder(capsys):
+    run = train(max_iters=40, eval_interval=15, keep_checkpoints=2, milestone_interval=25)
+    record = json.loads((run / "config.json").read_text())
+    assert (record["format"], record["settings"]["min_lr"]) == (1, 0.001)
+    assert (run / "model.py").read_bytes() == Path(network.__file__).read_bytes()
+    assert [row["iter"] for row in rows(run, "val_loss")] == [0, 15, 30, 40]
+    assert column(run, "val_loss")[-1] < column(run, "val_loss")[0] - 2
+    assert saved_steps(run) == [25, 30, 40]
+    assert "step 10/40: loss" in capsys.readouterr().out
+    before = snapshot(run)
+    train(max_iters=40, eval_only=True, batch_size=1)
+    assert float(capsys.readouterr().out.split()[-1]) == pytest.approx(column(run, "val_loss")[-1])
+    assert snapshot(run) == before
+
+
+def test_a_terminal_gets_a_bar():
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    subprocess.run(
+        [*runs.command("train.py"), *runs.flags()], stdout=theirs, stderr=theirs, check=True
+    )
+    assert "| 6/6, loss " in os.read(ours, 10**5).decode()
+
+
+@pytest.mark.parametrize(
+    "settings", [{"attn_mode": m} for m in ATTENTION] + [{"optimizer": "muon"}], ids=str
+)
+def test_stopping_and_going_on_changes_no_bit(settings):
+    settings = settings | {"dropout": 0.2, "n_sink": 1}
+    for steps in (5, 10, 20):
+        train(max_iters=steps, **settings)
+    assert_same_run("out", train("whole", max_iters=20, eval_interval=7, **settings))
+
+
+def test_muon_takes_the_blocks_matrices():
+    (folder,) = checkpoint.list_checkpoints(train(optimizer="muon"))
+    names = checkpoint.read_manifest(folder)["tensors"]
+    assert sum(name.endswith("momentum_buffer") for name in names) == 8
+    assert "optimizer/transformer.wte.weight/exp_avg" in names
+    assert column("out", "loss")[1:] != column(train("adamw"), "loss")[1:]
+
+
+def test_a_run_moves_to_another_machine():
+    train(max_iters=3)
+    shutil.move("out", "moved")
+    Path("renamed.jsonl").write_text(Path("corpus.jsonl").read_text(), "utf-8-sig", newline="\r\n")
+    assert_same_run(train("moved", dataset="renamed.jsonl", cache_dir="new"), train("whole"))
+
+
+def test_notices(capsys, monkeypatch):
+    train(lr_decay_iters=None)
+    Path("edited.py").write_text(Path(network.__file__).read_text() + "# edited\n")
+    monkeypatch.setattr(network, "__file__", "edited.py")
+    train(lr_decay_iters=None, max_iters=8)
+    said = capsys.readouterr().err
+    assert "lr_decay_iters is 8 instead of 6; this moves the learning-rate schedule" in said
+    assert "model.py has been edited" in said
+    train("again", tokens_per_step=8192, batch_size=128)
+    assert "pass 2 over corpus.jsonl" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"attn_mode": "xsa"}, "attn_mode is sa there and xsa now"),
+        ({"seed": 1}, "seed is 1337 there and 1 now"),
+        ({"tokens_per_step": 64}, "tokens_per_step is 128 there and 64 now"),
+        ({"tokenizer": "gpt2"}, "tokenizer is bytes there and gpt2 now"),
+        ({"dataset": "other.jsonl"}, "dataset is corpus.jsonl.* there and other.jsonl.* now"),
+        ({"init_from": "scratch"}, "would overwrite"),
+    ],
+)
+def test_another_experiment_is_refused(change, message):
+    runs.write_jsonl("other.jsonl", runs.documents(200, seed=1))
+    before = snapshot(train())
+    with pytest.raises(UserError, match=message):
+        train(max_iters=9, **change)
+    assert snapshot("out") == before
+
+
+def test_a_folder_in_use_or_not_ours_is_refused():
+    with FileLock("out/.lock"), pytest.raises(UserError, match="another job"):
+        train()
+    Path("model.py").write_text("precious")
+    with pytest.raises(UserError, match="holds model.py"):
+        train(".")
+    assert Path("model.py").read_text() == "precious"
+    with pytest.raises(UserError, match="no checkpoint"):
+        train(init_from="resume")
+
+
+def flip(path):
+    content = bytearray(path.read_bytes())
+    content[len(content) // 2] ^= 1
+    path.write_bytes(content)
+
+
+@pytest.mark.parametrize(
+    "name", ["model-0-0.safetensors", "optimizer-0-0.safetensors", "checkpoint.json"]
+)
+@pytest.mark.parametrize("harm", [flip, lambda path: os.truncate(path, 100), Path.unlink])
+def test_a_damaged_checkpoint_is_passed_over(name, harm, capsys):
+    shutil.copytree(train(checkpoint_interval=4), "whole")
+    harm(Path("out/checkpoints/step-00000006", name))
+    assert_same_run(train(), "whole")
+    assert "step-00000006 is damaged" in capsys.readouterr().err
+
+
+def test_with_no_whole_checkpoint_nothing_is_overwritten():
+    flip(train() / "checkpoints/step-00000006/model-0-0.safetensors")
+    before = snapshot("out")
+    with pytest.raises(UserError, match="no whole checkpoint"):
+        train()
+    assert snapshot("out") == before
+
+
+def test_a_full_disk_loses_only_the_new_checkpoint(monkeypatch):
+    train(max_iters=3, keep_checkpoints=1)
+
+    def full(tensors, path):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with (
+        monkeypatch.context() as patch,
+        pytest.raises(UserError, match="could not be saved.*No space"),
+    ):
+        patch.setattr(storage, "save_file", full)
+        train(keep_checkpoints=1)
+    assert saved_steps("out") == [3]
+    assert_same_run(train(), train("whole"))
+
+
+def test_the_writers_own_errors_are_caught():
+    """A limit on file size makes real writes fail, as a full disk does."""
+    train(max_iters=3)
+    limit = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (60_000, 60_000))"
+    code = f"{limit}; from xsagpt import cli, train; cli.run(train.main)"
+    said = runs.execute([sys.executable, "-B", "-c", code, *runs.flags()], status=1)
+    assert "error: step 6 could not be saved" in said
+    assert saved_steps("out") == [3]
+
+
+def test_sigkill_during_a_save(capsys):
+    train(max_iters=3)
+    code = "import os; from xsagpt import storage, cli, train\n"
+    code += "storage.sync = lambda path: os.kill(os.getpid(), 9); cli.run(train.main)"
+    runs.execute([sys.executable, "-c", code, *runs.flags()], status=-9)
+    assert_same_run(train(), train("whole"))
+    assert "never finished" in capsys.readouterr().err
+
+
+def test_saving_by_time():
+    assert saved_steps(train(checkpoint_minutes=1e-9, keep_checkpoints=9)) == [1, 2, 3, 4, 5, 6]
+
+
+@pytest.mark.parametrize("where", ["loss", "gradient"])
+def test_nan_stops_the_run_and_spares_the_checkpoints(where, monkeypatch):
+    before = snapshot(train(max_iters=3) / "checkpoints")
+    forward = GPT.forward
+
+    def poisoned(self, idx, targets):
+        loss = forward(self, idx, targets)[1]
+        return None, loss * math.nan if where == "loss" else loss + (loss - loss).sqrt()
+
+    monkeypatch.setattr(GPT, "forward", poisoned)
+    with pytest.raises(Diverged, match="diverged in step 4"):
+        train(checkpoint_interval=1, keep_checkpoints=1)
+    assert snapshot("out/checkpoints") == before
+
+
+def test_dying_between_saves_leaves_one_row_a_step_and_one_wandb_run(monkeypatch):
+    step, settings = trainer.train_step, {"max_iters": 16, "checkpoint_interval": 10}
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(trainer, "train_step", lambda *a: 1 / 0 if a[2] == 14 else step(*a))
+        train(**settings, wandb_log=True)
+    with open("out/metrics.jsonl", "a") as file:
+        file.write('{"iter": 15, "tok')
+    assert_same_run(train(**settings, wandb_log=True), train("whole", **settings))
+    logs = list(Path("out/wandb").glob("offline-run-*/*.wandb"))
+    assert len({path.name for path in logs}) == 1
+    assert any(b"grad_norm" in path.read_bytes() for path in logs)
+    sys.modules["wandb"].teardown()
+
+
+def test_the_loss_scale_survives(monkeypatch):
+    scaler = torch.amp.GradScaler
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.amp, "GradScaler", lambda *a, **k: scaler(*a, init_scale=256, **k))
+        train(dtype="float16", max_iters=3)
+        train("whole", dtype="float16")
+    assert_same_run(train(dtype="float16"), "whole")
+    manifest = checkpoint.read_manifest(Path("out/checkpoints/step-00000006"))
+    assert manifest["progress"]["scaler"]["scale"] == 256
+
+
+def test_resuming_needs_no_more_memory():
+    code = "import sys, torch; from xsagpt import device, train; train.main(sys.argv[1:])\n"
+    code += "print(device.peak_memory(torch.device('cpu')))"
+    big = {"n_embd": 1024, "tokens_per_step": 32, "eval_tokens": 16}  # 400 MB of state
+    first, resumed = (
+        int(runs.execute([sys.executable, "-c", code, *runs.flags(**big, max_iters=n)]).split()[-1])
+        for n in (2, 4)
+    )
+    assert resumed < first + 50e6
+
+
+def test_loading_runs_no_pickle_and_misses_no_key(monkeypatch):
+    train(attn_mode="diff")
+    for name in ("load", "loads", "Unpickler"):
+        monkeypatch.setattr(f"pickle.{name}", None)
+    model = xsagpt.load("out")
+    assert not model.training
+    model.extra = torch.nn.Parameter(torch.zeros(1))
+    with pytest.raises(UserError, match="extra is missing"):
+        checkpoint.load(Path("out/checkpoints/step-00000006"), model)
+
+
+def test_a_newer_format_is_refused(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(checkpoint, "FORMAT", 2)
+        train()
+    with pytest.raises(UserError, match="format 2.*Upgrade"):
+        xsagpt.load("out")
+
+
+def test_starting_from_another_runs_weights():
+    train("first", attn_mode="xsa", max_iters=30)
+    train("same", init_from="first", max_iters=1)
+    assert column("same", "val_loss")[0] == column("first", "val_loss")[-1]
+    longer = {"init_from": "first", "block_size": 32, "rope_base": 5e4}
+    train(**longer, max_iters=3)
+    train("whole", **longer)
+    with pytest.raises(
+        UserError, match="attn_mode=sa, but the weights of first have attn_mode=xsa"
+    ):
+        train("other", init_from="first", attn_mode="sa")
+    shutil.rmtree("first")
+    assert_same_run(train(**longer), "whole")
+    config = xsagpt.load("out").config
+    assert (config.attn_mode, config.block_size, config.rope_base) == ("xsa", 32, 5e4)
+
+
+def test_no_compiler_means_a_notice_and_eager_mode(tmp_path):
+    env = os.environ | {
+        "CXX": str(tmp_path / "none"),
+        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "i"),
+    }
+    said = runs.execute([*runs.command("train.py"), *runs.flags(compile=True)], env=env)
+    assert "running in eager mode" in said
+    assert_same_run("out", train("eager"))

@@ -1,0 +1,59 @@
+"""Against other people's implementations, with weights copied across."""
+
+import torch
+import transformers
+from torch.testing import assert_close
+from transformers.models.diffllama import modeling_diffllama as diffllama
+
+from tests.models import lively, tokens
+from xsagpt.benchmark.peers import neox_model
+from xsagpt.configurator import Settings
+from xsagpt.model import rope_angles
+
+
+def test_sa_is_gpt_neox():
+    shape = {"n_layer": 2, "n_head": 4, "n_embd": 32, "block_size": 80, "bias": True}
+    ours = lively(torch.float32, **shape, embed_norm=False, vocab_size=257)
+    theirs = neox_model(Settings(**shape, tokenizer="bytes")).eval()
+    names = {
+        "wte": "embed_in",
+        "ln_f": "final_layer_norm",
+        "h.": "layers.",
+        "ln_1": "input_layernorm",
+        "ln_2": "post_attention_layernorm",
+        "attn.c_attn": "attention.query_key_value",
+        "attn.c_proj": "attention.dense",
+        "c_fc": "dense_h_to_4h",
+        "c_proj": "dense_4h_to_h",
+    }
+    state = {}
+    for name, w in ours.transformer.state_dict().items():
+        if "c_attn" in name:  # theirs is ordered by head, then Q, K, V
+            w = w.unflatten(0, (3, 4, 8)).transpose(0, 1).flatten(0, 2)
+        for old, new in names.items():
+            name = name.replace(old, new)
+        state[name] = w
+    theirs.gpt_neox.load_state_dict(state)
+    idx = tokens(2, 80)
+    assert_close(ours(idx)[0], theirs(idx).logits[..., :257], atol=1e-4, rtol=0)
+
+
+def test_diff_is_diffllama():
+    ours = lively(torch.float32, attn_mode="diff", n_embd=48, n_head=6).transformer.h[1].attn
+    config = transformers.DiffLlamaConfig(
+        hidden_size=48,
+        num_attention_heads=6,
+        head_dim=8,
+        rms_norm_eps=1e-5,
+        attn_implementation="sdpa",
+    )
+    theirs = diffllama.DiffLlamaAttention(config, layer_idx=1).eval()
+    state = {name: w for name, w in ours.state_dict().items() if "lambda" in name}
+    for name, w in zip("qkv", ours.c_attn.weight.chunk(3), strict=True):
+        state[f"{name}_proj.weight"] = w.view(6, 8, 48)[[0, 2, 4, 1, 3, 5]].flatten(0, 1)
+    theirs.load_state_dict(state | {"o_proj.weight": ours.c_proj.weight})
+    x, positions = torch.randn(2, 20, 48), torch.arange(20)
+    rotary = diffllama.DiffLlamaRotaryEmbedding(config)(x, positions[None])
+    causal = torch.full((1, 1, 20, 20), -torch.inf).triu(1)
+    expected = theirs(x, rotary, causal)[0]
+    assert_close(ours(x, rope_angles(ours.config, positions).float()), expected, atol=1e-4, rtol=0)
