@@ -33,7 +33,7 @@ class Settings(Architecture):
     dataset: str = "stdlib"  # stdlib, fineweb100b, fineweb10b, owner/name[:config], or a path
     dataset_revision: str | None = None  # of a hub data set; None: main as the run begins
     text_column: str | None = None  # None: found where there is one clear choice
-    tokenizer: Literal["gpt2", "gpt2-4k", "bytes"] | None = None  # None: gpt2; bytes for stdlib
+    tokenizer: str | None = None  # gpt2, gpt2-4k or bytes; None: gpt2, but bytes for stdlib
     val_fraction: float | None = None  # held out; None: 0.05%, raised to 2 MB but not past 10%
     shuffle_mb: float = 64.0  # text that is shuffled together
     cache_dir: str | None = None  # None: $XSAGPT_CACHE, else ~/.cache/xsagpt
@@ -68,7 +68,7 @@ class Settings(Architecture):
     wandb_run_name: str | None = None  # None: the name of out_dir
     # Checkpoints
     out_dir: str = "out"  # the run's folder
-    init_from: str = "auto"  # auto, scratch, resume, or a run whose weights start a new one
+    init_from: str = "auto"  # auto, scratch, resume, or a model whose weights start a new run
     always_save_checkpoint: bool = True  # save at each evaluation; False: only at a new best
     checkpoint_interval: int = 0  # also save every so many steps; 0: off
     checkpoint_minutes: float = 30.0  # also save after so many minutes; 0: off
@@ -100,6 +100,8 @@ class Settings(Architecture):
         for name in ("beta1", "beta2", "val_fraction"):
             if (getattr(self, name) or 0) >= 1:
                 raise ValueError(f"{name}={getattr(self, name)} must be below 1")
+        if not re.fullmatch(r"chars:.+", self.tokenizer_name):  # from nanoGPT's meta.pkl
+            convert("tokenizer", self.tokenizer_name, Literal["gpt2", "gpt2-4k", "bytes"])
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
             raise ValueError(f"device={self.device!r} is not auto, cpu, mps, cuda or cuda:N")
         if self.tokens_per_step and self.gradient_accumulation_steps:
@@ -124,7 +126,7 @@ class Settings(Architecture):
         return replace(
             self,
             head_dim=self.head_size,
-            tokenizer=self.tokenizer_name,  # type: ignore[arg-type]
+            tokenizer=self.tokenizer_name,
             tokens_per_step=self.step_tokens,
             eval_tokens=self.eval_tokens or self.eval_iters * self.batch_size * self.block_size,
             lr_decay_iters=self.max_iters if self.lr_decay_iters is None else self.lr_decay_iters,

@@ -154,6 +154,10 @@ class Attention(nn.Module):
         """q (B, H, T, D) is at the last T positions of k, v (B, H, S, D). -> (B, H, T, D)"""
         return self.softmax(q, k, v)
 
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Learned quantities for eval/similarity.py to show: one number, or (H,), each."""
+        return {}
+
     def softmax(self, q: Tensor, k: Tensor, v: Tensor, *gaussian: Tensor) -> Tensor:
         """Causal softmax(q k^T / sqrt(D)) v, fused; or with a Gaussian's (centre, width) added."""
         T, S = q.size(2), k.size(2)
@@ -183,6 +187,9 @@ class ExclusiveAttention(Attention):
             along = along * wide(self.xsa_alpha).tanh()[:, None, None]
         return y - along * own
 
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {} if self.xsa_alpha is None else {"gate": self.xsa_alpha.tanh()}
+
 
 class DifferentialAttention(Attention):
     """Diff (arXiv 2410.05258): heads 2h and 2h+1 subtract their maps and share both values."""
@@ -209,6 +216,9 @@ class DifferentialAttention(Attention):
         second = (wide(self.lambda_q2) * self.lambda_k2).sum().exp()
         start = 0.8 - 0.6 * torch.exp(-0.3 * self.depth.to(first.dtype))
         return first - second + start, start
+
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {"lambda": self.lambdas()[0]}
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
         lam, start = self.lambdas()
@@ -276,6 +286,9 @@ class DifferentialAttention2(Attention):
         second = rotate(self.second_query(inputs.x).view_as(inputs.q), inputs.rope).transpose(1, 2)
         lam = wide(self.second_gate(inputs.x)).sigmoid().mT[..., None]  # (B, H, T, 1)
         return self.softmax(q, k, v) - lam * self.softmax(second, k, v)
+
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {"lambda": self.second_gate(inputs.x).sigmoid().mean((0, 1))}
 
 
 ATTENTION: dict[str, type[Attention]] = {

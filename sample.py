@@ -50,7 +50,7 @@ def main(argv: Sequence[str]) -> None:
     ids = tokenizer.encode(prompt).tolist() or [tokenizer.eot]
     if len(ids) > model.config.block_size:
         notice(
-            f"the model sees only the last {model.config.block_size} of the prompt's {len(ids)} tokens"
+            f"only the last {model.config.block_size} of the prompt's {len(ids)} tokens are seen"
         )
     idx, generator = torch.tensor([ids], device=device), torch.Generator().manual_seed(s.seed)
     for number in range(s.num_samples):
@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
         with autocast(device, getattr(torch, s.dtype)):
             for token in generate(model, idx, s.max_new_tokens, s.temperature, s.top_k, generator):
                 print(
-                    decoder.decode(tokenizer.encoding.decode_bytes([int(token)])),
+                    decoder.decode(tokenizer.decode_bytes([int(token)])),
                     end="",
                     flush=True,
                 )

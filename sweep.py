@@ -45,7 +45,8 @@ def costs(cells: list[Cell]) -> str:
             [number, cell.folder.name, f"{size.total:,}", f"{tokens:,}", f"{flops:.2e}", status]
         )
     header = ["cell", "folder", "parameters", "tokens", "FLOPs", "status"]
-    return f"{table(header, rows)}\n{left:.2e} FLOPs to go. As a Slurm array: --array=0-{len(cells) - 1}"
+    array = f"As a Slurm array: --array=0-{len(cells) - 1}"
+    return f"{table(header, rows)}\n{left:.2e} FLOPs to go. {array}"
 
 
 def main(argv: Sequence[str]) -> int:

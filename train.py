@@ -29,7 +29,7 @@ from xsagpt.optim import learning_rate, make_optimizer
 from xsagpt.parallel import World
 from xsagpt.pretrained import Source
 from xsagpt.stopping import Stop
-from xsagpt.tokenizer import VOCAB_SIZES
+from xsagpt.tokenizer import vocab_size
 
 
 class Parts(NamedTuple):
@@ -41,7 +41,7 @@ class Parts(NamedTuple):
 
 def build(s: Settings, world: World, weights: Source | None = None) -> Parts:
     with world.device:
-        model = GPT(s.model_config(VOCAB_SIZES[s.tokenizer_name]), s.seed)
+        model = GPT(s.model_config(vocab_size(s.tokenizer_name)), s.seed)
     if weights:
         weights.fill(model)
     net = parallel.parallelise(model, s, world)
@@ -165,9 +165,7 @@ def loop(
             break
         batch, data_wait = next(loader), time.monotonic() - start
         if (batch.epoch + 1).bit_length() > (epoch + 1).bit_length():  # at passes 2, 4, 8, ...
-            notice(
-                f"step {progress.step + 1} is on pass {batch.epoch + 1} over {s.dataset}: the run repeats its data"
-            )
+            notice(f"the run repeats its data: this is pass {batch.epoch + 1} over {s.dataset}")
         result = train_step(parts, batch.tokens, progress.step, s, world, stop.drop_step)
         if result is None:
             break
@@ -232,9 +230,10 @@ def train(s: Settings, world: World, stop_file: Path | None = None) -> int:
             closing(world.together(lambda: Metrics(s, progress.step, record, world.rank)))
         )
         metrics.say(
-            f"{s.attn_mode}, {plan.size_of(parts.model).total:,} parameters, on {world.size} x {world.device.type} "
-            f"in {record['settings']['dtype']}; {s.step_tokens:,} tokens a step in {accumulation} micro-step(s); "
-            f"validating on {held_out[:, 1:].size:,} tokens"
+            f"{s.attn_mode}, {plan.size_of(parts.model).total:,} parameters, "
+            f"on {world.size} x {world.device.type} in {record['settings']['dtype']}; "
+            f"{s.step_tokens:,} tokens a step in {accumulation} micro-step(s); "
+            f"validating on {held_out[:, 1:].size:,} tokens of {s.dataset}"
         )
         if resumed:
             metrics.say(f"continuing {folder} from step {progress.step}")

@@ -1,4 +1,4 @@
-# What `make demo` trains: Python's standard library as bytes, so nothing is downloaded.
+# A minute a run on one core. Python's standard library as bytes, so nothing is downloaded.
 dataset = "stdlib"
 tokenizer = "bytes"
 attn_mode = "xsa"
@@ -7,11 +7,11 @@ n_embd = 128
 n_head = 4
 block_size = 128
 batch_size = 8
-tokens_per_step = 2048
-max_iters = 900
+tokens_per_step = 1024
+max_iters = 500
 warmup_iters = 50
-learning_rate = 4e-3
-eval_interval = 150
-eval_tokens = 32_768
+learning_rate = 3e-3
+eval_interval = 100
+eval_tokens = 16_384
 log_interval = 50
-out_dir = "out/demo"
+out_dir = "out/first"

@@ -5,7 +5,6 @@
 Takes the same arguments as train.py. Interrupt it at any time: the same command goes on.
 """
 
-import itertools
 import sys
 from collections.abc import Sequence
 from contextlib import closing
@@ -20,7 +19,10 @@ from xsagpt import cli
 from xsagpt.configurator import Settings, build, read_arguments
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
+from xsagpt.foreign import character_tokenizer
 from xsagpt.messages import notice
+from xsagpt.pretrained import Source
+from xsagpt.run import OWN_INIT
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:
@@ -38,7 +40,9 @@ def prepare(corpus: Corpus, s: Settings) -> None:
     with tqdm(
         total=len(corpus.units), unit="unit", mininterval=0.1 if sys.stderr.isatty() else 10
     ) as bar:
-        for split, number in itertools.takewhile(lambda _: trained < needed, shards):
+        for split, number in shards:
+            if trained >= needed:
+                break
             units = corpus.shard_units(split, number)
             new = [unit for unit in units if unit not in seen]
             if cached + sum(map(corpus.cache_bytes, new)) > s.cache_gb * 1e9:
@@ -56,13 +60,17 @@ def prepare(corpus: Corpus, s: Settings) -> None:
                 trained += sum(seen[u] * (1 - corpus.held.get(u, 0)) for u in units) - s.block_size
             corpus.cache.evict(s.cache_gb * 1e9)
     print(
-        f"{s.dataset}: {sum(seen.values()):,} {s.tokenizer_name} tokens are ready, in {len(seen):,} "
-        f"of {len(corpus.units):,} units; {cached / 1e9:.2f} GB in {corpus.cache.bounded}"
+        f"{s.dataset}: {sum(seen.values()):,} {s.tokenizer_name} tokens are ready, "
+        f"in {len(seen):,} of {len(corpus.units):,} units; "
+        f"{cached / 1e9:.2f} GB in {corpus.cache.bounded}"
     )
 
 
 def main(argv: Sequence[str]) -> None:
     s = build(Settings, read_arguments(Settings, argv, __doc__))
+    if s.init_from not in OWN_INIT and not s.tokenizer:
+        s.tokenizer = Source(s.init_from).tokenizer
+    s.tokenizer = s.tokenizer or character_tokenizer(s.dataset)
     with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
         prepare(corpus, s)
 

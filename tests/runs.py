@@ -47,7 +47,8 @@ TINY = {
 
 
 def documents(count, seed=0):
-    rng, words = random.Random(seed), "the a cat dog sat ran on under mat café hill 雪".split()
+    rng = random.Random(seed)
+    words = ["the", "a", "cat", "dog", "sat", "ran", "on", "under", "mat", "café", "hill", "雪"]
     return [
         f"No. {i}:\n" + " ".join(rng.choices(words, k=rng.randint(5, 60))) for i in range(count)
     ]

@@ -14,7 +14,7 @@ if not (Path(__file__).parent / "model.py").exists():
 
 
 def load(model: str | Path, device: str = "cpu") -> "GPT":
-    """The newest whole checkpoint of a run's folder, or one checkpoint's folder, in eval mode."""
+    """A run, one of its checkpoints, an export, a GPT-2 name or nanoGPT's ckpt.pt; in eval mode."""
     from xsagpt.pretrained import load_model  # not at the top: data workers must not import torch
 
     return load_model(model, device)[0]

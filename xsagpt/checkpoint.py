@@ -59,7 +59,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
         raise Damaged(f"{MANIFEST} is missing or fails its checksum") from None
     if manifest["format"] > FORMAT:
         raise UserError(
-            f"{folder} has format {manifest['format']}; this xsagpt reads up to {FORMAT}. Upgrade it."
+            f"{folder} has format {manifest['format']}, newer than {FORMAT}. Upgrade xsagpt."
         )
     return manifest
 

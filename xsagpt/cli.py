@@ -14,6 +14,13 @@ COMMANDS = {
     "bench": ("xsagpt.bench", "measure speed and memory"),
     "sweep": ("xsagpt.sweep", "train a grid of paired runs"),
     "report": ("xsagpt.eval.report", "compare the arms of a sweep, with error bars"),
+    "tasks": ("xsagpt.eval.tasks", "lm-eval's tasks; by default the XSA paper's eight"),
+    "similarity": ("xsagpt.eval.similarity", "the similarity bias, and what a variant learned"),
+    "needles": ("xsagpt.eval.needles", "retrieval by depth and length"),
+    "manyshot": ("xsagpt.eval.manyshot", "classification from demonstrations, and their order"),
+    "positions": ("xsagpt.eval.positions", "loss by position in long documents"),
+    "outliers": ("xsagpt.eval.outliers", "the largest attention logits and layer outputs"),
+    "export": ("xsagpt.export", "a folder that transformers loads"),
     "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
 }
 

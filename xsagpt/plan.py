@@ -12,7 +12,7 @@ from xsagpt.configurator import Settings
 from xsagpt.messages import UserError
 from xsagpt.model import GPT, Block, GPTConfig, head_rows, rope_angles
 from xsagpt.parallel import World
-from xsagpt.tokenizer import VOCAB_SIZES
+from xsagpt.tokenizer import vocab_size
 
 RUNTIME = {"cpu": 0.5e9, "mps": 0.5e9, "cuda": 2e9}  # Python and torch; CUDA's context and NCCL
 MARGIN = 1.25  # the estimate's tolerance: only a run beyond it clearly cannot fit
@@ -27,7 +27,7 @@ class Size:
 
 def skeleton(s: Settings) -> GPT:
     with torch.device("meta"):
-        return GPT(s.model_config(VOCAB_SIZES[s.tokenizer_name]))
+        return GPT(s.model_config(vocab_size(s.tokenizer_name)))
 
 
 def size_of(model: GPT) -> Size:
@@ -111,11 +111,13 @@ def dry_run(s: Settings) -> str:
         kind, dtype = device.type, devices.choose_dtype(s.dtype, device)
     size, tokens = size_of(skeleton(s)), s.step_tokens * s.max_iters
     lines = {
-        "model": f"{s.attn_mode}, {s.n_layer} layers, width {s.n_embd}, {s.n_head} heads x {s.head_size}, length {s.block_size}",
+        "model": f"{s.attn_mode}, {s.n_layer} layers, width {s.n_embd}, "
+        f"{s.n_head} heads x {s.head_size}, length {s.block_size}",
         "non-embedding parameters": f"{size.non_embedding:,} (norms aside)",
         "total parameters": f"{size.total:,}",
         "tokens a step": f"{s.step_tokens:,}",
-        "accumulation": f"{s.accumulation(processes)} micro-steps x {s.batch_size} sequences x {processes} process(es)",
+        "accumulation": f"{s.accumulation(processes)} micro-steps x {s.batch_size} sequences "
+        f"x {processes} process(es)",
         "total tokens": f"{tokens:,} in {s.max_iters:,} steps",
         "total FLOPs": f"{size.flops_per_token * tokens:.3e}",
         "layout": f"{kind}, {str(dtype).removeprefix('torch.')}"

@@ -1,46 +1,112 @@
 """From a model argument to a network and its tokenizer."""
 
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
-from xsagpt import checkpoint
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from xsagpt import checkpoint, foreign
 from xsagpt import model as network
 from xsagpt.disk import file_digest
 from xsagpt.messages import UserError, notice
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.tokenizer import Tokenizer
 
+EXPORT_FORMAT = 1
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
+
 
 class Source:
-    """Trained weights: a run's folder, or one of its checkpoints."""
+    """Trained weights, not yet loaded: a run or one of its checkpoints, an export, a GPT-2 name,
+    or nanoGPT's ckpt.pt."""
 
     def __init__(self, name: str | Path) -> None:
-        run = Path(name).expanduser()
-        folder = checkpoint.newest_whole(run, "model")
-        if folder is None:
-            problem = "holds no checkpoint of an xsagpt run" if run.is_dir() else "is not a folder"
-            raise UserError(f"{name} {problem}")
-        self.folder, manifest = folder, checkpoint.read_manifest(folder)
-        self.tokenizer: str = manifest["tokenizer"]
-        stored = {k: tuple(v) if isinstance(v, list) else v for k, v in manifest["model"].items()}
-        try:
-            self.config = GPTConfig(**stored)
-        except (TypeError, ValueError) as error:
+        self.name, path = str(name), Path(name).expanduser()
+        self.checkpoint: Path | None = None
+        self.step: int | None = None
+        self.record: dict[str, Any] = {}  # config.json, if these are the weights of a run
+        self.weights: Callable[[], dict[str, Tensor]]
+        if (short := self.name.removeprefix("openai-community/")) in foreign.GPT2:
+            self.config, self.tokenizer = foreign.gpt2_config(short), "gpt2"
+            self.weights = lambda: foreign.gpt2_weights(short)
+        elif (export := read_json(path / "config.json")).get("model_type") == "xsagpt":
+            if export["format"] > EXPORT_FORMAT:
+                raise UserError(f"{name} has format {export['format']}. Upgrade xsagpt.")
+            self.describe(export, path)
+            self.weights = lambda: load_file(path / "model.safetensors")
+        elif folder := checkpoint.newest_whole(path, "model"):
+            manifest = checkpoint.read_manifest(folder)
+            self.checkpoint, self.step = folder, manifest["progress"]["step"]
+            self.record = read_json(folder.parent.parent / "config.json")
+            self.describe(self.record | manifest, folder.parent.parent)
+            self.weights = lambda: self.load().state_dict()
+        elif (file := path / "ckpt.pt" if path.is_dir() else path).is_file():
+            self.config, self.tokenizer, weights = foreign.read_nanogpt(file)
+            self.weights = lambda: weights
+        else:
             raise UserError(
-                f"{name} needs another model.py; its folder has a copy ({error})"
-            ) from None
-        with suppress(OSError, ValueError, KeyError):
-            record = json.loads((folder.parent.parent / "config.json").read_bytes())
-            if record["model_digest"] != file_digest(Path(network.__file__)):
-                notice(f"model.py has been edited since {name} was trained; using it as it is now")
+                f"{name} {'holds no model' if path.is_dir() else 'does not exist'}. Give a run's "
+                f"folder, an export, nanoGPT's ckpt.pt, or one of {', '.join(foreign.GPT2)}."
+            )
 
+    def describe(self, stored: dict[str, Any], folder: Path) -> None:
+        self.tokenizer = stored["tokenizer"]
+        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in stored["model"].items()}
+        try:
+            self.config = GPTConfig(**fields)
+        except (TypeError, ValueError) as error:
+            raise UserError(f"{self.name} needs the model.py in {folder} ({error})") from None
+        if stored.get("model_digest") not in (None, file_digest(Path(network.__file__))):
+            notice(f"model.py has been edited since {self.name} was made; using it as it is now")
+
+    @torch.no_grad()
     def fill(self, model: GPT) -> None:
-        checkpoint.load(self.folder, model)
+        """`model` may have fewer learned positions, and more padding in its vocabulary."""
+        cropped = (
+            self.config.pos_emb == "learned" and model.config.block_size < self.config.block_size
+        )
+        if self.checkpoint and not cropped:
+            checkpoint.load(self.checkpoint, model)
+            return
+        try:
+            stored = self.weights()
+        except SafetensorError as error:
+            raise UserError(f"the weights of {self.name} are damaged: {error}") from None
+        own = dict(model.named_parameters()) | dict(model.named_buffers())
+        if extra := stored.keys() - own.keys() - {"lm_head.weight"}:
+            raise UserError(f"{self.name} holds {min(extra)}, which the model lacks")
+        for name, target in own.items():
+            if name not in stored and name not in model.state_dict():
+                continue  # a buffer that the model makes for itself
+            source = stored.get(name, torch.empty(0))
+            if name == "transformer.wpe.weight":
+                source = source[: len(target)]
+            if name == "transformer.wte.weight" and self.config.vocab_size <= len(source) < len(
+                target
+            ):
+                target = target.zero_()[: len(source)]
+            if source.shape != target.shape:
+                raise UserError(f"{self.name} lacks {name} of shape {list(target.shape)}")
+            target.copy_(source)
+
+    def load(self, device: str | torch.device = "cpu") -> GPT:
+        with torch.random.fork_rng(devices=[]):
+            model = GPT(self.config)
+        self.fill(model)
+        return model.to(device).eval()
 
 
 def load_model(name: str | Path, device: str = "cpu") -> tuple[GPT, Tokenizer]:
     source = Source(name)
-    model = GPT(source.config)
-    source.fill(model)
-    return model.to(device).eval(), Tokenizer(source.tokenizer)
+    return source.load(device), Tokenizer(source.tokenizer)

@@ -21,6 +21,7 @@ from xsagpt.configurator import Settings, build
 from xsagpt.corpus.index import Index, open_index, pin_revision
 from xsagpt.corpus.sources import HubName, locate
 from xsagpt.disk import file_digest, write_atomic, write_json
+from xsagpt.foreign import character_tokenizer
 from xsagpt.messages import UserError, notice
 from xsagpt.model import Architecture
 from xsagpt.parallel import World
@@ -90,6 +91,13 @@ def settle(given: dict[str, Any]) -> Settings:
                     f"{name}={given[name]}, but the weights of {init} have {name}={theirs[name]}"
                 )
         given = theirs | {name: value for name, value in given.items() if value is not None}
+        if given["pos_emb"] == "learned" and given["block_size"] > theirs["block_size"]:
+            raise UserError(
+                f"block_size={given['block_size']}, but {init} has learned only "
+                f"{theirs['block_size']} positions"
+            )
+    if not given.get("tokenizer") and (found := character_tokenizer(given.get("dataset"))):
+        given = given | {"tokenizer": found}
     s = build(Settings, given)
     if record and s.eval_tokens is None and s.eval_iters == record["settings"]["eval_iters"]:
         s = replace(s, eval_tokens=record["settings"]["eval_tokens"])  # whatever batch_size is now
@@ -107,7 +115,9 @@ def check_same_experiment(s: Settings) -> Record | None:
     record = read_record(Path(s.out_dir))
     saved = list_checkpoints(Path(s.out_dir))
     if s.init_from == "resume" and not saved:
-        raise UserError(f"init_from=resume, but {s.out_dir} holds no checkpoint")
+        theirs = Path(s.out_dir, "ckpt.pt")
+        hint = f". To start from nanoGPT's weights: --init_from={theirs}" * theirs.exists()
+        raise UserError(f"init_from=resume, but {s.out_dir} holds no checkpoint of xsagpt{hint}")
     if s.init_from == "scratch" and saved:
         raise UserError(
             f"init_from=scratch would overwrite the run in {s.out_dir}. Use init_from=auto to "

@@ -1,4 +1,4 @@
-"""Text to token ids and back: GPT-2's BPE, its first 4,096 ranks, or bytes."""
+"""Text to token ids and back: GPT-2's BPE, its first 4,096 ranks, bytes, or characters."""
 
 import hashlib
 import json
@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from urllib.parse import unquote
 
 import numpy as np
 import tiktoken
@@ -39,19 +40,33 @@ def split_safely(text: str) -> Iterator[str]:
     yield text[start:]
 
 
+def alphabet(name: str) -> str:
+    """A character tokenizer is named chars: and then its characters, percent-encoded."""
+    return unquote(name.removeprefix("chars:")) if name.startswith("chars:") else ""
+
+
+def vocab_size(name: str) -> int:
+    return len(alphabet(name)) or VOCAB_SIZES[name]
+
+
+def byte_spelling() -> dict[int, int]:
+    """vocab.json spells a printable byte as itself, and the others as U+0100 onwards."""
+    hidden = [b for b in range(256) if b == 32 or not chr(b).isprintable()]
+    return {b: 256 + i for i, b in enumerate(hidden)}
+
+
 class Tokenizer:
     def __init__(self, name: str, cache_dir: str | None = None) -> None:
         self.name, self.cache_dir = name, cache_dir
-        self.vocab_size = VOCAB_SIZES[name]
-        self.eot = self.vocab_size - 1
+        self.vocab_size, self.alphabet = vocab_size(name), alphabet(name)
+        self.eot = max(0, self.alphabet.find("\n")) if self.alphabet else self.vocab_size - 1
+        self.ids = {char: i for i, char in enumerate(self.alphabet)}
 
     @cached_property
     def encoding(self) -> tiktoken.Encoding:
         ranks = {bytes([i]): i for i in range(256)}
         if self.name != "bytes":
-            # vocab.json spells a printable byte as itself, and the others as U+0100 onwards.
-            hidden = [b for b in range(256) if b == 32 or not chr(b).isprintable()]
-            to_bytes = {256 + i: b for i, b in enumerate(hidden)}
+            to_bytes = {char: byte for byte, char in byte_spelling().items()}
             ranks = {
                 token.translate(to_bytes).encode("latin-1"): rank
                 for token, rank in json.loads(gpt2_vocabulary(self.cache_dir).read_bytes()).items()
@@ -68,12 +83,21 @@ class Tokenizer:
         """uint16 ids. The characters <|endoftext|> are ordinary text."""
         if self.name == "bytes":
             return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
+        if self.alphabet:
+            if unknown := set(text) - self.ids.keys():
+                raise UserError(f"the model's alphabet lacks the character {min(unknown)!r}")
+            return np.array([self.ids[char] for char in text], np.uint16)
         encode = self.encoding.encode_to_numpy
         pieces = [encode(piece, disallowed_special=()) for piece in split_safely(text)]
         return np.concatenate(pieces, dtype=np.uint16, casting="unsafe")
 
+    def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        if self.alphabet:
+            return "".join(self.alphabet[i] for i in ids).encode()
+        return self.encoding.decode_bytes([int(i) for i in ids])
+
     def decode(self, ids: Iterable[int]) -> str:
-        return self.encoding.decode_bytes([int(i) for i in ids]).decode(errors="replace")
+        return self.decode_bytes(ids).decode(errors="replace")
 
 
 def from_tiktoken() -> bytes:
@@ -119,9 +143,8 @@ def gpt2_vocabulary(cache_dir: str | None = None) -> Path:
             if isinstance(content, bytes) and genuine(content):
                 write_atomic(path, content)
                 return path
-            failures.append(
-                f"{name}: {'wrong content' if isinstance(content, bytes) else type(content).__name__}"
-            )
+            reason = "wrong content" if isinstance(content, bytes) else type(content).__name__
+            failures.append(f"{name}: {reason}")
     raise UserError(
         f"GPT-2's vocabulary could not be fetched ({'; '.join(failures)}). Copy the file "
         f"vocab.json from https://huggingface.co/{VOCAB_REPO} to {path}, or use --tokenizer=bytes."

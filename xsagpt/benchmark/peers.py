@@ -15,16 +15,16 @@ from xsagpt import device as devices
 from xsagpt.benchmark.race import Work
 from xsagpt.configurator import Settings
 from xsagpt.model import rope_angles, rotate
-from xsagpt.tokenizer import VOCAB_SIZES
+from xsagpt.tokenizer import vocab_size
 
 
 def random_batch(s: Settings) -> np.ndarray:
     shape = (s.step_tokens // s.block_size, s.block_size + 1)
-    return np.random.default_rng(0).integers(VOCAB_SIZES[s.tokenizer_name], size=shape)
+    return np.random.default_rng(0).integers(vocab_size(s.tokenizer_name), size=shape)
 
 
 def padded_vocabulary(s: Settings) -> int:
-    return -(-VOCAB_SIZES[s.tokenizer_name] // 64) * 64
+    return -(-vocab_size(s.tokenizer_name) // 64) * 64
 
 
 class PlainGPT(nn.Module):

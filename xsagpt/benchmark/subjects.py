@@ -19,7 +19,7 @@ from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
 from xsagpt.generate import generate
 from xsagpt.model import GPT, Block, rope_angles
-from xsagpt.tokenizer import VOCAB_SIZES, gpt2_vocabulary
+from xsagpt.tokenizer import gpt2_vocabulary, vocab_size
 
 PROMPT = 32  # tokens
 
@@ -57,7 +57,7 @@ def block(s: Settings) -> Work:
 
 def sampler(s: Settings, new_tokens: int) -> Work:
     world = alone(s)
-    model = GPT(s.model_config(VOCAB_SIZES[s.tokenizer_name])).to(world.device, world.dtype).eval()
+    model = GPT(s.model_config(vocab_size(s.tokenizer_name))).to(world.device, world.dtype).eval()
     prompt = torch.arange(PROMPT, device=world.device)[None]
     return lambda: list(generate(model, prompt, new_tokens, temperature=0.8, top_k=200))
 
@@ -85,7 +85,7 @@ def matmul_size(s: Settings) -> int:
 def loader_rates(s: Settings) -> dict[str, float]:
     """Tokens a second into an empty cache with one worker, and then out of that cache."""
     with tempfile.TemporaryDirectory() as folder:
-        if s.tokenizer_name != "bytes":
+        if s.tokenizer_name.startswith("gpt2"):
             shutil.copytree(gpt2_vocabulary(s.cache_dir).parent, f"{folder}/gpt2")
         s = replace(s, cache_dir=folder, data_workers=1)
         with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:

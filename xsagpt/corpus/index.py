@@ -1,4 +1,4 @@
-"""The index of a data set: its files, what identifies them, and the pieces that can be read alone."""
+"""The index of a data set: its files, their identity, and the pieces that can be read alone."""
 
 import json
 import re
@@ -18,7 +18,7 @@ from xsagpt.corpus.hub import Hub, HubDown
 from xsagpt.corpus.sources import HubName, kind_of, locate, splits
 from xsagpt.disk import digest, file_digest, write_atomic, write_json
 from xsagpt.messages import UserError, notice
-from xsagpt.tokenizer import VOCAB_SIZES
+from xsagpt.tokenizer import vocab_size
 
 if TYPE_CHECKING:
     from xsagpt.configurator import Settings
@@ -242,7 +242,7 @@ def open_index(s: "Settings", revision: str | None) -> Index:
         if "test" in named:
             notice(f"{named.count('test')} file(s) named test are neither trained nor validated on")
     for file in index.files:
-        formats.check_ids(file.largest_id, VOCAB_SIZES[s.tokenizer_name], file.name)
+        formats.check_ids(file.largest_id, vocab_size(s.tokenizer_name), file.name)
     skipped, replaced = sum(f.skipped for f in index.files), sum(f.replaced for f in index.files)
     if skipped or replaced:
         notice(

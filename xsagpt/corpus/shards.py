@@ -24,8 +24,8 @@ from xsagpt.tokenizer import Tokenizer, gpt2_vocabulary
 if TYPE_CHECKING:
     from xsagpt.configurator import Settings
 
-# Bytes of cache per byte of text, on the high side.
-CACHE_RATIO = {"gpt2": 0.6, "gpt2-4k": 0.8, "bytes": 2.0}
+# Bytes of cache per byte of text, on the high side. With a token for each byte it is 2.
+CACHE_RATIO = {"gpt2": 0.6, "gpt2-4k": 0.8}
 
 
 def permutation(n: int, *key: object) -> np.ndarray:
@@ -94,7 +94,9 @@ class Corpus:
         }
         self.n_shards = {split: self.count_shards(units) for split, units in self.members.items()}
         self.check_cache()
-        if s.tokenizer_name != "bytes" and any(file.kind != "tokens" for file in index.files):
+        if s.tokenizer_name.startswith("gpt2") and any(
+            file.kind != "tokens" for file in index.files
+        ):
             gpt2_vocabulary(s.cache_dir)
 
     def join_pieces(self) -> None:
@@ -131,7 +133,7 @@ class Corpus:
     def cache_bytes(self, unit: int) -> float:
         if self.index.files[self.units[unit][0][0]].kind == "tokens":
             return 0 if self.in_place(unit) else 2 * self.weights[unit] / BYTES_PER_TOKEN
-        return self.weights[unit] * CACHE_RATIO[self.tokenizer.name]
+        return self.weights[unit] * CACHE_RATIO.get(self.tokenizer.name, 2.0)
 
     def check_cache(self) -> None:
         total = sum(self.cache_bytes(unit) for unit in range(len(self.units)))

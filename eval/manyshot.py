@@ -1,0 +1,179 @@
+"""Classification from more and more demonstrations, and how much their order matters.
+
+python eval/manyshot.py out/sa out/diff --data=banking77 --classes=10
+
+--data is a folder with train.jsonl and test.jsonl (or .gz), each with `text` and `label_text`.
+"""
+
+import itertools
+import json
+import random
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from xsagpt import cli, plots
+from xsagpt.configurator import read_model_arguments
+from xsagpt.corpus.formats import Records, clean, reading
+from xsagpt.display import progress, save_json, table
+from xsagpt.measure import models
+from xsagpt.measure.scoring import next_logits, rewind
+from xsagpt.messages import UserError
+from xsagpt.model import GPT, LayerCache
+from xsagpt.pretrained import Source
+from xsagpt.tokenizer import Tokenizer
+
+Example = tuple[str, str]  # text, label
+
+
+@dataclass(kw_only=True)
+class ShotOptions(models.Options):
+    data: str | None = None  # the folder of examples
+    classes: int = 8  # a seeded choice of so many labels, or all if there are fewer
+    shots: tuple[int, ...] | None = None  # demonstrations in all; None: doubling while they fit
+    samples: int = 200  # test examples
+    orders: int = 8  # permutations of the most demonstrations
+    seed: int = 0  # of the classes, the examples and the orders
+    plot: str = "out/eval/manyshot.png"  # where the plot goes
+
+
+def read_examples(folder: Path, split: str) -> list[Example]:
+    path = min(folder.glob(f"{split}.jsonl*"), default=None)
+    if path is None:
+        raise UserError(f"{folder} holds no {split}.jsonl or {split}.jsonl.gz")
+    examples = []
+    with reading(str(path)), path.open("rb") as raw:
+        for number, line in enumerate(Records(raw, str(path), "json", None, 0).text, 1):
+            try:
+                if line.strip():
+                    row = json.loads(line.lstrip("\ufeff"))
+                    text, label = (clean(row[key])[0] for key in ("text", "label_text"))
+                    examples.append((" ".join(text.split()), label.replace("_", " ").strip()))
+            except (ValueError, KeyError, TypeError, AttributeError):
+                raise UserError(
+                    f"{path} line {number} is not JSON with the strings text and label_text"
+                ) from None
+    return examples
+
+
+def draw(s: ShotOptions) -> tuple[list[str], list[Example], list[Example]]:
+    """(labels, demonstrations that go round the classes, test examples)"""
+    if not s.data:
+        raise UserError("name the examples with --data=FOLDER. See --help.")
+    train, test = (read_examples(Path(s.data).expanduser(), split) for split in ("train", "test"))
+    labels, rng = sorted({e[1] for e in train} & {e[1] for e in test}), random.Random(s.seed)
+    if min(len(labels), s.classes) < 2:
+        raise UserError(f"{s.data} and classes={s.classes} leave fewer than two labels")
+    labels = rng.sample(labels, min(s.classes, len(labels)))
+    rng.shuffle(train), rng.shuffle(test)  # type: ignore[func-returns-value]
+    by_class = [[example for example in train if example[1] == label] for label in labels]
+    rounds = [e for turn in itertools.zip_longest(*by_class) for e in turn if e]
+    return labels, rounds, [example for example in test if example[1] in labels][: s.samples]
+
+
+def question(text: str) -> str:
+    return f"Text: {text}\nLabel:"
+
+
+def prompt(demonstrations: list[Example]) -> str:
+    return "".join(f"{question(text)} {label}\n" for text, label in demonstrations)
+
+
+def choose(
+    model: GPT, new: list[int], options: dict[str, list[int]], cache: list[LayerCache]
+) -> str:
+    """Greedy decoding in which only tokens that continue some label are allowed."""
+    for place in itertools.count():
+        if len(options) == 1:
+            break
+        allowed = sorted({tokens[place] for tokens in options.values()})
+        if len(allowed) > 1:
+            allowed, new = [allowed[int(next_logits(model, new, cache)[allowed].argmax())]], []
+        new = [*new, allowed[0]]
+        options = {
+            label: tokens for label, tokens in options.items() if tokens[place] == allowed[0]
+        }
+    return next(iter(options))
+
+
+def accuracy(
+    model: GPT, tokenizer: Tokenizer, labels: list[str], shown: list[Example], test: list[Example]
+) -> float:
+    options = {label: tokenizer.encode(f" {label}\n").tolist() for label in labels}
+    cache, right = model.new_cache(), 0
+    next_logits(model, [tokenizer.eot, *tokenizer.encode(prompt(shown)).tolist()], cache)
+    start = cache[0].length
+    for text, label in test:
+        rewind(cache, start)
+        right += choose(model, tokenizer.encode(question(text)).tolist(), options, cache) == label
+    return right / len(test)
+
+
+def main(argv: Sequence[str]) -> None:
+    names, s = read_model_arguments(ShotOptions, argv, __doc__)
+    sources, (labels, pool, test) = models.open_sources(names, s, s.plot), draw(s)
+    limit, tokenizers = (
+        models.context(sources, None),
+        {source.tokenizer for source in sources.values()},
+    )
+
+    def length(count: int) -> int:
+        return max(
+            1
+            + len(encode(prompt(pool[:count])))
+            + max(len(encode(question(text))) for text, _ in test)
+            + max(len(encode(f" {label}\n")) for label in labels)
+            for encode in [Tokenizer(name).encode for name in tokenizers]
+        )
+
+    doubling = (2**i for i in range(len(pool).bit_length()))
+    shots = sorted({*(s.shots or itertools.takewhile(lambda n: length(n) <= limit, doubling))}) or [
+        1
+    ]
+    if shots[-1] > len(pool):
+        raise UserError(f"shots={shots[-1]}, but these classes have {len(pool)} demonstrations")
+    models.context(sources, length(shots[-1]))
+
+    def measure(model: GPT, source: Source) -> dict[str, Any]:
+        tokenizer, rng = Tokenizer(source.tokenizer), random.Random(s.seed)
+        lists = [rng.sample(pool[:n], n) for n in [*shots, *[shots[-1]] * (s.orders - 1)]]
+        found = [
+            accuracy(model, tokenizer, labels, shown, test) for shown in progress(lists, "shots")
+        ]
+        return {"shots": shots, "accuracy": found[: len(shots)], "orders": found[len(shots) - 1 :]}
+
+    results = models.each(sources, s, measure)
+    save_json(s.json, {"labels": labels, "examples": len(test), "models": results})
+    rows = [
+        [
+            label,
+            f"{100 / len(labels):.1f}",
+            *(f"{100 * a:.1f}" for a in [*r["accuracy"], max(r["orders"]) - min(r["orders"])]),
+        ]
+        for label, r in results.items()
+    ]
+    print(table(["model", "chance", *(f"{n} shot(s)" for n in shots), "best - worst order"], rows))
+    print(
+        f"Accuracy in % on {len(test)} examples of {len(labels)} classes; "
+        f"{s.orders} orders of {shots[-1]} shot(s)."
+    )
+    with plots.panels(s.plot, 2) as (left, right):
+        for label, r in results.items():
+            left.plot(shots, r["accuracy"], "o-", label=label)
+            right.plot(range(1, s.orders + 1), r["orders"], "o")
+        for ax, name in (
+            (left, "demonstrations"),
+            (right, f"order of {shots[-1]} demonstration(s)"),
+        ):
+            ax.axhline(1 / len(labels), color="grey", linestyle=":", label="chance")
+            ax.set(xlabel=name, ylabel="accuracy", ylim=(0, 1))
+        plots.doubling_axis(left, shots)
+
+
+if __name__ == "__main__":
+    cli.run(main)

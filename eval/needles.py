@@ -1,0 +1,199 @@
+"""Retrieval of numbers hidden in filler text, by depth and length (Differential Transformer).
+
+python eval/needles.py out/sa out/diff --needles=4 --asked=2
+python eval/needles.py gpt2 --dataset=fineweb10b --lengths=256,1024 --samples=20
+"""
+
+import random
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import torch
+
+from xsagpt import cli, plots
+from xsagpt.configurator import read_model_arguments
+from xsagpt.display import progress, save_json, table
+from xsagpt.measure import models
+from xsagpt.measure.probes import attention_shares, watching
+from xsagpt.measure.scoring import next_logits, rewind
+from xsagpt.messages import UserError
+from xsagpt.model import GPT
+from xsagpt.pretrained import Source
+from xsagpt.tokenizer import Tokenizer
+
+CITIES = """Paris Tokyo Cairo Lima Oslo Delhi Rome Seoul Berlin Madrid Boston Dublin Vienna Sydney
+    Moscow Athens""".split()  # noqa: SIM905
+DEPTHS = (0, 25, 50, 75, 100)
+ANSWER, FILLER, OTHER = range(3)
+ANSWER_TOKENS = 6  # a space, four digits and one more, even as bytes
+OUTCOMES = ("right", "another needle's", "in the filler", "nowhere", "no number")
+
+
+@dataclass(kw_only=True)
+class NeedleOptions(models.Options):
+    dataset: str | None = None  # the filler, as in training; None: that of the first run given
+    lengths: tuple[int, ...] | None = None  # None: a quarter, a half and all of block_size
+    needles: int = 4  # city and number sentences in each context
+    asked: int = 2  # of those, placed at the depth and asked for
+    samples: int = 50  # contexts in each cell
+    seed: int = 0  # of the needles and their places
+    plot: str = "out/eval/needles.png"  # where the heat maps go
+
+    def check(self) -> None:
+        super().check()
+        if not self.asked <= self.needles <= len(CITIES):
+            raise ValueError(f"need asked={self.asked} <= needles={self.needles} <= {len(CITIES)}")
+
+
+def stem(city: str) -> str:
+    return f"\nThe number of {city} is"
+
+
+def room_needed(tokenizer: Tokenizer, needles: int) -> int:
+    longest = max(len(tokenizer.encode(stem(city))) for city in CITIES)
+    return (needles + 1) * (longest + ANSWER_TOKENS + 1) + len(DEPTHS)
+
+
+def haystack(
+    tokenizer: Tokenizer,
+    filler: list[int],
+    numbers: dict[str, str],
+    asked: int,
+    depth: int,
+    rng: random.Random,
+) -> list[tuple[int, str | None]]:
+    """As long as `filler`, less the room for a question: each token, and the needle it is in."""
+    needles = {
+        city: tokenizer.encode(f"{stem(city)} {n}.\n").tolist() for city, n in numbers.items()
+    }
+    question = max(len(tokenizer.encode(stem(city))) for city in numbers) + ANSWER_TOKENS
+    size = len(filler) - question - sum(map(len, needles.values()))
+    places = [round(size * depth / 100)] * asked + [
+        rng.randint(0, size) for _ in range(len(numbers) - asked)
+    ]
+    context: list[tuple[int, str | None]] = [(token, None) for token in filler[:size]]
+    for place, city in sorted(zip(places, numbers, strict=True), reverse=True):
+        context[place:place] = [(token, city) for token in needles[city]]
+    return context
+
+
+def outcome(reply: str, city: str, numbers: dict[str, str], text: str) -> str:
+    if not (number := re.match(r"\s*(\d+)", reply)):
+        return "no number"
+    if number[1] in numbers.values():
+        return "right" if number[1] == numbers[city] else "another needle's"
+    return "in the filler" if number[1] in re.findall(r"\d+", text) else "nowhere"
+
+
+def trial(
+    model: GPT,
+    tokenizer: Tokenizer,
+    filler: list[int],
+    depth: int,
+    s: NeedleOptions,
+    rng: random.Random,
+) -> Iterator[tuple[str, list[float]]]:
+    """For each question: the outcome, and the attention on its needle and on the filler."""
+    values = map(str, rng.sample(range(1000, 10000), s.needles))
+    numbers = dict(zip(rng.sample(CITIES, s.needles), values, strict=True))
+    tokens, owners = zip(*haystack(tokenizer, filler, numbers, s.asked, depth, rng), strict=True)
+    cache = model.new_cache()
+    next_logits(model, tokens, cache)
+    start = cache[0].length
+    for city in list(numbers)[: s.asked]:
+        question = tokenizer.encode(stem(city)).tolist()
+        kinds = [ANSWER if owner == city else OTHER if owner else FILLER for owner in owners]
+        spans = torch.tensor([OTHER] * model.config.n_sink + kinds + [OTHER] * len(question))
+        shares: list[torch.Tensor] = []
+        rewind(cache, start)
+        next_logits(model, question[:-1], cache)
+        with watching(model, lambda seen: shares.append(attention_shares(seen, spans))):  # noqa: B023
+            reply = [int(next_logits(model, question[-1:], cache).argmax())]
+        while len(reply) < ANSWER_TOKENS and re.fullmatch(r"\s*\d*", tokenizer.decode(reply)):
+            reply.append(int(next_logits(model, reply[-1:], cache).argmax()))
+        verdict = outcome(tokenizer.decode(reply), city, numbers, tokenizer.decode(tokens))
+        yield verdict, torch.stack(shares).mean(0).tolist()
+
+
+def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: NeedleOptions) -> None:
+    rows, columns = [], [*OUTCOMES, "attention on answer", "on filler"]
+    for label, cells in results.items():
+        for length in lengths:
+            own = [cell for cell in cells if cell["length"] == length]
+            by_depth = " ".join(f"{cell['right']:.2f}" for cell in own)
+            rows.append(
+                [label, length, by_depth, *(f"{fmean(c[k] for c in own):.3f}" for k in columns)]
+            )
+    print(table(["model", "length", "right at depth 0-100%", *columns], rows))
+    print(
+        f"Chance: {1 / s.needles:.2f} by copying any needle, 0.0001 by guessing.\n"
+        "'nowhere' measures hallucination with no judge. It is not the paper's measure."
+    )
+    with plots.panels(s.plot, len(results)) as axes:
+        for ax, (label, cells) in zip(axes, results.items(), strict=True):
+            grid = torch.tensor([cell["right"] for cell in cells]).view(len(lengths), -1).T.tolist()
+            image = ax.imshow(grid, vmin=0, vmax=1, aspect="auto", cmap="Blues")
+            for y, line in enumerate(grid):
+                for x, value in enumerate(line):
+                    ax.text(
+                        x,
+                        y,
+                        f"{value:.2f}",
+                        ha="center",
+                        va="center",
+                        c="w" if value > 0.6 else "k",
+                    )
+            ax.set(title=label, xlabel="length", ylabel="depth, %")
+            ax.set_xticks(range(len(lengths)), lengths), ax.set_yticks(range(len(DEPTHS)), DEPTHS)
+        ax.figure.colorbar(image, ax=axes, label=f"right, {s.asked} of {s.needles} needles asked")
+
+
+def main(argv: Sequence[str]) -> None:
+    names, s = read_model_arguments(NeedleOptions, argv, __doc__)
+    sources = models.open_sources(names, s, s.plot)
+    longest, data = (
+        models.context(sources, (s.lengths and max(s.lengths)) or None),
+        models.data_settings(sources, s.dataset),
+    )
+    needed = max(room_needed(Tokenizer(source.tokenizer), s.needles) for source in sources.values())
+    lengths = sorted(
+        {*(s.lengths or [n for n in (longest // 4, longest // 2) if n >= needed]), longest}
+    )
+    if lengths[0] < needed:
+        raise UserError(
+            f"needles={s.needles} take a length of {needed}, not {lengths[0]}. Hide fewer."
+        )
+    if min(source.config.head_size for source in sources.values()) < 4:
+        raise UserError("measuring where attention goes needs head_dim of at least 4")
+
+    def measure(model: GPT, source: Source) -> list[dict[str, Any]]:
+        tokenizer, cells = Tokenizer(source.tokenizer), []
+        fillers = models.held_out(data, source, longest, s.samples).tolist()
+        for length, depth in progress([(n, d) for n in lengths for d in DEPTHS], "needles"):
+            rng = random.Random(f"{s.seed} {length} {depth}")
+            texts = (fillers[i % len(fillers)][:length] for i in range(s.samples))
+            trials = [t for text in texts for t in trial(model, tokenizer, text, depth, s, rng)]
+            counts = Counter(verdict for verdict, _ in trials)
+            cell = {"length": length, "depth": depth} | {
+                k: counts[k] / len(trials) for k in OUTCOMES
+            }
+            cell["attention on answer"] = fmean(shares[ANSWER] for _, shares in trials)
+            cells.append(cell | {"on filler": fmean(shares[FILLER] for _, shares in trials)})
+        return cells
+
+    results = models.each(sources, s, measure)
+    save_json(s.json, results)
+    show(results, lengths, s)
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,83 @@
+"""The largest attention logits and layer outputs, which decide how well a model quantises.
+
+python eval/outliers.py out/sa out/diff
+python eval/outliers.py gpt2 --dataset=fineweb10b
+"""
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import torch
+
+from xsagpt import cli
+from xsagpt.configurator import read_model_arguments
+from xsagpt.display import progress, save_json, table
+from xsagpt.measure import models
+from xsagpt.measure.probes import Seen, watching
+from xsagpt.model import GPT, attention_blocks
+from xsagpt.pretrained import Source
+
+RANKS = (1, 2, 3, 10, 100)
+OCTAVES, BINS = 32, 2**14  # a histogram from 2^-32 to 2^32: the median is right to 0.14%
+
+
+class Magnitudes:
+    """The largest values and the median of a stream that is too long to keep."""
+
+    def __init__(self) -> None:
+        self.top, self.counts = torch.zeros(max(RANKS)), torch.zeros(BINS, dtype=torch.long)
+
+    def add(self, values: torch.Tensor) -> None:
+        values = values.float().abs().flatten()
+        largest = values.topk(min(len(values), len(self.top))).values.cpu()
+        self.top = torch.cat([self.top, largest]).topk(len(self.top)).values
+        bins = ((values.log2() + OCTAVES) * (BINS / (2 * OCTAVES))).clamp(0, BINS - 1).long()
+        self.counts += bins.bincount(minlength=BINS).cpu()
+
+    def summary(self) -> dict[str, float]:
+        middle = int((2 * self.counts.cumsum(0) < self.counts.sum()).sum())
+        median = 2 ** ((middle + 0.5) * 2 * OCTAVES / BINS - OCTAVES)
+        return {f"top {rank}": self.top[rank - 1].item() for rank in RANKS} | {"median": median}
+
+
+def probe(model: GPT, tokens: torch.Tensor) -> dict[str, dict[str, float]]:
+    logits, outputs = Magnitudes(), Magnitudes()
+
+    def look(seen: Seen) -> None:
+        for q, k, _ in seen.maps:  # q.k / sqrt(D) of the pairs that causality allows
+            for _, _, block, _ in attention_blocks(q, k, []):
+                logits.add(block[block > -torch.inf])
+
+    hooks = [b.register_forward_hook(lambda _, __, x: outputs.add(x)) for b in model.transformer.h]
+    with watching(model, look):
+        for row in progress(tokens.split(1), "probing"):
+            model.hidden(row.to(model.lm_head.weight.device))
+    for hook in hooks:
+        hook.remove()
+    return {"attention logits": logits.summary(), "layer outputs": outputs.summary()}
+
+
+def main(argv: Sequence[str]) -> None:
+    names, s = read_model_arguments(models.TextOptions, argv, __doc__)
+    sources = models.open_sources(names, s)
+    length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
+
+    def measure(model: GPT, source: Source) -> dict[str, dict[str, float]]:
+        return probe(model, models.held_out(data, source, length, s.samples))
+
+    results = models.each(sources, s, measure)
+    save_json(s.json, results)
+    rows = [
+        [kind, label, *(f"{value:,.2f}" for value in result[kind].values())]
+        for kind in ("attention logits", "layer outputs")
+        for label, result in results.items()
+    ]
+    print(table(["absolute", "model", *(f"top {rank}" for rank in RANKS), "median"], rows))
+
+
+if __name__ == "__main__":
+    cli.run(main)

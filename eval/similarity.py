@@ -1,0 +1,104 @@
+"""The XSA paper's Figure 1, by layer and head; and what sinks and each variant have learned.
+
+python eval/similarity.py out/sa out/xsa
+python eval/similarity.py gpt2 --dataset=fineweb10b --json=heads.json
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import numpy as np
+import torch
+
+from xsagpt import cli, plots
+from xsagpt.configurator import read_model_arguments
+from xsagpt.display import progress, save_json, table
+from xsagpt.measure import models
+from xsagpt.measure.probes import Seen, head_statistics, watching
+from xsagpt.messages import UserError
+from xsagpt.model import GPT
+from xsagpt.pretrained import Source
+
+Heads = dict[str, dict[int, list[float]]]  # quantity -> layer -> each head's value
+TITLES = {
+    "cos_v_v": "cos(v_i, v_j), i < j",
+    "self_weight": "a_ii, the weight on oneself",
+    "cos_y_v": "cos(y_i, v_i), y the softmax output",
+    "cos_out_v": "cos(z_i, v_i), z the variant's output",
+    "first_token": "attention on the first token",
+    "sinks": "attention on the sinks",
+    "centre_behind": "centre, in tokens behind the query",
+    "window": "window D, in tokens",
+}
+
+
+@dataclass(kw_only=True)
+class SimilarityOptions(models.TextOptions):
+    heads: bool = False  # print each head's values too
+    plot: str = "out/eval/similarity.png"  # where the plot goes
+
+
+def probe(model: GPT, tokens: torch.Tensor) -> Heads:
+    totals: dict[str, dict[int, Any]] = defaultdict(lambda: defaultdict(float))
+
+    def look(seen: Seen) -> None:
+        for name, value in head_statistics(seen).items():
+            totals[name][seen.layer] += value.cpu().double() / len(tokens)
+
+    with watching(model, look):
+        for row in progress(tokens.split(1), "probing"):
+            model.hidden(row.to(model.lm_head.weight.device))
+    return {name: {i: t.tolist() for i, t in layers.items()} for name, layers in totals.items()}
+
+
+def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
+    seen = dict.fromkeys(name for heads in results.values() for name in heads)
+    names = [name for name in TITLES | seen if name in seen]
+    rows = []
+    for label, heads in results.items():
+        for layer, values in heads["cos_v_v"].items():
+            for head in [None, *range(len(values) * s.heads)]:
+                each = [heads.get(name, {}).get(layer) for name in names]
+                cells = [
+                    f"{np.mean(v if head is None else v[head]):.3f}" if v else "" for v in each
+                ]
+                rows.append([label, layer, "mean" if head is None else head, *cells])
+    print(table(["model", "layer", "head", *names], rows))
+    with plots.panels(s.plot, len(names)) as axes:
+        for ax, name in zip(axes, names, strict=True):
+            for i, (label, heads) in enumerate(results.items()):
+                if name in heads:
+                    layers, values = list(heads[name]), np.array(list(heads[name].values()))
+                    legend = label if ax is axes[0] else None
+                    ax.plot(layers, values.mean(1), "o-", color=f"C{i}", label=legend)
+                    ax.plot(np.add(layers, 0.04 * (i + 1)), values, ".", color=f"C{i}", alpha=0.25)
+            ax.set(title=TITLES.get(name, name), xlabel="layer (dots: heads)")
+            ax.locator_params(axis="x", integer=True)
+
+
+def main(argv: Sequence[str]) -> None:
+    names, s = read_model_arguments(SimilarityOptions, argv, __doc__)
+    sources = models.open_sources(names, s, s.plot)
+    length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
+    if length < 2:
+        raise UserError(f"length={length} gives no pair of positions")
+
+    def measure(model: GPT, source: Source) -> Heads:
+        heads = probe(model, models.held_out(data, source, length, s.samples))
+        models.keep_with_run(source, "similarity", heads)
+        return heads
+
+    results = models.each(sources, s, measure)
+    save_json(s.json, results)
+    show(results, s)
+
+
+if __name__ == "__main__":
+    cli.run(main)

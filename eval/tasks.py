@@ -1,0 +1,121 @@
+"""Score models with lm-evaluation-harness; by default on the XSA paper's eight tasks.
+
+python eval/tasks.py out/sa out/xsa
+python eval/tasks.py gpt2 --tasks=piqa,gsm8k --limit=200 --num_fewshot=5 --json=scores.json
+"""
+
+import importlib.util
+import json
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from xsagpt import cli
+from xsagpt.configurator import read_model_arguments
+from xsagpt.corpus.hub import quiet_datasets
+from xsagpt.display import save_json, table
+from xsagpt.measure.models import Options, each, keep_with_run, open_sources
+from xsagpt.messages import UserError
+from xsagpt.model import GPT
+from xsagpt.pretrained import Source
+from xsagpt.tokenizer import Tokenizer
+
+PAPER = {
+    "arc_easy": "acc_norm",
+    "boolq": "acc",
+    "hellaswag": "acc_norm",
+    "lambada_openai": "acc",
+    "openbookqa": "acc_norm",
+    "piqa": "acc_norm",
+    "social_iqa": "acc",
+    "winogrande": "acc",
+}
+SHARES = ("acc", "acc_norm", "exact_match", "em", "f1")  # shown as percentages
+
+
+@dataclass(kw_only=True)
+class TaskOptions(Options):
+    tasks: tuple[str, ...] = tuple(PAPER)  # lm-eval's tasks or groups, or YAML files
+    limit: int | None = None  # examples of each task; None: all
+    num_fewshot: int | None = None  # demonstrations; None: the task's own number
+    task_data: str | None = None  # a folder of <task>/<split>.jsonl.gz, for use with no network
+
+
+def scores(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
+    """The paper's metric for its tasks, and every metric for the others."""
+    found = {}
+    for task, values in result["results"].items():
+        multiple = result["configs"].get(task, {}).get("output_type") == "multiple_choice"
+        chance = fmean(1 / len(e["resps"]) for e in result["samples"][task]) if multiple else None
+        for key, value in values.items():
+            metric, comma, stage = key.partition(",")
+            if not comma or metric.endswith("_stderr") or not isinstance(value, int | float):
+                continue
+            if metric == PAPER.get(task, metric) or metric == "perplexity":
+                error = values.get(f"{metric}_stderr,{stage}")
+                scale, name = 100 if metric in SHARES else 1, f"{task} {key.removesuffix(',none')}"
+                found[name] = {
+                    "score": scale * value,
+                    "error": scale * error if isinstance(error, float) else None,
+                    "chance": 100 * (chance or 0) if metric in ("acc", "acc_norm") else None,
+                    "in_mean": metric == PAPER.get(task),
+                }
+    if len(chosen := [entry for entry in found.values() if entry["in_mean"]]) > 1:
+        errors = [entry["error"] for entry in chosen]
+        found[f"mean of {len(chosen)}"] = {
+            "score": fmean(entry["score"] for entry in chosen),
+            "error": None if None in errors else math.hypot(*errors) / len(chosen),
+            "chance": fmean(entry["chance"] for entry in chosen),
+        }
+    return found
+
+
+def show(summaries: dict[str, dict[str, Any]]) -> str:
+    rows = []
+    for name, first in next(iter(summaries.values())).items():
+        entries = [summary[name] for summary in summaries.values()]
+        cells = [
+            f"{e['score']:.2f}" + (f" ± {e['error']:.2f}" if e["error"] else "") for e in entries
+        ]
+        rows.append([name, "" if first["chance"] is None else f"{first['chance']:.1f}", *cells])
+    return table(["task", "chance", *summaries], rows)
+
+
+def main(argv: Sequence[str]) -> None:
+    names, s = read_model_arguments(TaskOptions, argv, __doc__)
+    if not importlib.util.find_spec("lm_eval"):
+        raise UserError("this needs lm-evaluation-harness: pip install 'xsagpt[eval]'")
+    sources = open_sources(names, s)
+    quiet_datasets()
+    from lm_eval import simple_evaluate
+    from lm_eval.utils import handle_non_serializable
+
+    from xsagpt.measure.harness import Harnessed, load_tasks, tell_truncations
+
+    manager, tasks = load_tasks(list(dict.fromkeys(s.tasks)), s.task_data)
+
+    def measure(model: GPT, source: Source) -> dict[str, Any]:
+        lm = Harnessed(model, Tokenizer(source.tokenizer))
+        options = {"limit": s.limit, "num_fewshot": s.num_fewshot, "bootstrap_iters": 1000}
+        result = simple_evaluate(lm, tasks=tasks, task_manager=manager, log_samples=True, **options)
+        result["config"] |= {"model": source.name, "truncated_requests": lm.truncated}
+        result = json.loads(json.dumps(result, default=handle_non_serializable))
+        tell_truncations(lm, source.name)
+        keep_with_run(source, "tasks", {"scores": scores(result), "lm_eval": result})
+        return result
+
+    results = each(sources, s, measure)
+    print(show({label: scores(result) for label, result in results.items()}))
+    print("± is one standard error over examples.")
+    save_json(s.json, results if len(results) > 1 else next(iter(results.values())))
+
+
+if __name__ == "__main__":
+    cli.run(main)

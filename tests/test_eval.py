@@ -1,0 +1,226 @@
+"""The measurements, against dense formulas and lm-eval's own back end."""
+
+import gzip
+import json
+import random
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.testing import assert_close
+
+import xsagpt
+from tests import reference, runs
+from tests.models import lively, tokens
+from tests.runs import train
+from xsagpt import export
+from xsagpt.eval import manyshot, needles, outliers, positions, similarity, tasks
+from xsagpt.measure import probes, scoring
+from xsagpt.messages import UserError
+from xsagpt.model import ATTENTION
+from xsagpt.tokenizer import Tokenizer
+
+modes = pytest.mark.parametrize("mode", ATTENTION)
+some_tokens = st.lists(st.integers(0, 2), min_size=1, max_size=12)
+
+
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def write_rows(path, rows):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Path(path).write_bytes(gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode()))
+
+
+@modes
+@given(st.lists(st.tuples(some_tokens, st.lists(some_tokens, min_size=1, max_size=4)), max_size=8))
+def test_shared_contexts_score_as_each_pair_alone(mode, questions):
+    model = lively(attn_mode=mode, n_sink=1, block_size=16, vocab_size=3, local_window="layer")
+    pairs = [(context, answer) for context, answers in questions for answer in answers]
+    results, truncated = scoring.loglikelihoods(model, pairs)
+    assert truncated == sum(len(context + answer) > 17 for context, answer in pairs)
+    for (context, answer), (score, greedy) in zip(pairs, results, strict=True):
+        log_p = model(torch.tensor([(context + answer)[-17:-1]]))[0][0, -len(answer) :].log_softmax(
+            1
+        )
+        assert score == pytest.approx(log_p[range(len(answer)), answer].sum().item(), abs=1e-4)
+        assert greedy == (log_p.argmax(1).tolist() == answer)
+
+
+def test_requests_are_answered_as_lm_evals_hf_back_end_does():
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    from xsagpt.measure.harness import Harnessed
+
+    export.main([str(train(attn_mode="xsa", block_size=64, max_iters=40)), "exported"])
+    ours = Harnessed(xsagpt.load("out"), Tokenizer("bytes"))
+    theirs = HFLM("exported", trust_remote_code=True, device="cpu", batch_size=2)
+    passage = " ".join(runs.documents(40))[:3000]
+    asked = {
+        "loglikelihood": [(passage, " cat"), ("", "No. 1"), ("the cat ", "sat"), ("a", " b")],
+        "loglikelihood_rolling": [(passage,), ("short",)],
+        "generate_until": [(passage, {"until": ["\n", "d"], "max_gen_toks": 20})],
+    }
+    for kind, requests in asked.items():
+        instances = [Instance(kind, {}, arguments, 0) for arguments in requests]
+        for a, b in zip(
+            getattr(ours, kind)(instances), getattr(theirs, kind)(instances), strict=True
+        ):
+            assert a == (b if isinstance(b, str) else pytest.approx(b, rel=1e-5))
+    assert ours.truncated == 2
+
+
+def test_tasks_side_by_side_from_local_files(capsys):
+    rows = [
+        {"goal": f"the {i} cat", "sol1": "sat on", "sol2": "zzq xx", "label": 0} for i in range(6)
+    ]
+    for split in ("train", "validation"):
+        write_rows(f"tasks/piqa/{split}.jsonl.gz", [*rows, rows[0] | {"label": 1}])
+    write_rows("tasks/lambada_openai/test.jsonl.gz", [{"text": "the cat sat"}] * 2)
+    for mode in ("sa", "local"):
+        train(mode, attn_mode=mode, max_iters=20)
+    options = ["--task_data=tasks", "--json=t.json", "--tasks=piqa,lambada_openai"]
+    tasks.main(["sa", "local", *options])
+    said, result = capsys.readouterr(), read("t.json")["local"]
+    assert result["results"]["piqa"]["acc_norm,none"] == pytest.approx(6 / 7)
+    assert len(result["samples"]["piqa"]) == 7
+    assert result["config"]["truncated_requests"] == 14
+    assert "| 50.0   | 85.71 ± 14.29 | 85.71 ± 14.29 |" in said.out
+    assert "| mean of 2" in said.out
+    assert read("sa/eval/tasks-step-20.json")["result"]["scores"]["piqa acc_norm"]["chance"] == 50
+
+
+def test_one_clear_message(monkeypatch):
+    train()
+    with pytest.raises(UserError, match="no task piqaa. Did you mean piqa"):
+        tasks.main(["out", "--tasks=piqaa"])
+    with pytest.raises(UserError, match="17 is beyond the block_size=16"):
+        similarity.main(["out", "--length=17"])
+    with pytest.raises(UserError, match="take a length of"):
+        needles.main(["out"])
+    with pytest.raises(UserError, match="cache holds no model"):
+        outliers.main(["cache"])
+    with pytest.raises(UserError, match="cannot be written"):
+        outliers.main(["out", "--json=corpus.jsonl/a"])
+    monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
+    with pytest.raises(UserError, match=r"xsagpt\[eval\]"):
+        tasks.main(["out"])
+
+
+def first_layer(model, idx):
+    """The reference's weights, and its q, k, v by head."""
+    w = {name.removeprefix("transformer."): p.detach() for name, p in model.named_parameters()}
+    x = torch.cat([w.get("sinks", w["wte.weight"][:0]), w["wte.weight"][idx[0]]])
+    x = reference.layer_norm(w, "h.0.ln_1", reference.layer_norm(w, "ln_e", x))
+    heads = [t.chunk(4, 1) for t in reference.linear(w, "h.0.attn.c_attn", x).chunk(3, 1)]
+    return {name.removeprefix("h.0."): p for name, p in w.items()}, *heads
+
+
+@pytest.mark.parametrize("mode", ["sa", "xsa", "local"])
+def test_figure_1_against_dense_formulas(mode):
+    model, idx = lively(attn_mode=mode, n_sink=2), tokens(1, 80)
+    with torch.no_grad():
+        before, found = model(idx)[0], similarity.probe(model, idx)
+    assert model(idx)[0].equal(before)
+    w, q, k, v = first_layer(model, idx)
+    for h in range(4):
+        bias, expected = 0, {}
+        if mode == "local":
+            centre, width = (t[:, [h]] for t in reference.window(model.config, w, q, k))
+            bias, expected = -2 * ((torch.arange(82) - centre) / width) ** 2, {"window": width[3:]}
+        a, unit = reference.weights(model.config, q[h], k[h], bias), F.normalize(v[h][2:])
+        expected |= {
+            "cos_v_v": (unit @ unit.T)[tuple(torch.triu_indices(80, 80, 1))],
+            "self_weight": a.diagonal()[3:],
+            "cos_y_v": F.cosine_similarity(a @ v[h], v[h])[3:],
+            "sinks": a[3:, :2].sum(1),
+        }
+        expected["cos_out_v"] = expected["cos_y_v"] * (mode != "xsa")
+        for name, values in expected.items():
+            assert found[name][0][h] == pytest.approx(values.mean().item(), abs=1e-9), name
+
+
+def test_attention_shares_use_diffs_own_map():
+    model, idx, shares = lively(attn_mode="diff"), tokens(1, 12), []
+    spans, cache = torch.tensor([1, 1, 0, 0, 0, 2, 1, 1, 1, 2, 2, 2]), model.new_cache()
+    with torch.no_grad():
+        model(idx[:, :-1], cache=cache)
+        with probes.watching(
+            model, lambda seen: shares.append(probes.attention_shares(seen, spans))
+        ):
+            model(idx[:, -1:], cache=cache)
+        lam = model.transformer.h[0].attn.lambdas()[0]
+    _, q, k, _ = first_layer(model, idx)
+    maps = torch.stack([reference.weights(model.config, q[h], k[h])[-1] for h in range(4)])
+    mixed = ((maps[0::2] - lam * maps[1::2]) / (1 - lam)).mean(0)
+    assert_close(shares[0], torch.stack([mixed[spans == kind].sum() for kind in (0, 1)]))
+
+
+def test_magnitudes():
+    values, stream = torch.randn(20_001).exp() * torch.randn(20_001).sign(), outliers.Magnitudes()
+    for part in values.split(77):
+        stream.add(part)
+    found, exact = stream.summary(), values.abs().sort(descending=True).values
+    assert [found[f"top {rank}"] for rank in (1, 3, 100)] == exact[[0, 2, 99]].tolist()
+    assert found["median"] == pytest.approx(exact[10_000].item(), rel=0.002)
+
+
+@given(st.sampled_from(needles.DEPTHS), st.integers(0, 99))
+def test_needles_lie_whole_at_their_depth(depth, seed):
+    numbers, codec = {"Oslo": "1234", "Lima": "5678", "Rome": "9012"}, Tokenizer("bytes")
+    context = needles.haystack(codec, [ord("~")] * 400, numbers, 1, depth, random.Random(seed))
+    text = codec.decode(token for token, _ in context)
+    assert all(text.count(f"of {city} is {n}.") == 1 for city, n in numbers.items())
+    assert text[: text.index("Oslo")].count("~") == round(text.count("~") * depth / 100)
+    assert len(context) + len(needles.stem("Oslo")) + needles.ANSWER_TOKENS == 400
+    replies = (" 1234.", " 5678", " 77", " 12345", " a")
+    assert (
+        tuple(needles.outcome(r, "Oslo", numbers, text + " 77") for r in replies)
+        == needles.OUTCOMES
+    )
+
+
+def test_constrained_decoding_is_greedy_among_the_labels():
+    model, options = lively(), {"a": [1, 2, 3, 9], "b": [1, 2, 4, 5, 9], "c": [1, 2, 4, 6, 9]}
+
+    def prefers(context, one, other):
+        logits = model(torch.tensor([context]))[0][0, -1]
+        return logits[one] > logits[other]
+
+    chosen = set()
+    for context in tokens(40, 5).tolist():
+        second = "b" if prefers([*context, 1, 2, 4], 5, 6) else "c"
+        chosen.add(label := manyshot.choose(model, context, options, model.new_cache()))
+        assert label == ("a" if prefers([*context, 1, 2], 3, 4) else second)
+    assert len(chosen) > 1
+
+
+@modes
+def test_every_measurement_runs_on_every_mode(mode):
+    train(attn_mode=mode, block_size=128, batch_size=1, n_sink=1, max_iters=2, eval_tokens=128)
+    for split in ("train", "test"):
+        write_rows(f"icl/{split}.jsonl.gz", [{"text": c * 2, "label_text": c} for c in "abab"])
+    commands = {
+        similarity: [],
+        outliers: [],
+        positions: ["--dataset=corpus.jsonl"],
+        needles: ["--needles=2", "--asked=1"],
+        manyshot: ["--data=icl", "--orders=2"],
+    }
+    found = {}
+    for script, options in commands.items():
+        script.main(["out", *options, "--samples=2", "--json=a.json"])
+        found[script] = read("a.json")
+    assert len(list(Path("out/eval").glob("*.png"))) == 4
+    assert ("lambda" in found[similarity]["out"]) == ("diff" in mode)
+    assert found[outliers]["out"]["attention logits"]["top 100"] > 0
+    assert sum(found[positions]["out"]) / 128 == pytest.approx(
+        runs.column("out", "val_loss")[-1], abs=0.1
+    )
+    assert [sum(cell[k] for k in needles.OUTCOMES) for cell in found[needles]["out"]] == [1] * 5
+    assert found[manyshot]["models"]["out"]["shots"] == [1, 2, 4]

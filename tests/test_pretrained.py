@@ -1,0 +1,150 @@
+"""Weights from elsewhere, and weights taken elsewhere."""
+
+import os
+import pickle
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from torch.testing import assert_close
+
+import xsagpt
+from tests import runs
+from tests.models import VARIANTS, lively, tokens
+from tests.runs import train
+from xsagpt import export, sample
+from xsagpt.generate import generate
+from xsagpt.messages import UserError
+from xsagpt.tokenizer import Tokenizer
+
+
+@pytest.fixture
+def gpt2(download, monkeypatch):
+    code = "from huggingface_hub import hf_hub_download as get\n"
+    code += "get('openai-community/gpt2', 'config.json')\n"
+    file = download(code + "print(get('openai-community/gpt2', 'model.safetensors'))")
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: file)
+    return file.parent
+
+
+def test_gpt2_gives_transformers_logits(gpt2):
+    ours = xsagpt.load("gpt2").double()
+    theirs = transformers.GPT2LMHeadModel.from_pretrained(gpt2).double().eval()
+    idx = tokens(1, 30, vocab=50257)
+    with torch.no_grad():
+        assert_close(ours(idx)[0], theirs(idx).logits, atol=1e-6, rtol=0)
+
+
+def test_gpt2_starts_a_run(gpt2, vocabulary, capsys):
+    Path("a.txt").write_text("The quick brown fox jumps over the lazy dog. " * 300)
+    unset = ["--n_layer=12", "--n_head=12", "--n_embd=768", "--tokenizer=None", "--dataset=a.txt"]
+    xsagpt.train.main([*runs.flags(init_from="gpt2", eval_only=True), *unset])
+    assert float(capsys.readouterr().out.split()[-1]) < 6  # 10.8 if untrained
+    with pytest.raises(UserError, match="learned only 1024 positions"):
+        xsagpt.train.main(["--init_from=gpt2", "--block_size=2048"])
+
+
+def test_nanogpts_checkpoint_data_and_config(capsys):
+    alphabet, folder = "\n abc", Path("data/tiny_char")
+    folder.mkdir(parents=True)
+    (folder / "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate(alphabet))}))
+    for name in ("train.bin", "val.bin"):
+        np.uint16([2, 3, 4, 1, 0] * 100).tofile(folder / name)
+    shape = {
+        "n_layer": 2,
+        "n_head": 4,
+        "n_embd": 24,
+        "block_size": 80,
+        "bias": True,
+        "vocab_size": 5,
+    }
+    model = lively(torch.float32, **shape, head_dim=None, pos_emb="learned", embed_norm=False)
+    state = {
+        f"_orig_mod.{k}": w[:5] if w.shape == (64, 24) else w for k, w in model.state_dict().items()
+    }
+    Path("theirs").mkdir()
+    stored = {
+        "model": state,
+        "model_args": shape | {"dropout": 0.2},
+        "config": {"dataset": "tiny_char"},
+    }
+    torch.save(stored, "theirs/ckpt.pt")
+    idx = tokens(1, 9, vocab=5)
+    assert_close(xsagpt.load("theirs")(idx)[0], model(idx)[0])
+
+    Path("theirs.py").write_text(
+        "dataset = 'tiny_char'\ninit_from = 'theirs/ckpt.pt'\ngradient_accumulation_steps = 1\n"
+        "batch_size = 4\nblock_size = 16\nmax_iters = 60\nlearning_rate = 3e-2\ndecay_lr = False\n"
+        "eval_iters = 2\nalways_save_checkpoint = False\ncompile = False\ndevice = 'cpu'\n"
+    )
+    xsagpt.train.main(["theirs.py"])
+    capsys.readouterr()
+    sample.main(["out", "--start=ab", "--temperature=0", "--max_new_tokens=6"])
+    assert capsys.readouterr().out == "abc \nabc\n"
+    export.main(["out", "exported"])
+    loaded = transformers.AutoTokenizer.from_pretrained("exported", trust_remote_code=True)
+    assert loaded("c a\n").input_ids == [4, 1, 2, 0]
+
+
+def test_a_pickle_that_holds_code_is_not_run():
+    class Code:
+        def __reduce__(self):
+            return os.mkdir, ("ran",)
+
+    torch.save({"model": Code()}, "ckpt.pt")
+    Path("meta.pkl").write_bytes(pickle.dumps(Code()))
+    with pytest.raises(UserError, match="ckpt.pt is not a whole nanoGPT checkpoint"):
+        xsagpt.load("ckpt.pt")
+    with pytest.raises(UserError, match="meta.pkl.*refers to code"):
+        train(dataset=".", tokenizer=None)
+    assert not Path("ran").exists()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_export_gives_the_same_logits_and_text(variant):
+    ours = xsagpt.load(train(**VARIANTS[variant], n_sink=1, learning_rate=0.05))
+    export.main(["out", variant])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(variant, trust_remote_code=True)
+    idx, mask = tokens(3, 8, vocab=256), torch.ones(3, 8, dtype=torch.long)
+    mask[1, :3] = mask[2, 6:] = 0
+    assert xsagpt.load(variant)(idx)[0].equal(ours(idx)[0])
+    assert_close(theirs(idx, labels=idx).loss, ours(idx[:, :-1], idx[:, 1:])[1])
+    for row, real, logits in zip(idx, mask.bool(), theirs(idx, mask).logits, strict=True):
+        assert_close(logits[real], ours(row[real][None])[0][0])
+
+    options = {"attention_mask": mask[:2], "max_new_tokens": 12, "eos_token_id": 999}
+    out = theirs.generate(idx[:2], **options, output_logits=True, return_dict_in_generate=True)
+    for i, (row, real) in enumerate(zip(idx[:2], mask.bool(), strict=False)):
+        new = torch.cat(list(generate(ours, row[real][None], 12, temperature=0)), 1)
+        assert out.sequences[i, 8:].equal(new[0])
+        assert_close(out.logits[4][i], ours(torch.cat([row[real][None], new[:, :4]], 1))[0][0, -1])
+    options |= {"num_beams": 3, "max_new_tokens": 6, "length_penalty": 0.0}
+    beams = theirs.generate(idx[:2], **options, output_scores=True, return_dict_in_generate=True)
+    best = beams.sequences[:1]
+    log_p = ours(best)[0].log_softmax(-1)[0, 7:-1].gather(1, best[0, 8:, None]).sum()
+    assert_close(beams.sequences_scores[0], log_p, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["bytes", "gpt2-4k", "gpt2"])
+def test_an_exported_tokenizer_gives_the_same_ids(name, vocabulary):
+    export.main([str(train(tokenizer=name, max_iters=1)), "exported"])
+    theirs = transformers.AutoTokenizer.from_pretrained("exported", trust_remote_code=True)
+    text = (runs.ROOT / "LICENSE").read_text() + " it's  雪\t🙂 1234"
+    assert theirs(text).input_ids == Tokenizer(name).encode(text).tolist()
+    assert theirs.decode(theirs(text).input_ids) == text
+    assert theirs(["a", "b c d"], padding=True).input_ids[0][0] == Tokenizer(name).eot
+
+
+def test_an_export_needs_no_xsagpt_and_overwrites_nothing():
+    export.main([str(train(attn_mode="local")), "exported"])
+    code = "import sys; sys.modules['xsagpt'] = None\nfrom transformers import pipeline\n"
+    code += "go = pipeline('text-generation', 'exported', trust_remote_code=True)\n"
+    code += "print(len(go('No.', max_new_tokens=5, min_new_tokens=5)[0]['generated_text']) > 3)"
+    assert "True" in runs.execute([sys.executable, "-c", code])
+    with pytest.raises(UserError, match="not an empty folder"):
+        export.main(["out", "exported"])
+    with pytest.raises(UserError, match="holds no model"):
+        xsagpt.load(".")

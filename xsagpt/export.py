@@ -1,0 +1,148 @@
+"""Write a model as a folder that transformers loads where xsagpt is not installed.
+
+xsagpt export out/xsa exported/xsa
+AutoModelForCausalLM.from_pretrained("exported/xsa", trust_remote_code=True)
+"""
+
+import os
+import shutil
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from safetensors.torch import save_file
+
+from xsagpt import cli
+from xsagpt import model as network
+from xsagpt.configurator import read_model_arguments
+from xsagpt.disk import file_digest, write_json
+from xsagpt.display import table
+from xsagpt.messages import UserError
+from xsagpt.pretrained import EXPORT_FORMAT, Source
+from xsagpt.tokenizer import Tokenizer, byte_spelling
+
+END = "<|endoftext|>"
+
+
+@dataclass
+class ExportSettings:
+    pass
+
+
+def last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
+    """The two tokens that make this one: BPE on its bytes, stopped one merge short."""
+    parts = [bytes([byte]) for byte in token]
+    while len(parts) > 2:
+        i = min(range(len(parts) - 1), key=lambda i: ranks.get(parts[i] + parts[i + 1], len(ranks)))
+        parts[i : i + 2] = [parts[i] + parts[i + 1]]
+    return parts
+
+
+def tokenizer_files(tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
+    """In the format of the `tokenizers` library."""
+    end = tokenizer.alphabet[tokenizer.eot] if tokenizer.alphabet else END
+    main: dict[str, Any] = {"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}}
+    vocab, merges = tokenizer.ids, []
+    if not tokenizer.alphabet:
+        ranks, spelling = (
+            {tokenizer.decode_bytes([i]): i for i in range(tokenizer.eot)},
+            byte_spelling(),
+        )
+
+        def spell(token: bytes) -> str:
+            return token.decode("latin-1").translate(spelling)
+
+        vocab = {spell(token): i for token, i in ranks.items()} | {END: tokenizer.eot}
+        merges = [list(map(spell, last_merge(token, ranks))) for token in ranks if len(token) > 1]
+        by_byte = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
+        main |= {"pre_tokenizer": by_byte, "decoder": by_byte}
+    return {
+        "tokenizer.json": main | {"model": {"type": "BPE", "vocab": vocab, "merges": merges}},
+        "tokenizer_config.json": {
+            "tokenizer_class": "PreTrainedTokenizerFast",
+            **dict.fromkeys(["bos_token", "eos_token", "pad_token"], end),
+            "padding_side": "left",
+            "model_max_length": block_size,
+            "model_input_names": ["input_ids", "attention_mask"],
+            "clean_up_tokenization_spaces": False,
+        },
+    }
+
+
+def model_card(source: Source, name: str, parameters: int) -> str:
+    facts = {"parameters": f"{parameters:,}", "tokenizer": source.tokenizer.split(":")[0]}
+    if source.record:
+        settings = source.record["settings"]
+        data = source.record["data"]["hub"] or [Path(settings["dataset"]).name]  # no local path
+        facts["data"] = " ".join(filter(None, data))
+        facts["tokens trained on"] = f"{source.step * settings['tokens_per_step']:,}"
+    return f"""---
+library_name: transformers
+pipeline_tag: text-generation
+tags: [xsagpt]
+---
+# {name}
+
+A GPT with `{source.config.attn_mode}` attention, exported by xsagpt. It is a base model: it
+continues text, and follows no instructions.
+
+```python
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+model = AutoModelForCausalLM.from_pretrained("{name}", trust_remote_code=True)
+tokenizer = AutoTokenizer.from_pretrained("{name}", trust_remote_code=True)
+```
+
+{table(["setting", "value"], (facts | asdict(source.config)).items())}
+"""
+
+
+def export(source: Source, target: Path) -> None:
+    if target.exists() and (target.is_file() or any(target.iterdir())):
+        raise UserError(f"{target} is not an empty folder. Nothing was changed.")
+    model, tokenizer, code = source.load(), Tokenizer(source.tokenizer), Path(network.__file__)
+    special = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], tokenizer.eot)
+    config = {
+        "format": EXPORT_FORMAT,
+        "model_type": "xsagpt",
+        "architectures": ["XsagptForCausalLM"],
+        "auto_map": {
+            "AutoConfig": "modeling_xsagpt.XsagptConfig",
+            "AutoModelForCausalLM": "modeling_xsagpt.XsagptForCausalLM",
+        },
+        "model": asdict(model.config),
+        "model_digest": file_digest(code),
+        "tokenizer": source.tokenizer,
+        "vocab_size": model.config.vocab_size,
+        "max_position_embeddings": model.config.block_size,
+        "tie_word_embeddings": True,
+        **special,
+    }
+    files = {"config.json": config, "generation_config.json": special}
+    partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
+    try:
+        for name, content in (files | tokenizer_files(tokenizer, model.config.block_size)).items():
+            write_json(partial / name, content)
+        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        save_file(tensors, partial / "model.safetensors", {"format": "pt"})
+        shutil.copymode(partial / "config.json", partial / "model.safetensors")
+        for file in (code, Path(__file__).with_name("modeling_xsagpt.py")):
+            shutil.copyfile(file, partial / file.name)
+        count = sum(p.numel() for p in model.parameters())
+        (partial / "README.md").write_text(model_card(source, target.name, count), "utf-8")
+        partial.replace(target)
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
+
+
+def main(argv: Sequence[str]) -> None:
+    names, _ = read_model_arguments(ExportSettings, argv, __doc__)
+    if len(names) != 2:
+        raise UserError("export takes a model and a new folder: xsagpt export RUN DIR")
+    export(Source(names[0]), Path(names[1]).expanduser().resolve())
+    print(f"exported {names[0]} to {names[1]}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

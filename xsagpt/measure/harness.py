@@ -1,0 +1,116 @@
+"""Our model behind lm-evaluation-harness's interface. Needs the `eval` extra."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from lm_eval.api.model import TemplateLM
+from lm_eval.models.utils import normalize_gen_kwargs
+from lm_eval.tasks import TaskManager
+from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
+
+from xsagpt.configurator import nearest
+from xsagpt.display import progress
+from xsagpt.generate import generate
+from xsagpt.measure.scoring import loglikelihoods
+from xsagpt.messages import UserError, notice
+from xsagpt.model import GPT
+from xsagpt.tokenizer import Tokenizer
+
+
+class Harnessed(TemplateLM):
+    def __init__(self, model: GPT, tokenizer: Tokenizer) -> None:
+        super().__init__()
+        self.model, self.codec, self.truncated = model, tokenizer, 0
+
+    @property
+    def eot_token_id(self) -> int:
+        return self.codec.eot
+
+    def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
+        return self.codec.encode(string).tolist()
+
+    def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
+        before, answer = super()._encode_pair(context, continuation)
+        return before or [self.codec.eot], answer  # a context of nothing but spaces
+
+    def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
+        results, truncated = loglikelihoods(self.model, [request[1:] for request in requests])
+        self.truncated += truncated
+        return results
+
+    def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:
+        size = self.model.config.block_size
+        texts = [
+            list(map(make_disjoint_window, get_rolling_token_windows(ids, self.codec.eot, size, 1)))
+            for ids in (self.tok_encode(request.args[0]) for request in requests)
+        ]
+        scores = iter(loglikelihoods(self.model, [pair for text in texts for pair in text])[0])
+        return [sum(next(scores)[0] for _ in text) for text in texts]
+
+    def generate_until(self, requests: list[Any], **_: Any) -> list[str]:
+        return [self.complete(*request.args) for request in progress(requests, "generating")]
+
+    def complete(self, context: str, options: dict[str, Any]) -> str:
+        options, size = normalize_gen_kwargs(options), self.model.config.block_size
+        limit, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
+        if (options.get("top_p", 1) < 1 and options["do_sample"]) or options.get(
+            "num_beams", 1
+        ) > 1:
+            raise UserError("this task asks for top_p or beams, which xsagpt does not have")
+        # As lm-eval's hf back end does. Where it would give up, the window slides instead.
+        ids, room = self.tok_encode(context) or [self.codec.eot], size - limit
+        room = room if room > 0 else size
+        self.truncated += len(ids) > room or limit >= size
+        idx, new = torch.tensor([ids[-room:]], device=self.model.lm_head.weight.device), []
+        for token in generate(
+            self.model, idx, limit, options.get("temperature", 0), options.get("top_k", 0)
+        ):
+            if int(token) == self.codec.eot and not self.codec.alphabet:
+                break
+            new.append(int(token))
+            if any(stop in self.codec.decode(new) for stop in stops):
+                break
+        text = self.codec.decode(new)
+        for stop in stops:
+            text = text.partition(stop)[0]
+        return text
+
+
+def local_data(task: str, root: Path) -> dict[str, Any]:
+    files = {p.name.split(".")[0]: str(p) for p in sorted((root / task).glob("[!.]*.jsonl*"))}
+    if not files:
+        raise UserError(f"task_data has no {root / task}/<split>.jsonl.gz")
+    return {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
+
+
+def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]:
+    """(lm-eval's task manager, the tasks and groups with their data loaded)"""
+    manager = TaskManager(include_defaults=not all(name.endswith(".yaml") for name in names))
+    specs: list[Any] = []
+    for name in names:
+        if name.endswith(".yaml") and Path(name).is_file():
+            specs.append(name)
+        elif name not in manager.all_tasks:
+            raise UserError(f"lm-eval has no task {name}.{nearest(name, manager.all_tasks)}")
+        elif task_data and name not in manager.all_subtasks:
+            raise UserError(f"{name} is a group; with task_data, name its tasks one by one")
+        else:
+            root = Path(task_data or "").expanduser().absolute()
+            specs.append({"task": name, **local_data(name, root)} if task_data else name)
+    ready = []
+    for name, spec in zip(names, specs, strict=True):
+        try:
+            loaded = manager.load([spec])
+        except Exception as error:  # from datasets, the hub, or the task's own code
+            reason = " ".join(f"{type(error).__name__}: {error.__cause__ or error}".split())[:300]
+            hint = "" if task_data else " With no network, give --task_data=DIR."
+            raise UserError(f"the data of {name} could not be loaded ({reason}).{hint}") from None
+        ready += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
+    return manager, ready
+
+
+def tell_truncations(lm: Harnessed, label: str) -> None:
+    if lm.truncated:
+        size = lm.model.config.block_size
+        notice(f"{label}: {lm.truncated:,} request(s) lost their start to fit block_size={size}")

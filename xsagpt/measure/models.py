@@ -1,0 +1,115 @@
+"""The models that a measurement is given, and the text that it gives them."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+import torch
+
+from xsagpt import device as devices
+from xsagpt.configurator import Settings
+from xsagpt.corpus.index import open_index, pin_revision
+from xsagpt.corpus.shards import Corpus
+from xsagpt.disk import write_json
+from xsagpt.display import check_writable
+from xsagpt.messages import UserError, notice
+from xsagpt.model import GPT
+from xsagpt.pretrained import Source
+
+T = TypeVar("T")
+
+
+@dataclass(kw_only=True)
+class Options:
+    device: str = "auto"  # auto, cpu, mps, cuda or cuda:N
+    dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of the matmuls
+    json: str | None = None  # write every number to this file
+
+    def check(self) -> None:
+        for name, value in vars(self).items():
+            values = value if isinstance(value, tuple) else [value]
+            numbers = [v for v in values if type(v) is int and name not in ("seed", "num_fewshot")]
+            if not values or min(numbers, default=1) < 1:
+                raise ValueError(f"{name}={value} must be positive and not empty")
+
+
+@dataclass(kw_only=True)
+class TextOptions(Options):
+    dataset: str | None = None  # as in training; None: that of the first run given
+    length: int | None = None  # tokens a sequence; None: the shortest block_size among the models
+    samples: int = 16  # sequences
+
+
+def open_sources(names: list[str], s: Options, *outputs: str) -> dict[str, Source]:
+    """By a short label. Everything that can be checked is checked before a model is loaded."""
+    devices.choose_device(s.device)
+    check_writable(s.json, *outputs)
+    paths = [Path(name).parts for name in names]
+    shared = min(len(os.path.commonprefix(paths)), *(len(path) - 1 for path in paths))
+    labels = ["/".join(path[max(0, shared) :]) or "." for path in paths]
+    return {label: Source(name) for label, name in zip(labels, names, strict=True)}
+
+
+def context(sources: dict[str, Source], wanted: int | None) -> int:
+    label, source = min(sources.items(), key=lambda item: item[1].config.block_size)
+    if (wanted or 0) > source.config.block_size:
+        raise UserError(
+            f"a length of {wanted} is beyond the block_size={source.config.block_size} of {label}. "
+            "To extend a run, train on from it with init_from and a longer block_size."
+        )
+    return wanted or source.config.block_size
+
+
+def each(
+    sources: dict[str, Source], s: Options, measure: Callable[[GPT, Source], T]
+) -> dict[str, T]:
+    """One model in memory at a time."""
+    device, results = devices.choose_device(s.device), {}
+    devices.tune(device)
+    torch.set_float32_matmul_precision("highest")
+    for label, source in sources.items():
+        with torch.no_grad(), devices.autocast(device, getattr(torch, s.dtype)):
+            results[label] = measure(source.load(device), source)
+    return results
+
+
+def data_settings(sources: dict[str, Source], dataset: str | None) -> dict[str, Any]:
+    """A run's own data is opened as the run opened it, so that the same text is held out."""
+    for record in (source.record for source in sources.values() if source.record):
+        if dataset in (None, record["settings"]["dataset"]):
+            names = ("dataset", "text_column", "val_fraction", "shuffle_mb")
+            given = {name: record["settings"][name] for name in names}
+            return given | {"dataset_revision": record["data"]["revision"]}
+    if dataset is None:
+        raise UserError("name the text to measure on with --dataset, such as --dataset=fineweb10b")
+    return {"dataset": dataset}
+
+
+@contextmanager
+def open_corpus(data: dict[str, Any], source: Source, length: int) -> Iterator[Corpus]:
+    s = Settings(**data, tokenizer=source.tokenizer, block_size=length)
+    with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
+        yield corpus
+
+
+def held_out(data: dict[str, Any], source: Source, length: int, samples: int) -> torch.Tensor:
+    """(samples or fewer, length)"""
+    with open_corpus(data, source, length) as corpus:
+        rows = corpus.validation(samples * length)[:, :-1]
+    if len(rows) < samples:
+        notice(f"{data['dataset']} holds out only {len(rows)} sequences of {length} tokens")
+    return torch.from_numpy(rows.astype(np.int64))
+
+
+def keep_with_run(source: Source, name: str, result: Any) -> None:
+    """Where eval/report.py finds it."""
+    if source.checkpoint and source.record:
+        path = source.checkpoint.parent.parent / "eval" / f"{name}-step-{source.step}.json"
+        try:
+            write_json(path, {"format": 1, "result": result}, indent=None)
+        except OSError as error:
+            notice(f"the result is not kept with the run: {error}")
