@@ -332,7 +332,7 @@ class GPT(nn.Module):
         super().__init__()
         self.config = config
         C, padded = config.n_embd, -(-config.vocab_size // 64) * 64
-        self.transformer: Any = nn.ModuleDict({"wte": nn.Embedding(padded, C)})
+        self.transformer: Any = nn.ModuleDict({"wte": (embedding := nn.Embedding(padded, C))})
         if config.pos_emb == "learned":
             self.transformer.wpe = nn.Embedding(config.n_sink + config.block_size, C)
         norm = nn.LayerNorm if config.embed_norm else nn.Identity
@@ -341,7 +341,7 @@ class GPT(nn.Module):
         self.transformer.ln_f = nn.LayerNorm(C, bias=config.bias)
         self.sinks = nn.Parameter(torch.empty(config.n_sink, C)) if config.n_sink else None
         self.lm_head = nn.Linear(C, padded, bias=False, device="meta")
-        self.lm_head.weight = self.transformer.wte.weight
+        self.lm_head.weight = embedding.weight
         self.softmax_in_place = softmax_in_place  # an attribute, so that a trainer can compile it
         if not self.lm_head.weight.is_meta:
             self.init_weights(torch.initial_seed() if seed is None else seed)
@@ -476,7 +476,7 @@ def attention_blocks(q: Tensor, k: Tensor, gaussian: list[Tensor]) -> Iterator[t
 
 def weigh(logits: Tensor, p: float, seed: Tensor) -> tuple[Tensor, Tensor]:
     """A block's attention weights, before dropout and after it."""
-    weights = F.threshold_(logits.softmax(-1), 1e-20, 0)  # denormal tails would slow the matmuls
+    weights = F.threshold(logits.softmax(-1), 1e-20, 0, inplace=True)  # denormals are slow
     if not p:
         return weights, weights
     generator = torch.Generator(logits.device).manual_seed(int(seed) + logits.size(3))

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -43,7 +44,9 @@ def documents(corpus: Corpus) -> Iterator[np.ndarray]:
         span = corpus.open_unit(unit)
         with span.file:
             tokens = span.read(0, span.length)
-        ends = [] if corpus.tokenizer.alphabet else np.flatnonzero(tokens == corpus.tokenizer.eot)
+        ends: Any = (
+            [] if corpus.tokenizer.alphabet else np.flatnonzero(tokens == corpus.tokenizer.eot)
+        )
         first, *rest = np.split(tokens, ends)
         pieces.append(first)
         for piece in rest:

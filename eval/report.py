@@ -74,7 +74,7 @@ def tables(
         for name, m in r["measured"].items():
             measured.append([c.name, name, m["seeds"], f"{m['baseline']:.3f}", interval(m, 3)])
     difference = "difference, 95% interval"
-    parts = [
+    parts: list[tuple[list[str], Any]] = [
         (
             [
                 "arm",

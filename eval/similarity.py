@@ -75,10 +75,10 @@ def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
         for ax, name in zip(axes, names, strict=True):
             for i, (label, heads) in enumerate(results.items()):
                 if name in heads:
-                    layers, values = list(heads[name]), np.array(list(heads[name].values()))
+                    layers, grid = list(heads[name]), np.array(list(heads[name].values()))
                     legend = label if ax is axes[0] else None
-                    ax.plot(layers, values.mean(1), "o-", color=f"C{i}", label=legend)
-                    ax.plot(np.add(layers, 0.04 * (i + 1)), values, ".", color=f"C{i}", alpha=0.25)
+                    ax.plot(layers, grid.mean(1), "o-", color=f"C{i}", label=legend)
+                    ax.plot(np.add(layers, 0.04 * (i + 1)), grid, ".", color=f"C{i}", alpha=0.25)
             ax.set(title=TITLES.get(name, name), xlabel="layer (dots: heads)")
             ax.locator_params(axis="x", integer=True)
 

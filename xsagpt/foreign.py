@@ -12,7 +12,7 @@ from torch import Tensor
 from xsagpt.messages import UserError
 from xsagpt.model import GPTConfig
 
-GPT2 = {
+GPT2: dict[str, dict[str, Any]] = {
     name: {"n_layer": layers, "n_head": width // 64, "n_embd": width}
     for name, layers, width in [
         ("gpt2", 12, 768),

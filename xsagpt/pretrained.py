@@ -62,7 +62,9 @@ class Source:
 
     def describe(self, stored: dict[str, Any], folder: Path) -> None:
         self.tokenizer = stored["tokenizer"]
-        fields = {k: tuple(v) if isinstance(v, list) else v for k, v in stored["model"].items()}
+        fields: Any = {
+            k: tuple(v) if isinstance(v, list) else v for k, v in stored["model"].items()
+        }
         try:
             self.config = GPTConfig(**fields)
         except (TypeError, ValueError) as error:

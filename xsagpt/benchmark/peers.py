@@ -52,8 +52,8 @@ class PlainGPT(nn.Module):
         x = self.first(self.embedding(idx))
         for norm_1, norm_2, qkv, out, up, down in self.layers:
             q, k, v = qkv(norm_1(x)).unflatten(-1, (3, self.heads, -1)).unbind(2)
-            heads = [t.transpose(1, 2) for t in (rotate(q, self.rope), rotate(k, self.rope), v)]
-            y = F.scaled_dot_product_attention(*heads, is_causal=True)  # type: ignore[misc]
+            q, k, v = (t.transpose(1, 2) for t in (rotate(q, self.rope), rotate(k, self.rope), v))
+            y = F.scaled_dot_product_attention(q, k, v, is_causal=True)
             x = x + out(y.transpose(1, 2).flatten(2))
             x = x + down(F.gelu(up(norm_2(x))))
         logits = F.linear(self.last(x), self.embedding.weight)

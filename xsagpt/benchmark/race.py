@@ -56,7 +56,7 @@ def inspect(work: Work, device: torch.device) -> tuple[int, str]:
     activities = [torch.profiler.ProfilerActivity.CPU]
     with torch.profiler.profile(activities=activities, profile_memory=True) as profile:
         work()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())  # type: ignore[union-attr]
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda e: e.start_ns())
     changes = [
         e.nbytes()
         for e in events

@@ -203,7 +203,7 @@ def index_hub(name: HubName, revision: str, s: "Settings", cache: Cache) -> list
             hub = Hub(name.repo, revision, s.data_timeout)
             sizes = sorted(hub.files(name).items())
             with ThreadPoolExecutor(16) as pool:
-                scans = pool.map(lambda item: scan_remote(hub, *item, s, cache), sizes)
+                scans = pool.map(lambda item: scan_remote(hub, item[0], item[1], s, cache), sizes)
                 files = {file.name: file for file in progress(scans, len(sizes))}
             remember(memo, files)
     return list(files.values())
@@ -248,7 +248,7 @@ def open_index(s: "Settings", revision: str | None) -> Index:
         notice(
             f"{s.dataset}: {skipped} empty record(s) skipped, {replaced} lone surrogate(s) replaced"
         )
-    index.files = [file for file in index.files if file.split != "test" and sum(file.weights)]
+    index.files = [file for file in index.files if file.split != "test" and any(file.weights)]
     if not any(file.split == "train" for file in index.files):
         raise UserError(f"{s.dataset} holds no text to train on")
     return index

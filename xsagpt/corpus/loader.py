@@ -3,7 +3,7 @@
 import itertools
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -27,7 +27,7 @@ class Batch(NamedTuple):
     epoch: int  # from 0
 
 
-def batches(corpus: Corpus, start: Position) -> Iterator[Batch]:
+def batches(corpus: Corpus, start: Position) -> Generator[Batch, None, None]:
     """Every process reads the whole global batch: it is 1 MB, and each can then hash it."""
     s, per_epoch = corpus.s, corpus.n_shards["train"]
     tokens, filled, empty = np.empty((s.step_tokens // s.block_size, s.block_size + 1), "<u2"), 0, 0

@@ -3,10 +3,12 @@
 from pathlib import Path
 from typing import Any
 
+import datasets
 import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
+from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from xsagpt.configurator import nearest
@@ -77,11 +79,15 @@ class Harnessed(TemplateLM):
         return text
 
 
-def local_data(task: str, root: Path) -> dict[str, Any]:
+def with_local_data(entry: Any, folder: str) -> dict[str, Any]:
+    """The task's own definition, but for where its data lies."""
+    task, root = entry.name, Path(folder).expanduser().absolute()
+    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request even for local files
     files = {p.name.split(".")[0]: str(p) for p in sorted((root / task).glob("[!.]*.jsonl*"))}
     if not files:
         raise UserError(f"task_data has no {root / task}/<split>.jsonl.gz")
-    return {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
+    local = {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
+    return load_yaml(entry.yaml_path) | local
 
 
 def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]:
@@ -96,9 +102,10 @@ def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]
         elif task_data and name not in manager.all_subtasks:
             raise UserError(f"{name} is a group; with task_data, name its tasks one by one")
         else:
-            root = Path(task_data or "").expanduser().absolute()
-            specs.append({"task": name, **local_data(name, root)} if task_data else name)
-    ready = []
+            specs.append(
+                with_local_data(manager.task_index[name], task_data) if task_data else name
+            )
+    ready: list[Any] = []
     for name, spec in zip(names, specs, strict=True):
         try:
             loaded = manager.load([spec])

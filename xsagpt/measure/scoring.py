@@ -100,7 +100,7 @@ def loglikelihoods(
             truncated += len(context) + len(answer) > block_size + 1
             asked[(*context, *answer)[-block_size - 1 : -1]].append(i)
     rows = {row: len(row) - max(len(pairs[i][1]) for i in found) for row, found in asked.items()}
-    results, bar = [(0.0, True)] * len(pairs), progress([], "scoring", len(rows))
+    results, bar = [(0.0, True)] * len(pairs), progress(rows, "scoring")
     for batch, start, hidden in hidden_states(model, rows):
         wanted = [(b, i, len(row) - start) for b, row in enumerate(batch) for i in asked[row]]
         states = torch.cat([hidden[b, end - len(pairs[i][1]) : end] for b, i, end in wanted])

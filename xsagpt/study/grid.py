@@ -83,12 +83,13 @@ def read_failure(folder: Path) -> dict[str, Any]:
 def axis_values(name: str, values: Any) -> dict[str, list[Layer]]:
     """Label -> assignments. An axis lists one setting's values, or names groups of settings."""
     if isinstance(values, dict) and values:
-        groups = {}
+        groups: dict[str, list[Layer]] = {}
         for label, group in values.items():
             if not isinstance(group, dict | str):
                 raise SettingError(f"grid: {name}: {label} must be settings or a config file")
-            own = isinstance(group, dict)
-            groups[str(label)] = [("grid: ", group)] if own else read_config(find_config(group))
+            groups[str(label)] = (
+                [("grid: ", group)] if isinstance(group, dict) else read_config(find_config(group))
+            )
         return groups
     if not isinstance(values, list | tuple | range) or not values:
         raise SettingError(f"grid: {name} needs a list of values, not {values!r}")

@@ -87,7 +87,9 @@ class Run:
     def measured(self) -> dict[str, float]:
         """What eval/tasks.py and eval/similarity.py have found for the final weights."""
         tasks, heads = (
-            read_json(self.folder / "eval" / f"{name}-step-{max(self.curve)}.json").get("result")
+            read_json(self.folder / "eval" / f"{name}-step-{max(self.curve)}.json").get(
+                "result", {}
+            )
             for name in ("tasks", "similarity")
         )
         found = {}
