@@ -7,7 +7,7 @@ H heads, D head_dim, V vocabulary.
 import math
 import re
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
 
@@ -342,7 +342,8 @@ class GPT(nn.Module):
         self.sinks = nn.Parameter(torch.empty(config.n_sink, C)) if config.n_sink else None
         self.lm_head = nn.Linear(C, padded, bias=False, device="meta")
         self.lm_head.weight = embedding.weight
-        self.softmax_in_place = softmax_in_place  # an attribute, so that a trainer can compile it
+        self.softmax_in_place: Any = softmax_in_place  # here, so that a trainer can compile it
+        self.logit_buffer = torch.empty(0)
         if not self.lm_head.weight.is_meta:
             self.init_weights(torch.initial_seed() if seed is None else seed)
 
@@ -395,12 +396,16 @@ class GPT(nn.Module):
         if targets is None:
             return self.logits(x), None
         dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        head = self.lm_head.weight, self.config.vocab_size
-        softmax = self.softmax_in_place if torch.is_grad_enabled() else None
+        x, weight = x.flatten(0, 1).to(dtype), self.lm_head.weight
+        shape = min(len(x), head_rows(device, len(weight))), len(weight)
+        buffer, softmax = self.logit_buffer, self.softmax_in_place
+        if not torch.is_grad_enabled():
+            buffer, softmax = x.new_empty(shape), None
+        elif (buffer.shape, buffer.dtype, buffer.device) != (shape, dtype, x.device):
+            buffer = self.logit_buffer = x.new_empty(shape)  # kept, or it would fragment the heap
         with torch.autocast(device, enabled=False):
-            return None, HeadLoss.apply(
-                x.flatten(0, 1).to(dtype), targets.flatten(), *head, softmax
-            )
+            vocab = self.config.vocab_size
+            return None, HeadLoss.apply(x, weight, targets.flatten(), buffer, vocab, softmax)
 
 
 # Two memory savers. Each equals the dense formula; a new variant needs to touch neither.
@@ -426,10 +431,15 @@ class HeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, targets: Tensor, weight: Tensor, vocab: int, softmax: Callable | None
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        buffer: Tensor,
+        vocab: int,
+        softmax: Any,
     ) -> Tensor:
-        w, rows = weight.to(x.dtype), head_rows(x.device.type, len(weight))
-        buffer, loss = x.new_empty(min(rows, len(x)), len(w)), wide(x.new_zeros(()))
+        w, rows, loss = weight.to(x.dtype), len(buffer), wide(x.new_zeros(()))
         if softmax:
             dx, dw = torch.empty_like(x), loss.new_zeros(w.shape)
         for i in range(0, len(x), rows):
@@ -453,7 +463,7 @@ class HeadLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         dx, dw, count = ctx.saved_tensors
-        return wide(dx) * (grad / count), None, dw.mul_(grad / count), None, None
+        return wide(dx) * (grad / count), dw.mul_(grad / count), None, None, None, None
 
 
 def attention_blocks(q: Tensor, k: Tensor, gaussian: list[Tensor]) -> Iterator[tuple[Any, ...]]:

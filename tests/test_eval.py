@@ -90,7 +90,7 @@ def test_tasks_side_by_side_from_local_files(capsys):
     assert result["results"]["piqa"]["acc_norm,none"] == pytest.approx(6 / 7)
     assert len(result["samples"]["piqa"]) == 7
     assert result["config"]["truncated_requests"] == 14
-    assert "| 50.0   | 85.71 ± 14.29 | 85.71 ± 14.29 |" in said.out
+    assert "| 50.0 | 85.71 ± 14.29 | 85.71 ± 14.29 |" in " ".join(said.out.split())
     assert "| mean of 2" in said.out
     assert read("sa/eval/tasks-step-20.json")["result"]["scores"]["piqa acc_norm"]["chance"] == 50
 
