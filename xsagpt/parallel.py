@@ -96,7 +96,7 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     if world.size == 1:
         return model
     if s.parallel == "ddp":
-        return DistributedDataParallel(model, gradient_as_bucket_view=True, broadcast_buffers=False)
+        return DistributedDataParallel(model, gradient_as_bucket_view=True)
     from torch.distributed.fsdp import fully_shard
 
     mesh = dist.init_device_mesh(world.device.type, (world.size,))
