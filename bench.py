@@ -139,7 +139,9 @@ def block_suite(s: BenchSettings) -> list[dict[str, Any]]:
                 axes[i].plot(x, [r.median * 1e3 for r in line], "o-", label=mode)
                 axes[i + 2].plot(x, [r.work_bytes / 1e6 for r in line], "o-")
             for ax, label in ((axes[i], "forward and backward, ms"), (axes[i + 2], "peak MB")):
-                ax.set(yscale="log", xlabel=f"{name} ({held} {curve[0][1 - i]})", ylabel=label)
+                ax.set(xlabel=f"{name} ({held} {curve[0][1 - i]})", ylabel=label)
+                ax.set_yscale("log", base=2)
+                ax.yaxis.set_major_formatter("{x:,.0f}")
                 plots.doubling_axis(ax, x)
     return [
         {"length": length, "width": width, "mode": mode, **asdict(result)}

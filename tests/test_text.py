@@ -141,6 +141,7 @@ def test_a_header_is_never_read_as_tokens():
         ("a.jsonl", b'{"text": "a"}\n{"text": "b', "line 2"),
         ("a.jsonl", b'{"text": "a"}\n{"text": 5}', "line 2 holds a int"),
         ("a.jsonl", b'{"text": "' + b"a" * 2000 + b'"}', "limit of 1,000 characters"),
+        ("a.jsonl", b'{"id": "a"}\n{"id": "b", "text": "c"}', "line 2.*only 'id'"),
         ("a.parquet", parquet(TEXTS)[:-9], "damaged"),
         ("a.csv", b"text\na", "JSONL, parquet or text"),
     ],

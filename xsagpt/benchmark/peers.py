@@ -3,6 +3,7 @@
 import importlib.util
 import sys
 from collections.abc import Callable
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -130,5 +131,6 @@ def nanogpt(s: Settings, checkout: str, shipped: bool) -> Work:
     spec.loader.exec_module(module)
     names = ("n_layer", "n_head", "n_embd", "block_size", "bias")
     shape = {name: getattr(s, name) for name in names}
-    model = module.GPT(module.GPTConfig(vocab_size=padded_vocabulary(s), **shape))
+    with redirect_stdout(None):  # it announces its size
+        model = module.GPT(module.GPTConfig(vocab_size=padded_vocabulary(s), **shape))
     return stepper(model, lambda idx, targets: model(idx, targets)[1], s, shipped)

@@ -54,9 +54,16 @@ def choose_column(name: str, columns: dict[str, bool], wanted: str | None) -> st
 def text_of(name: str, row: Any, column: str | None, wanted: str | None) -> tuple[str, str | None]:
     """The text of a JSON-like row, and the column to use from here on."""
     if isinstance(row, dict) and row:
-        if column is None:
+        # A guess is checked on every row: the first may just have lacked the real column.
+        if column is None or (column in row and column != (wanted or "text")):
             columns = {key: isinstance(value, str | None) for key, value in row.items()}
-            column = choose_column(name, columns, wanted)
+            chosen = choose_column(name, columns, wanted)
+            if column not in (None, chosen):
+                raise UserError(
+                    f"{name} has the column {chosen!r}, but earlier rows only {column!r}. "
+                    "Set text_column."
+                )
+            column = chosen
         if column not in row and any(isinstance(value, str) for value in row.values()):
             raise UserError(f"{name} lacks the text column {column!r}. It has: {', '.join(row)}")
         row = row.get(column)

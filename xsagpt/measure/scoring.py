@@ -100,7 +100,7 @@ def loglikelihoods(
             truncated += len(context) + len(answer) > block_size + 1
             asked[(*context, *answer)[-block_size - 1 : -1]].append(i)
     rows = {row: len(row) - max(len(pairs[i][1]) for i in found) for row, found in asked.items()}
-    results, bar = [(0.0, True)] * len(pairs), progress(rows, "scoring")
+    results, bar = [(0.0, True)] * len(pairs), progress(rows, "scoring tokens", sum(map(len, rows)))
     for batch, start, hidden in hidden_states(model, rows):
         wanted = [(b, i, len(row) - start) for b, row in enumerate(batch) for i in asked[row]]
         states = torch.cat([hidden[b, end - len(pairs[i][1]) : end] for b, i, end in wanted])
@@ -114,7 +114,7 @@ def loglikelihoods(
         for (_, i, _), score in zip(wanted, scores, strict=True):
             total, misses = score.sum(0).tolist()
             results[i] = total, not misses
-        bar.update(len(batch))
+        bar.update(sum(map(len, batch)))
     bar.close()
     return results, truncated
 

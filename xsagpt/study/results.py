@@ -221,7 +221,7 @@ def compare(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
             elif len(pair) == 1:
                 c.notes.append(f"seed {seed} is left out: only {pair[0].labels[axis]} has it")
             for run in (run for run in pair if not run.finished):
-                c.notes.append(f"seed {seed} is left out: {run.labels[axis]}: {run.trouble}")
+                c.notes.append(f"seed {seed} is left out; {run.labels[axis]}: {run.trouble}")
                 if run.diverged:  # the seeds that survive are not a fair sample
                     c.withheld = f"{run.labels[axis]} diverged in seed {seed}"
         c.check_pairing(axis)
