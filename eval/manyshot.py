@@ -173,6 +173,7 @@ def main(argv: Sequence[str]) -> None:
             ax.axhline(1 / len(labels), color="grey", linestyle=":", label="chance")
             ax.set(xlabel=name, ylabel="accuracy", ylim=(0, 1))
         plots.doubling_axis(left, shots)
+        right.locator_params(axis="x", integer=True)
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ import json
 import math
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -104,7 +105,8 @@ def main(argv: Sequence[str]) -> None:
     def measure(model: GPT, source: Source) -> dict[str, Any]:
         lm = Harnessed(model, Tokenizer(source.tokenizer))
         options = {"limit": s.limit, "num_fewshot": s.num_fewshot, "bootstrap_iters": 1000}
-        result = simple_evaluate(lm, tasks=tasks, task_manager=manager, log_samples=True, **options)
+        with redirect_stdout(sys.stderr):  # standard output is for the table
+            result = simple_evaluate(lm, tasks=tasks, task_manager=manager, **options)
         result["config"] |= {"model": source.name, "truncated_requests": lm.truncated}
         result = json.loads(json.dumps(result, default=handle_non_serializable))
         tell_truncations(lm, source.name)

@@ -43,6 +43,14 @@ def test_a_compiled_run_resumes_bit_for_bit():
     runs.assert_same_run(train(**settings), train("whole", **settings))
 
 
+def test_compiled_bfloat16_follows_float32():
+    torch.compiler.reset()
+    mixed = train(attn_mode="local", compile=True, dtype="bfloat16", activation_checkpointing=True)
+    expected = column(train("exact", attn_mode="local"), "loss")
+    assert column(mixed, "loss") != expected
+    assert column(mixed, "loss") == pytest.approx(expected, abs=0.02)
+
+
 @modes
 def test_sampling_past_block_size_matches_the_uncached_pass(mode):
     model, idx = lively(attn_mode=mode, block_size=8, n_sink=2), tokens(2, 5)

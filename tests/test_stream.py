@@ -124,6 +124,14 @@ def test_prepare_goes_on_where_it_stopped_and_leaves_nothing_to_tokenise(capsys)
         assert not opened.workers.started
 
 
+def test_prepared_hub_data_needs_no_network(hub):
+    publish(hub)
+    prepare.main(runs.flags(dataset="fineweb100b"))
+    hub.fault = lambda _: 500
+    command = [*runs.command("train.py"), *runs.flags(dataset="fineweb100b")]
+    assert "finished at step 6" in runs.execute(command, env=os.environ | {"HF_HUB_OFFLINE": "1"})
+
+
 def test_a_script_that_spawns_and_has_no_main_guard():
     script = "import multiprocessing as m; m.set_start_method('spawn')\n"
     Path("mine.py").write_text(script + "from tests.runs import *\nprint(stream(1)[0].hash)")

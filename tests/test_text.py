@@ -8,6 +8,7 @@ import struct
 from pathlib import Path
 
 import numpy as np
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -82,13 +83,14 @@ SAVED = {
     "cr": lambda text: text.replace("\n", "\r").encode(),
     "gz": lambda text: gzip.compress(text.encode()),
     "bz2": lambda text: bz2.compress(text.encode()),
+    "zst": lambda text: pyarrow.compress(text.encode(), "zstd", asbytes=True),
     "xz": lambda text: lzma.compress(text.encode()),
 }
 
 
 @pytest.mark.parametrize("way", SAVED)
 def test_every_way_of_saving_gives_the_same_tokens(way):
-    packed = f".{way}" if way in ("gz", "bz2", "xz") else ""
+    packed = f".{way}" if way in ("gz", "bz2", "xz", "zst") else ""
     folder = Path("my data [v2] é")
     folder.mkdir()
     for name, text, expected in (("A.TXT", BOOK, [BOOK]), ("b.jsonl", LINES, TEXTS)):
