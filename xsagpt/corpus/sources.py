@@ -10,7 +10,7 @@ from xsagpt.corpus.formats import KINDS, suffix
 from xsagpt.messages import UserError, notice
 
 NOT_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json", re.I
+    r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|meta\.pkl", re.I
 )
 TABLES = {".csv", ".tsv", ".xlsx", ".arrow", ".npy", ".zip", ".tar", ".pdf", ".docx"}
 
