@@ -140,7 +140,7 @@ def check_fits(s: Settings, world: World) -> None:
             s.batch_size > 1
         )
         fixes += ["activation_checkpointing=True"] * (not s.activation_checkpointing)
-    fixes += ["more devices" if s.parallel == "fsdp" else "parallel=fsdp on several devices"]
+    fixes += ["parallel=fsdp on more devices"]
     raise UserError(
         f"this run needs about {describe_memory(parts)} on each device, but {world.device} has "
         f"{room / 1e9:.1f} GB. Try {', '.join(fixes)}, or a smaller model. "
