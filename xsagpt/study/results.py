@@ -60,7 +60,7 @@ class Run:
 
     @cached_property
     def token_seconds(self) -> float:
-        """The median, so that a pause or a noisy neighbour costs an arm nothing."""
+        """The median, so that a pause or a brief slowdown costs an arm nothing."""
         return 1 / median(self.speeds)
 
     @property
