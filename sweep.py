@@ -22,9 +22,7 @@ from xsagpt.study.grid import KINDS, Cell, expand, read_failure, register
 
 @dataclass(kw_only=True)
 class Options:
-    grid: dict[str, Any] = field(
-        default_factory=dict
-    )  # setting: values, or axis: {label: settings}
+    grid: dict[str, Any] = field(default_factory=dict)  # setting: values, or axis: {label: group}
     jobs: int | None = None  # cells at a time; None: one for each GPU, or each core
     cell: int | None = None  # train only this cell, from 0; None: $SLURM_ARRAY_TASK_ID, or all
 

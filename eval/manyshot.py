@@ -117,10 +117,8 @@ def accuracy(
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(ShotOptions, argv, __doc__)
     sources, (labels, pool, test) = models.open_sources(names, s, s.plot), draw(s)
-    limit, tokenizers = (
-        models.context(sources, None),
-        {source.tokenizer for source in sources.values()},
-    )
+    limit = models.context(sources, None)
+    encoders = [Tokenizer(name).encode for name in {m.tokenizer for m in sources.values()}]
 
     def length(count: int) -> int:
         return max(
@@ -128,7 +126,7 @@ def main(argv: Sequence[str]) -> None:
             + len(encode(prompt(pool[:count])))
             + max(len(encode(question(text))) for text, _ in test)
             + max(len(encode(f" {label}\n")) for label in labels)
-            for encode in [Tokenizer(name).encode for name in tokenizers]
+            for encode in encoders
         )
 
     doubling = (2**i for i in range(len(pool).bit_length()))

@@ -111,6 +111,11 @@ def refuse(s: Settings, differences: list[str]) -> UserError:
     )
 
 
+def refuse_changes(s: Settings, old: dict[str, Any], names: list[str]) -> None:
+    if changed := [name for name in names if old[name] != getattr(s, name)]:
+        raise refuse(s, [f"{n} is {old[n]} there and {getattr(s, n)} now" for n in changed])
+
+
 def check_same_experiment(s: Settings) -> Record | None:
     record = read_record(Path(s.out_dir))
     saved = list_checkpoints(Path(s.out_dir))
@@ -124,11 +129,7 @@ def check_same_experiment(s: Settings) -> Record | None:
             "continue it, or choose another out_dir."
         )
     if record:
-        old = record["settings"]
-        if changed := [name for name in EXPERIMENT if old[name] != getattr(s, name)]:
-            raise refuse(
-                s, [f"{name} is {old[name]} there and {getattr(s, name)} now" for name in changed]
-            )
+        refuse_changes(s, record["settings"], EXPERIMENT)
     return record
 
 

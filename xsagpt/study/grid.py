@@ -59,8 +59,7 @@ class Cell:
             return
         old, s = (run.check_same_experiment(self.settings) or {})["settings"], self.settings
         free = {"dtype"} | ({"lr_decay_iters"} if s.max_iters > old["max_iters"] else set())
-        if changed := [n for n in run.RECIPE if n not in free and old[n] != getattr(s, n)]:
-            raise run.refuse(s, [f"{n} is {old[n]} there and {getattr(s, n)} now" for n in changed])
+        run.refuse_changes(s, old, [name for name in run.RECIPE if name not in free])
 
     def note_failure(self, message: str, diverged: bool) -> None:
         failure = {"message": message, "diverged": diverged, "recipe": self.recipe}
