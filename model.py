@@ -501,10 +501,8 @@ _LIBRARY = re.sub(r"\W", "_", __name__)
 def blocked_attention(inputs: list[Tensor], p: float) -> tuple[Tensor, Tensor]:
     """[q, k, v], or [q, k, v, centre, width] -> causal attention, and the seed of its dropout."""
     q, k, v, *gaussian = inputs
-    y, seed = (
-        q.new_empty(*q.shape[:3], v.size(3)),
-        torch.randint(2**30, ()) if p else torch.tensor(0),
-    )
+    y = q.new_empty(*q.shape[:3], v.size(3))
+    seed = torch.randint(2**30, ()) if p else torch.tensor(0)
     with torch.autocast(q.device.type, enabled=False):
         for rows, keys, logits, _ in attention_blocks(q, k, gaussian):
             y[:, :, rows] = weigh(logits, p, seed)[1] @ v[:, :, keys]

@@ -58,11 +58,7 @@ def main(argv: Sequence[str]) -> None:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a token may end mid-character
         with autocast(device, getattr(torch, s.dtype)):
             for token in generate(model, idx, s.max_new_tokens, s.temperature, s.top_k, generator):
-                print(
-                    decoder.decode(tokenizer.decode_bytes([int(token)])),
-                    end="",
-                    flush=True,
-                )
+                print(decoder.decode(tokenizer.decode_bytes([int(token)])), end="", flush=True)
         print(decoder.decode(b"", final=True))
 
 

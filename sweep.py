@@ -38,7 +38,7 @@ def costs(cells: list[Cell]) -> str:
         s, status = cell.settings, cell.status()
         size, tokens = plan.size_of(plan.skeleton(s)), s.step_tokens * s.max_iters
         flops = size.flops_per_token * tokens
-        left += 0 if status in ("finished", "diverged") else flops
+        left += 0 if cell.over() else flops
         rows.append(
             [number, cell.folder.name, f"{size.total:,}", f"{tokens:,}", f"{flops:.2e}", status]
         )
@@ -74,7 +74,7 @@ def main(argv: Sequence[str]) -> int:
     if processes > 1:
         stopped = launch.one_by_one(cells)
     else:
-        to_do = [cell for cell in cells if cell.status() not in ("finished", "diverged")]
+        to_do = [cell for cell in cells if not cell.over()]
         stopped = launch.side_by_side(to_do, options.jobs) if to_do else 0
     others = [cell for cell in cells if cell.status() != "finished"]
     if first:

@@ -106,9 +106,8 @@ def evaluate(
                 return None
             rows = tokens[start + world.rank * s.batch_size :][: s.batch_size]
             # Under FSDP a rank with no rows left must still take part in the forward pass.
-            batch = torch.from_numpy((rows if len(rows) else tokens[:1]).astype(np.int64)).to(
-                world.device
-            )
+            some = rows if len(rows) else tokens[:1]
+            batch = torch.from_numpy(some.astype(np.int64)).to(world.device)
             total += model(batch[:, :-1], batch[:, 1:])[1] * (len(rows) / len(tokens))
     loss = world.sum(total).item()
     if not math.isfinite(loss):

@@ -16,13 +16,11 @@ if not __package__:  # run by path: use this clone, not an installed copy
 from tqdm import tqdm
 
 from xsagpt import cli
-from xsagpt.configurator import Settings, build, read_arguments
+from xsagpt.configurator import Settings, read_arguments
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
-from xsagpt.foreign import character_tokenizer
 from xsagpt.messages import notice
-from xsagpt.pretrained import Source
-from xsagpt.run import OWN_INIT
+from xsagpt.run import settle
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:
@@ -31,11 +29,6 @@ def prepare(corpus: Corpus, s: Settings) -> None:
     needed = s.step_tokens * s.max_iters + s.step_tokens
     seen: dict[int, int] = {}  # tokens of each unit
     cached = trained = 0.0
-
-    def length(unit: int) -> int:
-        span = corpus.open_unit(unit)
-        span.file.close()
-        return span.length
 
     with tqdm(
         total=len(corpus.units), unit="unit", mininterval=0.1 if sys.stderr.isatty() else 10
@@ -51,7 +44,7 @@ def prepare(corpus: Corpus, s: Settings) -> None:
                     "Raise it, here and for the run, to prepare more."
                 )
                 break
-            for unit, tokens in zip(new, corpus.pool.map(length, new), strict=True):
+            for unit, tokens in zip(new, corpus.pool.map(corpus.unit_length, new), strict=True):
                 seen[unit] = tokens
                 cached += 0 if corpus.in_place(unit) else 2 * tokens
                 bar.set_postfix_str(f"{cached / 1e9:.2f} GB", refresh=False)
@@ -67,10 +60,7 @@ def prepare(corpus: Corpus, s: Settings) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    s = build(Settings, read_arguments(Settings, argv, __doc__))
-    if s.init_from not in OWN_INIT and not s.tokenizer:
-        s.tokenizer = Source(s.init_from).tokenizer
-    s.tokenizer = s.tokenizer or character_tokenizer(s.dataset)
+    s = settle(read_arguments(Settings, argv, __doc__))
     with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
         prepare(corpus, s)
 

@@ -160,10 +160,8 @@ def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: Needle
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(NeedleOptions, argv, __doc__)
     sources = models.open_sources(names, s, s.plot)
-    longest, data = (
-        models.context(sources, (s.lengths and max(s.lengths)) or None),
-        models.data_settings(sources, s.dataset),
-    )
+    longest = models.context(sources, (s.lengths and max(s.lengths)) or None)
+    data = models.data_settings(sources, s.dataset)
     needed = max(room_needed(Tokenizer(source.tokenizer), s.needles) for source in sources.values())
     lengths = sorted(
         {*(s.lengths or [n for n in (longest // 4, longest // 2) if n >= needed]), longest}

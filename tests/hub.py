@@ -136,10 +136,8 @@ class Handler(BaseHTTPRequestHandler):
 
     def tree(self, files, folder, address):
         recursive = self.query.get("recursive", ["false"])[0].lower() in ("true", "1")
-        entries, start = (
-            self.entries(files, folder, recursive),
-            int(self.query.get("cursor", [0])[0]),
-        )
+        entries = self.entries(files, folder, recursive)
+        start = int(self.query.get("cursor", [0])[0])
         if not entries:
             return self.missing("EntryNotFound")
         link = (

@@ -43,9 +43,7 @@ def check_against_reference(model, idx):
 
 @variants
 @sinks
-@pytest.mark.parametrize(
-    "length", [9, 261]
-)  # the long one spans blocks, and takes diff's other path
+@pytest.mark.parametrize("length", [9, 261])  # 261 spans blocks, and takes diff's other path
 def test_logits_loss_and_gradients(variant, n_sink, length, monkeypatch):
     monkeypatch.setattr(network, "head_rows", lambda *_: 100)
     model = lively(**VARIANTS[variant], n_sink=n_sink, block_size=length)

@@ -2,6 +2,7 @@
 
 import json
 import os
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -36,6 +37,13 @@ def write_atomic(path: Path, content: bytes) -> None:
 
 def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
     write_atomic(path, json.dumps(value, indent=indent).encode() + b"\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty if the file is missing or holds no JSON object."""
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads(path.read_bytes()))
+    return {}
 
 
 def digest(value: Any) -> str:

@@ -45,10 +45,8 @@ def tokenizer_files(tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
     main: dict[str, Any] = {"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}}
     vocab, merges = tokenizer.ids, []
     if not tokenizer.alphabet:
-        ranks, spelling = (
-            {tokenizer.decode_bytes([i]): i for i in range(tokenizer.eot)},
-            byte_spelling(),
-        )
+        ranks = {tokenizer.decode_bytes([i]): i for i in range(tokenizer.eot)}
+        spelling = byte_spelling()
 
         def spell(token: bytes) -> str:
             return token.decode("latin-1").translate(spelling)

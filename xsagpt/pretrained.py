@@ -1,8 +1,6 @@
 """From a model argument to a network and its tokenizer."""
 
-import json
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -13,18 +11,12 @@ from torch import Tensor
 
 from xsagpt import checkpoint, foreign
 from xsagpt import model as network
-from xsagpt.disk import file_digest
+from xsagpt.disk import file_digest, read_json
 from xsagpt.messages import UserError, notice
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.tokenizer import Tokenizer
 
 EXPORT_FORMAT = 1
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    with suppress(OSError, ValueError, TypeError):
-        return dict(json.loads(path.read_bytes()))
-    return {}
 
 
 class Source:

@@ -74,10 +74,8 @@ def settle(given: dict[str, Any]) -> Settings:
     """Resolve the settings. With init_from, those of the network default to the weights' own."""
     folder = Path(given.get("out_dir", Settings.out_dir)).expanduser()
     given = given | {"out_dir": str(folder)} if given.get("out_dir") else given
-    init, record = (
-        given.get("init_from", "auto"),
-        None if given.get("dry_run") else read_record(folder),
-    )
+    init = given.get("init_from", "auto")
+    record = None if given.get("dry_run") else read_record(folder)
     if init not in ("auto", "scratch") and record and list_checkpoints(folder):
         given = {name: record["settings"][name] for name in (*NETWORK, "tokenizer")} | given
     elif init not in OWN_INIT:

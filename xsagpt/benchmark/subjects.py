@@ -90,12 +90,9 @@ def loader_rates(s: Settings) -> dict[str, float]:
         s = replace(s, cache_dir=folder, data_workers=1)
         with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
             units = corpus.shard_units("train", 0)
-            corpus.open_unit(units[0]).file.close()  # starts the worker
-            start, tokens = time.perf_counter(), 0
-            for unit in units[1:]:
-                span = corpus.open_unit(unit)
-                span.file.close()
-                tokens += span.length
+            corpus.unit_length(units[0])  # starts the worker
+            start = time.perf_counter()
+            tokens = sum(map(corpus.unit_length, units[1:]))
             rates = {"tokenising, one core": tokens / (time.perf_counter() - start)}
             corpus.shard("train", 1).close()  # else it would be tokenised while reading is timed
             with closing(batches(corpus, Position())) as stream:

@@ -177,6 +177,12 @@ class Corpus:
             self.workers.build(job)
         return Span(opened[0], HEADER.size, opened[1])
 
+    def unit_length(self, unit: int) -> int:
+        """In tokens. The unit is tokenised if it is not in the cache."""
+        span = self.open_unit(unit)
+        span.file.close()
+        return span.length
+
     def open_part(self, unit: int, split: str) -> Span:
         """The training or the validation part of a unit."""
         span, share = self.open_unit(unit), self.held.get(unit, 0.0)

@@ -21,7 +21,7 @@ from xsagpt.configurator import (
     merge,
     read_config,
 )
-from xsagpt.disk import digest, write_json
+from xsagpt.disk import digest, read_json, write_json
 from xsagpt.messages import UserError
 
 FORMAT = 1
@@ -53,6 +53,9 @@ class Cell:
             return "diverged"
         return "started" if saved else "new"
 
+    def over(self) -> bool:
+        return self.status() in ("finished", "diverged")
+
     def check_unchanged(self) -> None:
         """A run may change its recipe halfway, but a cell that did would spoil the comparison."""
         if not list_checkpoints(self.folder):
@@ -74,9 +77,7 @@ def evaluated(folder: Path) -> bool:
 
 
 def read_failure(folder: Path) -> dict[str, Any]:
-    with suppress(FileNotFoundError):
-        return json.loads((folder / "failure.json").read_bytes())
-    return {}
+    return read_json(folder / "failure.json")
 
 
 def axis_values(name: str, values: Any) -> dict[str, list[Layer]]:

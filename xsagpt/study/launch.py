@@ -87,10 +87,8 @@ def side_by_side(cells: list[Cell], jobs: int | None) -> int:
         for process in [process for process in running if process.poll() is not None]:
             cell, slot = running.pop(process)
             free.append(slot)
-            done, minutes = (
-                len(cells) - len(waiting) - len(running),
-                (time.monotonic() - began) / 60,
-            )
+            done = len(cells) - len(waiting) - len(running)
+            minutes = (time.monotonic() - began) / 60
             outcome = conclude(cell, process.returncode, bool(received))
             print(
                 f"[{done}/{len(cells)}, {minutes:.1f} min] {cell.folder.name}: {outcome}",
@@ -105,7 +103,7 @@ def one_by_one(cells: list[Cell]) -> int:
     """Under torchrun every cell gets all the processes. Returns as `side_by_side` does."""
     with parallel.join_world(cells[0].settings) as world:
         for cell in cells:
-            if world.on_first(cell.status) in ("finished", "diverged"):
+            if world.on_first(cell.over):
                 continue
             world.dtype = devices.choose_dtype(cell.settings.dtype, world.device)
             if world.rank == 0:

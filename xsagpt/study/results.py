@@ -13,19 +13,14 @@ import numpy as np
 
 from xsagpt import run as folders
 from xsagpt.checkpoint import Damaged, list_checkpoints, read_manifest
+from xsagpt.disk import read_json
 from xsagpt.messages import UserError
-from xsagpt.pretrained import read_json
 from xsagpt.study import stats
 from xsagpt.study.grid import read_failure, read_sweep
 
 COMPARED = [*folders.EXPERIMENT, *folders.RECIPE, "max_iters", "init_from"]
 COMPARED += ["data", "model.py", "device", "torch", "changes in mid-run"]
-SAME_TEST = (
-    "data",
-    "tokenizer",
-    "val_fraction",
-    "shuffle_mb",
-)  # or the losses measure other things
+SAME_TEST = ("data", "tokenizer", "val_fraction", "shuffle_mb")  # or the losses are not comparable
 
 
 class Run:
