@@ -107,6 +107,7 @@ def peers_suite(s: BenchSettings) -> dict[str, Any]:
         setups["GPT-NeoX"] = partial(peers.neox, sa)
         if s.nanogpt:
             setups["nanoGPT, tuned"] = partial(peers.nanogpt, sa, s.nanogpt, False)
+        if s.nanogpt and subjects.alone(s).device.type == "cpu":  # on a GPU it ships tuned
             setups["nanoGPT, as shipped"] = partial(peers.nanogpt, sa, s.nanogpt, True)
     return compare_steps(setups, s, 1.15)
 

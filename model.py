@@ -241,6 +241,7 @@ class LocalAttention(Attention):
             self.local_key_hidden = nn.Linear(self.width, self.width)
         if config.local_window == "head":
             self.local_z = nn.Parameter(torch.zeros(config.n_head))
+        self.fused: Any = None  # a trainer's GPU kernel, once it is seen to agree with `softmax`
 
     @staticmethod
     def default_layers(n_layer: int) -> range:
@@ -271,7 +272,7 @@ class LocalAttention(Attention):
         return centre, n * share(self.local_width, hidden) + 0.1
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
-        return self.softmax(q, k, v, *self.window(inputs, k.size(2)))
+        return (self.fused or self.softmax)(q, k, v, *self.window(inputs, k.size(2)))
 
 
 class DifferentialAttention2(Attention):

@@ -1,4 +1,4 @@
-"""Compiling, the benchmark's plumbing, sampling, and the CUDA path. No test here is timed."""
+"""Compiling, the benchmark's plumbing, and sampling. No test here is timed."""
 
 import json
 from functools import partial
@@ -117,39 +117,3 @@ def test_bench_writes_its_tables_plot_and_json(capsys):
     assert len(result["loader"]) == 2
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")
     assert "of matmul" in capsys.readouterr().out
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("variant", VARIANTS)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 0.01), (torch.bfloat16, 0.15)])
-def test_cuda_matches_float64(variant, dtype, tolerance):
-    results, idx = [], tokens(2, 301)
-    for device, kind in (("cpu", torch.float64), ("cuda", torch.float32)):
-        model = lively(kind, **VARIANTS[variant], block_size=300, n_sink=1).to(device)
-        with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
-            model(idx[:, :-1].to(device), idx[:, 1:].to(device))[1].backward()
-        results.append(torch.cat([p.grad.flatten() for p in model.parameters()]).cpu().double())
-    assert (results[0] - results[1]).norm() < tolerance * results[0].norm()
-
-
-@pytest.mark.gpu
-@modes
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_cuda_trains_compiled_resumes_and_samples(mode, dtype, capsys):
-    torch.compiler.reset()
-    for steps in (3, 6):
-        train(attn_mode=mode, device="cuda", dtype=dtype, compile=True, max_iters=steps)
-    assert "eager mode" not in capsys.readouterr().err
-    expected = column(train("cpu", attn_mode=mode), "loss")
-    assert column("out", "loss") == pytest.approx(expected, abs=0.3)
-    sample.main(["out", "--device=cuda", "--max_new_tokens=30"])
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
-def test_nccl_matches_one_process(layout):
-    if torch.cuda.device_count() < 2:
-        pytest.skip("needs two GPUs")
-    arguments = runs.flags(device="cuda", parallel=layout, compile=True)
-    runs.execute([*runs.command("train.py", 2), *arguments])
-    assert column("out", "loss") == pytest.approx(column(train("cpu"), "loss"), abs=0.01)

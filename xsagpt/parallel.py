@@ -16,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
+from xsagpt.fused import fuse
 from xsagpt.messages import UserError
 from xsagpt.model import GPT
 
@@ -85,6 +86,8 @@ def join_world(s: Settings) -> Iterator[World]:
 def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     """What a training step calls. Parameters keep their names on `model` in every layout."""
     compiled = s.compile and devices.can_compile(world.device)
+    if compiled and world.device.type == "cuda":
+        fuse(model, world.dtype)
     if compiled:
         torch._dynamo.config.optimize_ddp = False  # blocks are already separate graphs
         model.softmax_in_place = torch.compile(model.softmax_in_place, dynamic=False)

@@ -18,7 +18,7 @@ from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
 from xsagpt.generate import generate
-from xsagpt.model import GPT, Block, rope_angles
+from xsagpt.model import GPT, rope_angles
 from xsagpt.tokenizer import gpt2_vocabulary, vocab_size
 
 PROMPT = 32  # tokens
@@ -40,16 +40,14 @@ def block(s: Settings) -> Work:
     """Forward and backward through one block of the variant, on one sequence."""
     world = alone(s)
     with world.device:
-        layer = GPT(replace(s, n_layer=1, attn_layers=(0,)).model_config(1)).transformer.h[0]
+        model = GPT(replace(s, n_layer=1, attn_layers=(0,)).model_config(1))
         x = torch.randn(1, s.block_size, s.n_embd, requires_grad=True)
-        rope = rope_angles(layer.attn.config, torch.arange(s.block_size)).float()
-    assert isinstance(layer, Block)
-    compiled = s.compile and devices.can_compile(world.device)
-    forward = torch.compile(layer, dynamic=False) if compiled else layer
+        rope = rope_angles(model.config, torch.arange(s.block_size)).float()
+    layer = parallel.parallelise(model, s, world).get_submodule("transformer.h.0")
 
     def work() -> None:
         with world.autocast():
-            y = forward(x, rope)
+            y = layer(x, rope)
         torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
 
     return work

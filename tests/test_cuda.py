@@ -1,0 +1,174 @@
+"""The CUDA path: python -m pytest -m gpu"""
+
+import json
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests import runs
+from tests.models import VARIANTS, lively, tokens
+from tests.runs import column, train
+from xsagpt import fused, sample
+from xsagpt.eval import needles, outliers, positions, similarity
+from xsagpt.measure import scoring
+from xsagpt.model import ATTENTION, LocalAttention
+
+pytestmark = pytest.mark.gpu
+modes = pytest.mark.parametrize("mode", ATTENTION)
+SMOOTH = {"n_embd": 32, "learning_rate": 0.002}  # so that rounding is not amplified
+
+
+def error(ours, exact):
+    return ((ours.cpu().double() - exact).norm() / exact.norm()).item()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
+def test_gradients_match_float64(variant, dtype, tolerance):
+    torch.set_float32_matmul_precision("highest")
+    results, idx = [], tokens(2, 301)
+    for device, kind in (("cuda", torch.float32), ("cpu", torch.float64)):
+        model = lively(kind, **VARIANTS[variant], block_size=300, n_sink=1).to(device)
+        with torch.autocast("cuda", torch.bfloat16, enabled=dtype == torch.bfloat16):
+            model(idx[:, :-1].to(device), idx[:, 1:].to(device))[1].backward()
+        results.append(torch.cat([p.grad.flatten() for p in model.parameters()]))
+    assert error(*results) < tolerance
+
+
+@pytest.mark.parametrize(
+    ("head_dim", "length", "dtype", "tolerance"),
+    [
+        (16, 3, torch.float16, 0.003),
+        (32, 129, torch.bfloat16, 0.02),
+        (64, 1024, torch.bfloat16, 0.02),
+        (128, 2049, torch.bfloat16, 0.02),
+        (256, 300, torch.float16, 0.003),
+    ],
+)
+def test_the_fused_kernel_matches_the_dense_formula_and_repeats(head_dim, length, dtype, tolerance):
+    from xsagpt.fused.operators import gaussian_attention
+
+    j = torch.arange(length)
+    q, k, v, dy = torch.randn(4, 2, 3, length, head_dim).to(dtype)
+    centre = torch.rand(2, 3, length) * j
+    width = torch.rand(2, 3, length) * (j + 1) + 1
+
+    def dense(q, k, v, centre, width):
+        logits = q @ k.mT / head_dim**0.5 - 2 * ((j - centre[..., None]) / width[..., None]) ** 2
+        return logits.masked_fill(j > j[:, None], -torch.inf).softmax(-1) @ v
+
+    def results(attend, to):
+        inputs = [t.to(to).requires_grad_() for t in (q, k, v, centre, width)]
+        y = attend(*inputs)
+        return y, *torch.autograd.grad(y, inputs, dy.to(to))
+
+    ours = results(gaussian_attention, "cuda")
+    assert all(map(torch.equal, ours, results(gaussian_attention, "cuda")))
+    errors = list(map(error, ours, results(dense, torch.float64)))
+    assert all(e < tolerance for e in errors), errors
+    width = torch.full_like(width, 0.1)  # the narrowest: nearly all logits are below -1e4
+    narrow = results(gaussian_attention, "cuda")
+    assert error(narrow[0], results(dense, torch.float64)[0]) < tolerance
+    assert all(t.isfinite().all() for t in narrow)
+
+
+def test_an_edited_formula_turns_the_fused_kernel_off(monkeypatch, capsys):
+    def kernel(**settings):
+        model = lively(torch.float32, attn_mode="local", head_dim=16, **settings).cuda()
+        fused.fuse(model, torch.bfloat16)
+        return model.transformer.h[0].attn.fused
+
+    assert kernel() and not capsys.readouterr().err
+    assert not kernel(dropout=0.1) and "it has no dropout" in capsys.readouterr().err
+    own = LocalAttention.softmax
+    monkeypatch.setattr(LocalAttention, "softmax", lambda *a: own(*a[:-1], 1.2 * a[-1]))
+    assert not kernel() and "differs from model.py" in capsys.readouterr().err
+
+
+@modes
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_trains_compiled_resumes_and_samples(mode, dtype, capsys):
+    torch.compiler.reset()
+    settings = SMOOTH | {"attn_mode": mode, "n_sink": 1}
+    for steps in (3, 6):
+        train(**settings, device="cuda", dtype=dtype, compile=True, max_iters=steps)
+    said = capsys.readouterr().err
+    assert "eager mode" not in said and "fused kernel" not in said
+    expected = train("cpu", **settings)
+    assert column("out", "loss") == pytest.approx(column(expected, "loss"), abs=0.02)
+    assert column("out", "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=0.1)
+    texts = []
+    for device in ("cuda", "cpu"):
+        capsys.readouterr()
+        sample.main(["out", f"--device={device}", "--max_new_tokens=30", "--temperature=0"])
+        texts.append(capsys.readouterr().out)
+    assert texts[0] == texts[1]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"optimizer": "muon"}, {"dropout": 0.1, "activation_checkpointing": True}],
+    ids=["muon", "dropout"],
+)
+def test_a_run_resumes_and_moves_to_a_cpu(settings):
+    settings = SMOOTH | settings | {"attn_mode": "local", "device": "cuda"}
+    train(**settings, max_iters=3)
+    expected = column(train("whole", **settings, max_iters=7), "loss")
+    assert column(train(**settings), "loss") == pytest.approx(expected[:6], abs=1e-3)
+    moved = train(**settings | {"device": "cpu"}, max_iters=7)
+    assert column(moved, "loss")[-1] == pytest.approx(expected[-1], abs=0.1)
+
+
+@modes
+def test_measurements_match_the_cpus(mode):
+    train(attn_mode=mode, block_size=128, batch_size=1, n_sink=1, max_iters=2, eval_tokens=128)
+    commands = {
+        similarity: [],
+        outliers: [],
+        positions: ["--dataset=corpus.jsonl"],
+        needles: ["--needles=2", "--asked=1"],
+    }
+
+    def numbers(value):
+        if isinstance(value, dict | list):
+            parts = value.values() if isinstance(value, dict) else value
+            return [number for part in parts for number in numbers(part)]
+        return [value] if isinstance(value, float) else []
+
+    for script, options in commands.items():
+        found = []
+        for device in ("cuda", "cpu"):
+            script.main(["out", *options, "--samples=2", f"--device={device}", "--json=a.json"])
+            found.append(numbers(json.loads(Path("a.json").read_text())))
+        assert found[0] and found[0] == pytest.approx(found[1], rel=0.01, abs=1e-3)
+    model, pairs = lively(torch.float32, attn_mode=mode), [([1, 2, 3], [4, 5]), ([1, 2, 3], [6])]
+    expected = scoring.loglikelihoods(model, pairs)[0]
+    assert_close(scoring.loglikelihoods(model.cuda(), pairs)[0], expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_two_processes_on_one_gpu_match_one(layout):
+    """As two nodes would, but over gloo: NCCL refuses to share a GPU."""
+    settings = SMOOTH | {"attn_mode": "local"}
+    options = {"device": "cuda", "backend": "gloo", "dtype": "bfloat16", "compile": True}
+    command = [*runs.command("train.py"), *runs.flags(**settings, **options, parallel=layout)]
+    env = os.environ | {"WORLD_SIZE": "2", "LOCAL_RANK": "0", "MASTER_ADDR": "127.0.0.1"}
+    env["MASTER_PORT"] = str(runs.free_port())
+    with runs.background(command, env=env | {"RANK": "1"}) as other:
+        runs.execute(command, env=env | {"RANK": "0"})
+        assert other.wait(60) == 0
+    assert column("out", "loss") == pytest.approx(
+        column(train("cpu", **settings), "loss"), abs=0.02
+    )
+
+
+@pytest.mark.parametrize("layout", ["ddp", "fsdp"])
+def test_nccl_matches_one_process(layout):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    arguments = runs.flags(device="cuda", parallel=layout, compile=True)
+    runs.execute([*runs.command("train.py", 2), *arguments])
+    assert column("out", "loss") == pytest.approx(column(train("cpu"), "loss"), abs=0.01)
