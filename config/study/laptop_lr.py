@@ -1,4 +1,4 @@
 # Does the margin survive a tuned baseline?
 extends = "laptop.py"
-grid = {"attn_mode": ["sa", "xsa"], "learning_rate": [2e-3, 4e-3, 8e-3], "seed": [1, 2, 3]}
+grid = {"attn_mode": ["sa", "xsa"], "learning_rate": [2e-3, 4e-3, 8e-3, 16e-3], "seed": [1, 2, 3]}
 out_dir = "out/laptop_lr"
