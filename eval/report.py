@@ -8,7 +8,9 @@ Writes report.md, report.json and the plots in the sweep's folder.
 
 import sys
 from collections.abc import Sequence
+from contextlib import redirect_stdout
 from dataclasses import dataclass
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -117,16 +119,16 @@ def main(argv: Sequence[str]) -> None:
     text = "\n\n".join(
         [method, *tables(comparisons, summaries, baseline), *filter(None, ["\n".join(notes)])]
     )
-    print(text, end="\n\n")
-    images = "".join(
-        f"\n![{name}]({name})\n" for name in figures.draw(comparisons, baseline, folder)
-    )
+    with redirect_stdout(StringIO()) as drawn:  # printed last: a closed pipe must cost no file
+        images = "".join(
+            f"\n![{name}]({name})\n" for name in figures.draw(comparisons, baseline, folder)
+        )
     write_atomic(
         folder / "report.md", f"# {Path(names[0]).resolve().name}\n\n{text}\n{images}".encode()
     )
     result = {"format": 1, "compare": axis, "baseline": baseline, "comparisons": summaries}
     save_json(s.json or folder / "report.json", result)
-    print(f"report: {folder / 'report.md'}")
+    print(f"{text}\n\n{drawn.getvalue()}report: {folder / 'report.md'}")
 
 
 if __name__ == "__main__":

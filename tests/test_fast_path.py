@@ -15,7 +15,7 @@ from tests.models import VARIANTS, lively, tokens
 from tests.runs import column, train
 from xsagpt import bench, sample
 from xsagpt.benchmark import peers
-from xsagpt.benchmark.race import Result
+from xsagpt.benchmark.race import Contender, Result
 from xsagpt.configurator import Settings
 from xsagpt.generate import generate, threaded_linear
 from xsagpt.model import ATTENTION, GPT
@@ -117,3 +117,11 @@ def test_bench_writes_its_tables_plot_and_json(capsys):
     assert len(result["loader"]) == 2
     assert Path("b.png").read_bytes().startswith(b"\x89PNG")
     assert "of matmul" in capsys.readouterr().out
+
+
+def test_a_contender_ends_quietly_when_the_benchmark_is_gone():
+    contender = Contender("idle", partial(partial, int), "cpu")
+    assert contender.pipe.poll(60)  # its "ready" stays unread, so closing resets the connection
+    contender.pipe.close()
+    contender.process.join(60)
+    assert contender.process.exitcode == 0

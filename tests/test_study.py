@@ -126,6 +126,17 @@ def test_the_report_hides_nothing(in_process):
     assert wild["verdict"] == "can't tell: wild diverged in seed 3"
 
 
+def test_a_closed_pipe_costs_no_file(in_process, monkeypatch):
+    def closed(text):
+        raise BrokenPipeError
+
+    run_sweep(PAIR)
+    with monkeypatch.context() as patch, pytest.raises(BrokenPipeError):
+        patch.setattr(sys.stdout, "write", closed)
+        report.main(["out"])
+    assert all(Path("out", name).exists() for name in ("report.md", "report.json", "curves.png"))
+
+
 def test_a_slurm_array_task_trains_one_cell(in_process, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
     assert run_sweep(PAIR) == 0

@@ -82,7 +82,7 @@ def serve(setup: Setup, device_name: str, pipe: Any) -> None:
         pipe.send((devices.peak_memory(device), *inspect(work, device)))
     except (UserError, torch.OutOfMemoryError) as error:
         pipe.send(UserError(str(error)))
-    except (EOFError, BrokenPipeError, KeyboardInterrupt):  # bench.py is gone
+    except (EOFError, ConnectionError, KeyboardInterrupt):  # bench.py is gone
         pass
 
 
