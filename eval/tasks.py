@@ -114,9 +114,9 @@ def main(argv: Sequence[str]) -> None:
         return result
 
     results = each(sources, s, measure)
+    save_json(s.json, results if len(results) > 1 else next(iter(results.values())))
     print(show({label: scores(result) for label, result in results.items()}))
     print("± is one standard error over examples.")
-    save_json(s.json, results if len(results) > 1 else next(iter(results.values())))
 
 
 if __name__ == "__main__":
