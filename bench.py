@@ -19,14 +19,16 @@ from typing import Any, Literal, get_type_hints
 
 import torch
 
-from xsagpt import cli, plan, plots
+from xsagpt import cli, plots
 from xsagpt import device as devices
+from xsagpt.arguments import build, read_arguments, split_arguments
 from xsagpt.benchmark import peers, subjects
 from xsagpt.benchmark.race import Result, Setup, race
-from xsagpt.configurator import Settings, build, read_arguments, split_arguments
-from xsagpt.display import check_writable, save_json, table
-from xsagpt.messages import UserError, notice
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, notice, table
+from xsagpt.files import check_writable, save_json
 from xsagpt.model import ATTENTION
+from xsagpt.training import costs
 
 Suite = Literal["modes", "peers", "block", "loader", "sampler", "all"]
 
@@ -70,15 +72,15 @@ def compare_steps(setups: dict[str, Setup], s: BenchSettings, weight: float) -> 
     """`weight`: a contender's memory over that of our own step."""
     own, world = s.training(), subjects.alone(s)
     own.accumulation(1)
-    plan.check_fits(own, world)
-    needed = sum(plan.memory(own, world.device.type, world.dtype, 1).values())
+    costs.check_fits(own, world)
+    needed = sum(costs.memory(own, world.device.type, world.dtype, 1).values())
     share = len(setups) / (len(setups) + 1)  # the matmul needs next to nothing
     results = run(setups | {"matmul": partial(subjects.matmul, own)}, s, weight * needed * share)
     rate = 2 * subjects.matmul_size(own) ** 3 / results.pop("matmul").median
     (first, baseline), rows, out = next(iter(results.items())), [], {}
     for name, r in results.items():
         network = s.training(attn_mode=name if name in ATTENTION else "sa")
-        flops = plan.size_of(plan.skeleton(network)).flops_per_token * s.step_tokens / r.median
+        flops = costs.size_of(costs.skeleton(network)).flops_per_token * s.step_tokens / r.median
         speed, ratio = s.step_tokens / r.median, r.over(baseline)
         out[name] = asdict(r) | {"tokens_per_s": speed, "flops_per_s": flops, "time_ratio": ratio}
         speeds = [f"{speed:,.0f}", spread(ratio), f"{flops / 1e9:,.0f}", f"{flops / rate:.0%}"]
@@ -165,7 +167,7 @@ def sampler_suite(s: BenchSettings) -> dict[str, Any]:
     }
     if has_their_shape(s):
         setups["transformers"] = partial(subjects.their_sampler, s.training(), new)
-    results = run(setups, s, 4 * plan.size_of(plan.skeleton(s)).total + 1e9)
+    results = run(setups, s, 4 * costs.size_of(costs.skeleton(s)).total + 1e9)
     base = results[s.modes[0]]
     rows = [[name, f"{new / r.median:,.1f}", spread(r.over(base))] for name, r in results.items()]
     print(table(["sampling", "tokens/s", f"time / {s.modes[0]}"], rows))
@@ -200,7 +202,7 @@ def main(argv: Sequence[str]) -> None:
     if {"peers", "sampler"} & set(chosen) and not importlib.util.find_spec("transformers"):
         raise UserError("the peers and sampler suites need transformers: pip install 'xsagpt[hf]'")
     if s.dry_run:
-        print(plan.dry_run(s.training()))
+        print(costs.dry_run(s.training()))
         return
     check_writable(s.json, s.plot if "block" in chosen else None)
     world = subjects.alone(s)

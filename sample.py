@@ -12,12 +12,12 @@ from typing import Literal
 import torch
 
 from xsagpt import cli
-from xsagpt.configurator import read_model_arguments
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import Records, reading
 from xsagpt.device import autocast, choose_device
 from xsagpt.generate import generate
-from xsagpt.messages import UserError, notice
-from xsagpt.pretrained import load_model
+from xsagpt.weights.load import load_model
 
 
 @dataclass(kw_only=True)

@@ -11,13 +11,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, get_type_hints
 
-from xsagpt import cli, plan
-from xsagpt.configurator import Settings, build, merge, read_layers
+from xsagpt import cli, train
+from xsagpt.arguments import build, merge, read_layers
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, table
 from xsagpt.corpus.sources import locate
-from xsagpt.display import table
-from xsagpt.messages import UserError
 from xsagpt.study import launch
 from xsagpt.study.grid import KINDS, Cell, expand, read_failure, register
+from xsagpt.training import costs
 
 
 @dataclass(kw_only=True)
@@ -32,11 +33,11 @@ class SweepSettings(Options, Settings):
     pass
 
 
-def costs(cells: list[Cell]) -> str:
+def cost_table(cells: list[Cell]) -> str:
     rows, left = [], 0.0
     for number, cell in enumerate(cells):
         s, status = cell.settings, cell.status()
-        size, tokens = plan.size_of(plan.skeleton(s)), s.step_tokens * s.max_iters
+        size, tokens = costs.size_of(costs.skeleton(s)), s.step_tokens * s.max_iters
         flops = size.flops_per_token * tokens
         left += 0 if cell.over() else flops
         rows.append(
@@ -59,7 +60,7 @@ def main(argv: Sequence[str]) -> int:
     for cell in cells:
         cell.settings.accumulation(processes)
     if s.dry_run:
-        print(costs(cells) if first else "", end="\n" * first)
+        print(cost_table(cells) if first else "", end="\n" * first)
         return 0
     for dataset in {cell.settings.dataset for cell in cells}:
         locate(dataset, quiet=True)
@@ -72,7 +73,7 @@ def main(argv: Sequence[str]) -> int:
     cells = cells if number is None else [cells[int(number)]]
 
     if processes > 1:
-        stopped = launch.one_by_one(cells)
+        stopped = launch.one_by_one(cells, train.train)
     else:
         to_do = [cell for cell in cells if not cell.over()]
         stopped = launch.side_by_side(to_do, options.jobs) if to_do else 0

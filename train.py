@@ -17,19 +17,27 @@ import numpy as np
 import torch
 from torch import nn
 
-from xsagpt import checkpoint, cli, parallel, plan, run
-from xsagpt.configurator import Settings, read_arguments
+from xsagpt import cli
+from xsagpt.arguments import read_arguments
+from xsagpt.configurator import Settings
+from xsagpt.console import Diverged, UserError, notice
 from xsagpt.corpus.loader import Loader, Position
 from xsagpt.corpus.shards import Corpus
 from xsagpt.device import synchronize
-from xsagpt.messages import Diverged, UserError, notice
-from xsagpt.metrics import Metrics, check_wandb
 from xsagpt.model import GPT
-from xsagpt.optim import learning_rate, make_optimizer
-from xsagpt.parallel import World
-from xsagpt.pretrained import Source
-from xsagpt.stopping import Stop
+from xsagpt.runs import checkpoint
+from xsagpt.runs.folder import begin, claim
+from xsagpt.runs.record import OWN_INIT
+from xsagpt.runs.resolve import settle
+from xsagpt.runs.resume import open_data
 from xsagpt.tokenizer import vocab_size
+from xsagpt.training import costs
+from xsagpt.training.compile import accumulating, evaluating, parallelise, warm_up
+from xsagpt.training.metrics import Metrics, check_wandb
+from xsagpt.training.optim import learning_rate, make_optimizer
+from xsagpt.training.parallel import World, join_world, whole
+from xsagpt.training.stopping import Stop
+from xsagpt.weights.load import SavedModel
 
 
 class Parts(NamedTuple):
@@ -39,12 +47,12 @@ class Parts(NamedTuple):
     scaler: torch.amp.GradScaler  # does nothing unless dtype is float16
 
 
-def build(s: Settings, world: World, weights: Source | None = None) -> Parts:
+def build(s: Settings, world: World, weights: SavedModel | None = None) -> Parts:
     with world.device:
         model = GPT(s.model_config(vocab_size(s.tokenizer_name)), s.seed)
     if weights:
         weights.fill(model)
-    net = parallel.parallelise(model, s, world)
+    net = parallelise(model, s, world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     return Parts(model, net, make_optimizer(model, s), scaler)
 
@@ -68,7 +76,7 @@ def train_step(
             return None
         # Dropout depends on the place in the run alone, so there is no random state to save.
         torch.manual_seed(zlib.crc32(f"{s.seed} {step} {world.rank * n + i}".encode()))
-        with parallel.accumulating(net, last=i == n - 1):
+        with accumulating(net, last=i == n - 1):
             with world.autocast():
                 _, loss = net(batch[:, :-1], batch[:, 1:])
             scaler.scale(loss / n).backward()
@@ -77,7 +85,7 @@ def train_step(
     scaler.unscale_(optimizer)
     norm = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
     mean = world.sum(total) / (n * world.size)
-    loss, grad_norm = torch.stack([mean, parallel.whole(norm)]).tolist()  # the step's one wait
+    loss, grad_norm = torch.stack([mean, whole(norm)]).tolist()  # the step's one wait
     overflow_is_normal = scaler.is_enabled() and scaler.get_scale() > 1  # the scaler skips the step
     if not math.isfinite(loss) or not (math.isfinite(grad_norm) or overflow_is_normal):
         raise Diverged(
@@ -100,7 +108,7 @@ def evaluate(
 ) -> float | None:
     """Mean loss on the held-out sequences, each scored by one rank. None if it was dropped."""
     total = torch.zeros((), device=world.device)
-    with parallel.evaluating(model), world.autocast():
+    with evaluating(model), world.autocast():
         for start in range(0, len(tokens), s.batch_size * world.size):
             if drop():
                 return None
@@ -197,16 +205,16 @@ def train(s: Settings, world: World, stop_file: Path | None = None) -> int:
     """Cheap checks first, then the data, then the model. Returns the exit status."""
     accumulation, folder = s.accumulation(world.size), Path(s.out_dir)
     check_wandb(s)
-    world.together(lambda: plan.check_fits(s, world))
+    world.together(lambda: costs.check_fits(s, world))
     with ExitStack() as stack:
-        record = stack.enter_context(run.claim(s, world))
+        record = stack.enter_context(claim(s, world))
         resumed = checkpoint.newest_whole(folder, world=world)
-        index = run.open_data(s, record, world)
+        index = open_data(s, record, world)
         corpus = stack.enter_context(closing(world.together(lambda: Corpus(index, s))))
         held_out = world.together(lambda: corpus.validation(s.eval_tokens or 0))
 
         parts = build(
-            s, world, None if resumed or s.init_from in run.OWN_INIT else Source(s.init_from)
+            s, world, None if resumed or s.init_from in OWN_INIT else SavedModel(s.init_from)
         )
         progress = (
             checkpoint.load(resumed, parts.model, None if s.eval_only else parts.optimizer)
@@ -223,13 +231,13 @@ def train(s: Settings, world: World, stop_file: Path | None = None) -> int:
         loader = stack.enter_context(
             closing(Loader(corpus, Position(progress.shard, progress.row)))
         )
-        record = run.begin(s, record, index, progress.step, world)
+        record = begin(s, record, index, progress.step, world)
         world.on_first(lambda: checkpoint.tidy(folder, resumed))
         metrics = stack.enter_context(
             closing(world.together(lambda: Metrics(s, progress.step, record, world.rank)))
         )
         metrics.say(
-            f"{s.attn_mode}, {plan.size_of(parts.model).total:,} parameters, "
+            f"{s.attn_mode}, {costs.size_of(parts.model).total:,} parameters, "
             f"on {world.size} x {world.device.type} in {record['settings']['dtype']}; "
             f"{s.step_tokens:,} tokens a step in {accumulation} micro-step(s); "
             f"validating on {held_out[:, 1:].size:,} tokens of {s.dataset}"
@@ -237,7 +245,7 @@ def train(s: Settings, world: World, stop_file: Path | None = None) -> int:
         if resumed:
             metrics.say(f"continuing {folder} from step {progress.step}")
         if progress.step < s.max_iters:
-            parallel.warm_up(parts.net, s, world)
+            warm_up(parts.net, s, world)
         with Stop(s, world, stop_file) as stop:
             loop(parts, progress, loader, held_out, metrics, stop, s, world)
         if not (stop.signal or stop.failure):
@@ -246,12 +254,12 @@ def train(s: Settings, world: World, stop_file: Path | None = None) -> int:
 
 
 def main(argv: Sequence[str]) -> int:
-    s = run.settle(read_arguments(Settings, argv, __doc__))
+    s = settle(read_arguments(Settings, argv, __doc__))
     if s.dry_run:
         if os.environ.get("RANK", "0") == "0":
-            print(plan.dry_run(s))
+            print(costs.dry_run(s))
         return 0
-    with parallel.join_world(s) as world:
+    with join_world(s) as world:
         return train(s, world)
 
 

@@ -16,11 +16,12 @@ if not __package__:  # run by path: use this clone, not an installed copy
 from tqdm import tqdm
 
 from xsagpt import cli
-from xsagpt.configurator import Settings, read_arguments
+from xsagpt.arguments import read_arguments
+from xsagpt.configurator import Settings
+from xsagpt.console import notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
-from xsagpt.messages import notice
-from xsagpt.run import settle
+from xsagpt.runs.resolve import settle
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:

@@ -18,15 +18,15 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from xsagpt import cli, plots
-from xsagpt.configurator import read_model_arguments
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.formats import Records, clean, reading
-from xsagpt.display import progress, save_json, table
+from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.scoring import next_logits, rewind
-from xsagpt.messages import UserError
 from xsagpt.model import GPT, LayerCache
-from xsagpt.pretrained import Source
 from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.load import SavedModel
 
 Example = tuple[str, str]  # text, label
 
@@ -137,7 +137,7 @@ def main(argv: Sequence[str]) -> None:
         raise UserError(f"shots={shots[-1]}, but these classes have {len(pool)} demonstrations")
     models.context(sources, length(shots[-1]))
 
-    def measure(model: GPT, source: Source) -> dict[str, Any]:
+    def measure(model: GPT, source: SavedModel) -> dict[str, Any]:
         tokenizer, rng = Tokenizer(source.tokenizer), random.Random(s.seed)
         lists = [rng.sample(pool[:n], n) for n in [*shots, *[shots[-1]] * (s.orders - 1)]]
         found = [

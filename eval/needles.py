@@ -20,15 +20,15 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import torch
 
 from xsagpt import cli, plots
-from xsagpt.configurator import read_model_arguments
-from xsagpt.display import progress, save_json, table
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, progress, table
+from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.probes import attention_shares, watching
 from xsagpt.measure.scoring import next_logits, rewind
-from xsagpt.messages import UserError
 from xsagpt.model import GPT
-from xsagpt.pretrained import Source
 from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.load import SavedModel
 
 CITIES = """Paris Tokyo Cairo Lima Oslo Delhi Rome Seoul Berlin Madrid Boston Dublin Vienna Sydney
     Moscow Athens""".split()  # noqa: SIM905
@@ -173,7 +173,7 @@ def main(argv: Sequence[str]) -> None:
     if min(source.config.head_size for source in sources.values()) < 4:
         raise UserError("measuring where attention goes needs head_dim of at least 4")
 
-    def measure(model: GPT, source: Source) -> list[dict[str, Any]]:
+    def measure(model: GPT, source: SavedModel) -> list[dict[str, Any]]:
         tokenizer, cells = Tokenizer(source.tokenizer), []
         fillers = models.held_out(data, source, longest, s.samples).tolist()
         for length, depth in progress([(n, d) for n in lengths for d in DEPTHS], "needles"):

@@ -14,12 +14,13 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import torch
 
 from xsagpt import cli
-from xsagpt.configurator import read_model_arguments
-from xsagpt.display import progress, save_json, table
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import progress, table
+from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, watching
 from xsagpt.model import GPT, attention_blocks
-from xsagpt.pretrained import Source
+from xsagpt.weights.load import SavedModel
 
 RANKS = (1, 2, 3, 10, 100)
 OCTAVES, BINS = 32, 2**14  # a histogram from 2^-32 to 2^32: the median is right to 0.14%
@@ -66,7 +67,7 @@ def main(argv: Sequence[str]) -> None:
     sources = models.open_sources(names, s)
     length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
 
-    def measure(model: GPT, source: Source) -> dict[str, dict[str, float]]:
+    def measure(model: GPT, source: SavedModel) -> dict[str, dict[str, float]]:
         return probe(model, models.held_out(data, source, length, s.samples))
 
     results = models.each(sources, s, measure)

@@ -20,13 +20,13 @@ import torch
 import torch.nn.functional as F
 
 from xsagpt import cli, plots
-from xsagpt.configurator import read_model_arguments
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, notice, progress, table
 from xsagpt.corpus.shards import Corpus
-from xsagpt.display import progress, save_json, table
+from xsagpt.files import save_json
 from xsagpt.measure import models
-from xsagpt.messages import UserError, notice
 from xsagpt.model import GPT
-from xsagpt.pretrained import Source
+from xsagpt.weights.load import SavedModel
 
 SEARCHED_UNITS = 1000  # about a gigabyte of text
 
@@ -88,7 +88,7 @@ def main(argv: Sequence[str]) -> None:
     if len({source.tokenizer for source in sources.values()}) > 1:
         notice("these models have different tokenizers, so their losses cannot be compared")
 
-    def measure(model: GPT, source: Source) -> list[float]:
+    def measure(model: GPT, source: SavedModel) -> list[float]:
         with models.open_corpus({"dataset": s.dataset}, source, length) as corpus:
             return losses(model, windows(corpus, length, s.samples))
 

@@ -18,10 +18,9 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from xsagpt import cli
-from xsagpt.configurator import read_model_arguments
-from xsagpt.disk import write_atomic
-from xsagpt.display import check_writable, save_json, table
-from xsagpt.messages import UserError
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, table
+from xsagpt.files import check_writable, save_json, write_atomic
 from xsagpt.study import figures
 from xsagpt.study.results import Comparison, Run, compare, read_runs
 

@@ -18,13 +18,13 @@ import numpy as np
 import torch
 
 from xsagpt import cli, plots
-from xsagpt.configurator import read_model_arguments
-from xsagpt.display import progress, save_json, table
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, progress, table
+from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, head_statistics, watching
-from xsagpt.messages import UserError
 from xsagpt.model import GPT
-from xsagpt.pretrained import Source
+from xsagpt.weights.load import SavedModel
 
 Heads = dict[str, dict[int, list[float]]]  # quantity -> layer -> each head's value
 TITLES = {
@@ -90,7 +90,7 @@ def main(argv: Sequence[str]) -> None:
     if length < 2:
         raise UserError(f"length={length} gives no pair of positions")
 
-    def measure(model: GPT, source: Source) -> Heads:
+    def measure(model: GPT, source: SavedModel) -> Heads:
         heads = probe(model, models.held_out(data, source, length, s.samples))
         models.keep_with_run(source, "similarity", heads)
         return heads

@@ -19,14 +19,14 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from xsagpt import cli
-from xsagpt.configurator import read_model_arguments
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, table
 from xsagpt.corpus.hub import quiet_datasets
-from xsagpt.display import save_json, table
+from xsagpt.files import save_json
 from xsagpt.measure.models import Options, each, keep_with_run, open_sources
-from xsagpt.messages import UserError
 from xsagpt.model import GPT
-from xsagpt.pretrained import Source
 from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.load import SavedModel
 
 PAPER = {
     "arc_easy": "acc_norm",
@@ -102,7 +102,7 @@ def main(argv: Sequence[str]) -> None:
 
     manager, tasks = load_tasks(list(dict.fromkeys(s.tasks)), s.task_data)
 
-    def measure(model: GPT, source: Source) -> dict[str, Any]:
+    def measure(model: GPT, source: SavedModel) -> dict[str, Any]:
         lm = Harnessed(model, Tokenizer(source.tokenizer))
         options = {"limit": s.limit, "num_fewshot": s.num_fewshot, "bootstrap_iters": 1000}
         with redirect_stdout(sys.stderr):  # standard output is for the table

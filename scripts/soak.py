@@ -22,8 +22,8 @@ if not __package__:  # run by path: use this clone, not an installed copy
 from tests import runs
 from tests.hub import Hub, fineweb, parquet
 from xsagpt import cli
-from xsagpt.configurator import build, read_arguments
-from xsagpt.messages import UserError
+from xsagpt.arguments import build, read_arguments
+from xsagpt.console import UserError
 
 
 @dataclass

@@ -15,11 +15,11 @@ import psutil
 from safetensors.torch import load_file
 
 from xsagpt import train as trainer
-from xsagpt.checkpoint import list_checkpoints, step_of
 from xsagpt.configurator import Settings
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
+from xsagpt.runs.checkpoint import list_checkpoints, step_of
 
 ROOT = Path(__file__).parent.parent
 TINY = {

@@ -95,7 +95,7 @@ def test_a_step_longer_than_the_grace_is_dropped(monkeypatch):
             os.kill(os.getpid(), signal.SIGTERM)
         return forward(self, *args)
 
-    handlers = {number: signal.getsignal(number) for number in xsagpt.stopping.SIGNALS}
+    handlers = {number: signal.getsignal(number) for number in xsagpt.training.stopping.SIGNALS}
     with monkeypatch.context() as patch:
         patch.setattr(xsagpt.model.GPT, "forward", interrupted)
         assert xsagpt.train.main(flags(stop_grace=0)) == 128 + signal.SIGTERM

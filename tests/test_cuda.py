@@ -11,7 +11,7 @@ from torch.testing import assert_close
 from tests import runs
 from tests.models import VARIANTS, lively, tokens
 from tests.runs import column, train
-from xsagpt import fused, sample
+from xsagpt import kernels, sample
 from xsagpt.eval import needles, outliers, positions, similarity
 from xsagpt.measure import scoring
 from xsagpt.model import ATTENTION, LocalAttention
@@ -49,7 +49,7 @@ def test_gradients_match_float64(variant, dtype, tolerance):
     ],
 )
 def test_the_fused_kernel_matches_the_dense_formula_and_repeats(head_dim, length, dtype, tolerance):
-    from xsagpt.fused.operators import gaussian_attention
+    from xsagpt.kernels.operators import gaussian_attention
 
     j = torch.arange(length)
     q, k, v, dy = torch.randn(4, 2, 3, length, head_dim).to(dtype)
@@ -78,7 +78,7 @@ def test_the_fused_kernel_matches_the_dense_formula_and_repeats(head_dim, length
 def test_an_edited_formula_turns_the_fused_kernel_off(monkeypatch, capsys):
     def kernel(**settings):
         model = lively(torch.float32, attn_mode="local", head_dim=16, **settings).cuda()
-        fused.fuse(model, torch.bfloat16)
+        kernels.fuse(model, torch.bfloat16)
         return model.transformer.h[0].attn.fused
 
     assert kernel() and not capsys.readouterr().err

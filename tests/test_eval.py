@@ -16,12 +16,12 @@ import xsagpt
 from tests import reference, runs
 from tests.models import lively, tokens
 from tests.runs import train
-from xsagpt import export
+from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, outliers, positions, similarity, tasks
 from xsagpt.measure import probes, scoring
-from xsagpt.messages import UserError
 from xsagpt.model import ATTENTION
 from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights import export
 
 modes = pytest.mark.parametrize("mode", ATTENTION)
 some_tokens = st.lists(st.integers(0, 2), min_size=1, max_size=12)

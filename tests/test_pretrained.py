@@ -15,10 +15,11 @@ import xsagpt
 from tests import runs
 from tests.models import VARIANTS, lively, tokens
 from tests.runs import train
-from xsagpt import export, sample
+from xsagpt import sample
+from xsagpt.console import UserError
 from xsagpt.generate import generate
-from xsagpt.messages import UserError
 from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights import export
 
 
 @pytest.fixture

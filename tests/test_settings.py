@@ -11,10 +11,12 @@ from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
 from tests.runs import ROOT
-from xsagpt import cli, plan, train
-from xsagpt.configurator import SettingError, Settings, build, describe, read_arguments
-from xsagpt.messages import UserError
-from xsagpt.optim import learning_rate
+from xsagpt import cli, train
+from xsagpt.arguments import build, describe, read_arguments
+from xsagpt.configurator import Settings
+from xsagpt.console import SettingError, UserError
+from xsagpt.training import costs
+from xsagpt.training.optim import learning_rate
 
 
 def parse(*argv):
@@ -118,7 +120,7 @@ def test_presets_are_the_papers(size, count, rate):
         s = parse(f"config/{mode}_{size}.py")
         assert (s.attn_mode, s.learning_rate, s.step_tokens) == (mode, rate, 524_288)
         assert (s.max_iters, s.block_size, s.dataset) == (200_000, 2048, "fineweb100b")
-    assert plan.size_of(plan.skeleton(parse(f"xsa_{size}"))).non_embedding == count
+    assert costs.size_of(costs.skeleton(parse(f"xsa_{size}"))).non_embedding == count
 
 
 def test_a_dry_run_touches_nothing(capsys, monkeypatch):

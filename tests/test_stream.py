@@ -20,10 +20,10 @@ from tests import runs
 from tests.hub import fineweb, parquet
 from tests.runs import all_tokens, as_bytes, column, corpus, documents, stream, train
 from tests.test_text import llmc
+from xsagpt.console import UserError
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import permutation
 from xsagpt.data import prepare
-from xsagpt.messages import UserError
 
 FINEWEB = "HuggingFaceFW/fineweb"
 TEXTS = documents(300)

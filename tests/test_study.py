@@ -14,9 +14,9 @@ from scipy.stats import ttest_rel
 from tests import runs
 from tests.runs import snapshot, train
 from xsagpt import sweep
-from xsagpt.configurator import PRESETS, SettingError
+from xsagpt.arguments import PRESETS
+from xsagpt.console import SettingError, UserError
 from xsagpt.eval import report, similarity
-from xsagpt.messages import UserError
 from xsagpt.study import launch, stats
 
 PAIR = {"attn_mode": ["sa", "xsa"]}
@@ -25,7 +25,9 @@ PAIR = {"attn_mode": ["sa", "xsa"]}
 @pytest.fixture
 def in_process(monkeypatch):
     """Cells trained one by one, as under torchrun: no process to start for each."""
-    monkeypatch.setattr(launch, "side_by_side", lambda cells, _: launch.one_by_one(cells))
+    monkeypatch.setattr(
+        launch, "side_by_side", lambda cells, _: launch.one_by_one(cells, sweep.train.train)
+    )
 
 
 def run_sweep(grid, **settings):

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from tests.hub import parquet
 from tests.runs import all_tokens, as_bytes, documents, stream, train, write_jsonl
 from xsagpt import tokenizer as tokenizers
+from xsagpt.console import UserError
 from xsagpt.corpus import formats
-from xsagpt.messages import UserError
 from xsagpt.tokenizer import Tokenizer
 
 TEXTS = documents(40)

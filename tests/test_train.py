@@ -19,12 +19,12 @@ from filelock import FileLock
 import xsagpt
 from tests import reference, runs
 from tests.runs import assert_same_run, column, rows, saved_steps, snapshot, train
-from xsagpt import checkpoint, storage
 from xsagpt import model as network
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
-from xsagpt.messages import Diverged, UserError
+from xsagpt.console import Diverged, UserError
 from xsagpt.model import ATTENTION, GPT
+from xsagpt.runs import checkpoint, storage
 
 
 def test_steps_match_a_plain_float64_loop():
@@ -192,7 +192,7 @@ def test_the_writers_own_errors_are_caught():
 
 def test_sigkill_during_a_save(capsys):
     train(max_iters=3)
-    code = "import os; from xsagpt import storage, cli, train\n"
+    code = "import os; from xsagpt import cli, train; from xsagpt.runs import storage\n"
     code += "storage.sync = lambda path: os.kill(os.getpid(), 9); cli.run(train.main)"
     runs.execute([sys.executable, "-c", code, *runs.flags()], status=-9)
     assert_same_run(train(), train("whole"))

@@ -15,6 +15,6 @@ if not (Path(__file__).parent / "model.py").exists():
 
 def load(model: str | Path, device: str = "cpu") -> "GPT":
     """A run, one of its checkpoints, an export, a GPT-2 name or nanoGPT's ckpt.pt; in eval mode."""
-    from xsagpt.pretrained import load_model  # not at the top: data workers must not import torch
+    from xsagpt.weights.load import load_model  # not at the top: data workers must not import torch
 
     return load_model(model, device)[0]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import NoReturn
 
 import xsagpt
-from xsagpt.messages import UserError
+from xsagpt.console import SettingError, UserError
 
 COMMANDS = {
     "train": ("xsagpt.train", "train a model, or continue a run"),
@@ -20,7 +20,7 @@ COMMANDS = {
     "manyshot": ("xsagpt.eval.manyshot", "classification from demonstrations, and their order"),
     "positions": ("xsagpt.eval.positions", "loss by position in long documents"),
     "outliers": ("xsagpt.eval.outliers", "the largest attention logits and layer outputs"),
-    "export": ("xsagpt.export", "a folder that transformers loads"),
+    "export": ("xsagpt.weights.export", "a folder that transformers loads"),
     "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
 }
 
@@ -29,8 +29,6 @@ def run(
     command: Callable[[Sequence[str]], int | None], argv: Sequence[str] | None = None
 ) -> NoReturn:
     """Run a script's main. What the user can put right is one line, not a traceback."""
-    from xsagpt.configurator import SettingError
-
     try:
         sys.exit(command(sys.argv[1:] if argv is None else argv))
     except (UserError, SettingError, OSError) as error:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-from xsagpt.messages import UserError, notice
+from xsagpt.console import UserError, notice
 
 
 def choose_device(wanted: str) -> torch.device:

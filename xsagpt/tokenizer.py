@@ -15,8 +15,8 @@ import tiktoken.load
 from filelock import FileLock
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from xsagpt.disk import cache_root, write_atomic
-from xsagpt.messages import UserError
+from xsagpt.console import UserError
+from xsagpt.files import cache_root, write_atomic
 
 VOCAB_SIZES = {"gpt2": 50257, "gpt2-4k": 4096, "bytes": 257}  # the last id is end-of-text
 VOCAB_REPO = "openai-community/gpt2"

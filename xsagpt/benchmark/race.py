@@ -16,7 +16,7 @@ import torch
 from tqdm import tqdm
 
 from xsagpt import device as devices
-from xsagpt.messages import UserError
+from xsagpt.console import UserError
 
 Work = Callable[[], object]
 Setup = Callable[[], Work]  # picklable; it runs in the contender's process

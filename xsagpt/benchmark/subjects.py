@@ -10,7 +10,7 @@ from itertools import islice
 import torch
 
 from xsagpt import device as devices
-from xsagpt import parallel, train
+from xsagpt import train
 from xsagpt.benchmark.peers import neox_model, random_batch
 from xsagpt.benchmark.race import Work
 from xsagpt.configurator import Settings
@@ -20,13 +20,15 @@ from xsagpt.corpus.shards import Corpus
 from xsagpt.generate import generate
 from xsagpt.model import GPT, rope_angles
 from xsagpt.tokenizer import gpt2_vocabulary, vocab_size
+from xsagpt.training.compile import parallelise
+from xsagpt.training.parallel import World
 
 PROMPT = 32  # tokens
 
 
-def alone(s: Settings) -> parallel.World:
+def alone(s: Settings) -> World:
     device = devices.choose_device(s.device)
-    return parallel.World(device, devices.choose_dtype(s.dtype, device))
+    return World(device, devices.choose_dtype(s.dtype, device))
 
 
 def step(s: Settings) -> Work:
@@ -43,7 +45,7 @@ def block(s: Settings) -> Work:
         model = GPT(replace(s, n_layer=1, attn_layers=(0,)).model_config(1))
         x = torch.randn(1, s.block_size, s.n_embd, requires_grad=True)
         rope = rope_angles(model.config, torch.arange(s.block_size)).float()
-    layer = parallel.parallelise(model, s, world).get_submodule("transformer.h.0")
+    layer = parallelise(model, s, world).get_submodule("transformer.h.0")
 
     def work() -> None:
         with world.autocast():

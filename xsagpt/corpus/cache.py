@@ -11,8 +11,8 @@ from typing import BinaryIO
 import numpy as np
 from filelock import BaseFileLock, FileLock
 
-from xsagpt.disk import cache_root
-from xsagpt.messages import notice
+from xsagpt.console import notice
+from xsagpt.files import cache_root
 
 VERSION = 1
 HEADER = struct.Struct("<4sIQI")  # magic, version, tokens, CRC-32 of the tokens; then uint16s

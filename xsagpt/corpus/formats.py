@@ -16,7 +16,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from xsagpt.messages import UserError
+from xsagpt.console import UserError
 from xsagpt.tokenizer import SAFE_CUT
 
 KINDS = {

@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
+from xsagpt.console import UserError, notice
 from xsagpt.corpus.sources import HubName, kind_of
-from xsagpt.messages import UserError, notice
 
 T = TypeVar("T")
 STALL_SECONDS = 30.0

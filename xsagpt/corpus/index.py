@@ -12,12 +12,12 @@ import xxhash
 from filelock import FileLock
 from tqdm import tqdm
 
+from xsagpt.console import UserError, notice
 from xsagpt.corpus import formats
 from xsagpt.corpus.cache import Cache
 from xsagpt.corpus.hub import Hub, HubDown
 from xsagpt.corpus.sources import HubName, kind_of, locate, splits
-from xsagpt.disk import digest, file_digest, write_atomic, write_json
-from xsagpt.messages import UserError, notice
+from xsagpt.files import digest, file_digest, write_atomic, write_json
 from xsagpt.tokenizer import vocab_size
 
 if TYPE_CHECKING:

@@ -14,11 +14,11 @@ from typing import TYPE_CHECKING, BinaryIO, NamedTuple
 
 import numpy as np
 
+from xsagpt.console import UserError, notice
 from xsagpt.corpus.cache import HEADER, Cache
 from xsagpt.corpus.index import BYTES_PER_TOKEN, Index, stretch, unit_weight
 from xsagpt.corpus.worker import Job, Workers, open_file
-from xsagpt.disk import digest
-from xsagpt.messages import UserError, notice
+from xsagpt.files import digest
 from xsagpt.tokenizer import Tokenizer, gpt2_vocabulary
 
 if TYPE_CHECKING:

@@ -6,8 +6,8 @@ import sysconfig
 from dataclasses import dataclass
 from pathlib import Path, PurePath
 
+from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import KINDS, suffix
-from xsagpt.messages import UserError, notice
 
 NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|meta\.pkl", re.I

@@ -20,11 +20,11 @@ from typing import Any, BinaryIO, cast
 
 import numpy as np
 
+from xsagpt.console import UserError
 from xsagpt.corpus import formats
 from xsagpt.corpus.cache import Cache
 from xsagpt.corpus.hub import Hub, RemoteFile
 from xsagpt.corpus.index import File, remote_footer
-from xsagpt.messages import UserError
 from xsagpt.tokenizer import Tokenizer
 
 Job = dict[str, Any]  # made by Corpus.job

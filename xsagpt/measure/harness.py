@@ -11,11 +11,10 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from xsagpt.configurator import nearest
-from xsagpt.display import progress
+from xsagpt.arguments import nearest
+from xsagpt.console import UserError, notice, progress
 from xsagpt.generate import generate
 from xsagpt.measure.scoring import loglikelihoods
-from xsagpt.messages import UserError, notice
 from xsagpt.model import GPT
 from xsagpt.tokenizer import Tokenizer
 

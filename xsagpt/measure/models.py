@@ -12,13 +12,12 @@ import torch
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
+from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
-from xsagpt.disk import write_json
-from xsagpt.display import check_writable
-from xsagpt.messages import UserError, notice
+from xsagpt.files import check_writable, write_json
 from xsagpt.model import GPT
-from xsagpt.pretrained import Source
+from xsagpt.weights.load import SavedModel
 
 T = TypeVar("T")
 
@@ -44,17 +43,17 @@ class TextOptions(Options):
     samples: int = 16  # sequences
 
 
-def open_sources(names: list[str], s: Options, *outputs: str) -> dict[str, Source]:
+def open_sources(names: list[str], s: Options, *outputs: str) -> dict[str, SavedModel]:
     """By a short label. Everything that can be checked is checked before a model is loaded."""
     devices.choose_device(s.device)
     check_writable(s.json, *outputs)
     paths = [Path(name).parts for name in names]
     shared = min(len(os.path.commonprefix(paths)), *(len(path) - 1 for path in paths))
     labels = ["/".join(path[max(0, shared) :]) or "." for path in paths]
-    return {label: Source(name) for label, name in zip(labels, names, strict=True)}
+    return {label: SavedModel(name) for label, name in zip(labels, names, strict=True)}
 
 
-def context(sources: dict[str, Source], wanted: int | None) -> int:
+def context(sources: dict[str, SavedModel], wanted: int | None) -> int:
     label, source = min(sources.items(), key=lambda item: item[1].config.block_size)
     if (wanted or 0) > source.config.block_size:
         raise UserError(
@@ -65,7 +64,7 @@ def context(sources: dict[str, Source], wanted: int | None) -> int:
 
 
 def each(
-    sources: dict[str, Source], s: Options, measure: Callable[[GPT, Source], T]
+    sources: dict[str, SavedModel], s: Options, measure: Callable[[GPT, SavedModel], T]
 ) -> dict[str, T]:
     """One model in memory at a time."""
     device, results = devices.choose_device(s.device), {}
@@ -77,7 +76,7 @@ def each(
     return results
 
 
-def data_settings(sources: dict[str, Source], dataset: str | None) -> dict[str, Any]:
+def data_settings(sources: dict[str, SavedModel], dataset: str | None) -> dict[str, Any]:
     """A run's own data is opened as the run opened it, so that the same text is held out."""
     for record in (source.record for source in sources.values() if source.record):
         if dataset in (None, record["settings"]["dataset"]):
@@ -90,13 +89,13 @@ def data_settings(sources: dict[str, Source], dataset: str | None) -> dict[str, 
 
 
 @contextmanager
-def open_corpus(data: dict[str, Any], source: Source, length: int) -> Iterator[Corpus]:
+def open_corpus(data: dict[str, Any], source: SavedModel, length: int) -> Iterator[Corpus]:
     s = Settings(**data, tokenizer=source.tokenizer, block_size=length)
     with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
         yield corpus
 
 
-def held_out(data: dict[str, Any], source: Source, length: int, samples: int) -> torch.Tensor:
+def held_out(data: dict[str, Any], source: SavedModel, length: int, samples: int) -> torch.Tensor:
     """(samples or fewer, length)"""
     with open_corpus(data, source, length) as corpus:
         rows = corpus.validation(samples * length)[:, :-1]
@@ -105,7 +104,7 @@ def held_out(data: dict[str, Any], source: Source, length: int, samples: int) ->
     return torch.from_numpy(rows.astype(np.int64))
 
 
-def keep_with_run(source: Source, name: str, result: Any) -> None:
+def keep_with_run(source: SavedModel, name: str, result: Any) -> None:
     """Where eval/report.py finds it."""
     if source.checkpoint and source.record:
         path = source.checkpoint.parent.parent / "eval" / f"{name}-step-{source.step}.json"

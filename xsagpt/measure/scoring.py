@@ -9,8 +9,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from xsagpt.display import progress
-from xsagpt.messages import UserError
+from xsagpt.console import UserError, progress
 from xsagpt.model import GPT, LayerCache
 
 T = TypeVar("T")

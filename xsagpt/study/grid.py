@@ -10,19 +10,14 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from xsagpt import run
-from xsagpt.checkpoint import list_checkpoints, step_of
-from xsagpt.configurator import (
-    Layer,
-    SettingError,
-    Settings,
-    build,
-    find_config,
-    merge,
-    read_config,
-)
-from xsagpt.disk import digest, read_json, write_json
-from xsagpt.messages import UserError
+from xsagpt.arguments import Layer, build, find_config, merge, read_config
+from xsagpt.configurator import Settings
+from xsagpt.console import SettingError, UserError
+from xsagpt.files import digest, read_json, write_json
+from xsagpt.runs.checkpoint import list_checkpoints, step_of
+from xsagpt.runs.record import EXPERIMENT, RECIPE
+from xsagpt.runs.resolve import settle
+from xsagpt.runs.resume import check_same_experiment, refuse_changes
 
 FORMAT = 1
 KINDS = get_type_hints(Settings)
@@ -41,7 +36,7 @@ class Cell:
 
     @property
     def recipe(self) -> str:
-        return digest([getattr(self.settings, name) for name in run.EXPERIMENT + run.RECIPE])
+        return digest([getattr(self.settings, name) for name in EXPERIMENT + RECIPE])
 
     def status(self) -> str:
         """finished, diverged, started or new."""
@@ -60,9 +55,9 @@ class Cell:
         """A run may change its recipe halfway, but a cell that did would spoil the comparison."""
         if not list_checkpoints(self.folder):
             return
-        old, s = (run.check_same_experiment(self.settings) or {})["settings"], self.settings
+        old, s = (check_same_experiment(self.settings) or {})["settings"], self.settings
         free = {"dtype"} | ({"lr_decay_iters"} if s.max_iters > old["max_iters"] else set())
-        run.refuse_changes(s, old, [name for name in run.RECIPE if name not in free])
+        refuse_changes(s, old, [name for name in RECIPE if name not in free])
 
     def note_failure(self, message: str, diverged: bool) -> None:
         failure = {"message": message, "diverged": diverged, "recipe": self.recipe}
@@ -120,7 +115,7 @@ def expand(grid: dict[str, Any], files: list[Layer], flags: dict[str, Any]) -> l
         try:
             given = merge([*files, *own, ("", flags)], KINDS) | {"out_dir": str(root / name)}
             build(Settings, given)
-            cells.append(Cell(labels, given, run.settle(given)))
+            cells.append(Cell(labels, given, settle(given)))
         except SettingError as error:
             raise SettingError(f"cell {name}: {error}") from None
     return cells

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -13,10 +14,12 @@ import torch
 
 import xsagpt
 from xsagpt import device as devices
-from xsagpt import parallel, plan, train
-from xsagpt.messages import Diverged, UserError
-from xsagpt.stopping import caught_signals
+from xsagpt.configurator import Settings
+from xsagpt.console import Diverged, UserError
 from xsagpt.study.grid import Cell
+from xsagpt.training import costs
+from xsagpt.training.parallel import World, join_world
+from xsagpt.training.stopping import caught_signals
 
 
 def slots(cells: list[Cell], jobs: int | None) -> list[dict[str, str]]:
@@ -29,7 +32,7 @@ def slots(cells: list[Cell], jobs: int | None) -> list[dict[str, str]]:
     if jobs is None and device.type == "cpu":
         dtype = devices.choose_dtype(s.dtype, device)
         arms = [cell for cell in cells if cell.labels["seed"] == cells[0].labels["seed"]]
-        largest = max(sum(plan.memory(c.settings, "cpu", dtype, 1).values()) for c in arms)
+        largest = max(sum(costs.memory(c.settings, "cpu", dtype, 1).values()) for c in arms)
         jobs = min(cores, int(0.7 * devices.capacity(device) / largest))
     count = max(1, min(jobs or len(gpus), len(cells)))
     threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
@@ -99,9 +102,9 @@ def side_by_side(cells: list[Cell], jobs: int | None) -> int:
     return received
 
 
-def one_by_one(cells: list[Cell]) -> int:
+def one_by_one(cells: list[Cell], train: Callable[[Settings, World, Path], int]) -> int:
     """Under torchrun every cell gets all the processes. Returns as `side_by_side` does."""
-    with parallel.join_world(cells[0].settings) as world:
+    with join_world(cells[0].settings) as world:
         for cell in cells:
             if world.on_first(cell.over):
                 continue
@@ -110,7 +113,7 @@ def one_by_one(cells: list[Cell]) -> int:
                 print(cell.folder.name, flush=True)
                 (cell.folder / "failure.json").unlink(missing_ok=True)
             try:
-                if status := train.train(cell.settings, world, cell.folder.parent / "STOP"):
+                if status := train(cell.settings, world, cell.folder.parent / "STOP"):
                     return status - 128
             except UserError as error:  # raised on every rank alike
                 if world.rank == 0:

@@ -11,10 +11,10 @@ from typing import Any
 
 import numpy as np
 
-from xsagpt import run as folders
-from xsagpt.checkpoint import Damaged, list_checkpoints, read_manifest
-from xsagpt.disk import read_json
-from xsagpt.messages import UserError
+from xsagpt.console import UserError
+from xsagpt.files import read_json
+from xsagpt.runs import record as folders
+from xsagpt.runs.checkpoint import Damaged, list_checkpoints, read_manifest
 from xsagpt.study import stats
 from xsagpt.study.grid import read_failure, read_sweep
 

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from xsagpt.configurator import Settings
+from xsagpt.console import UserError
 from xsagpt.corpus.loader import Loader
-from xsagpt.messages import UserError
-from xsagpt.parallel import World
+from xsagpt.training.parallel import World
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 LAUNCHER = os.getppid() if {"TORCHELASTIC_RUN_ID", "XSAGPT_SWEEP"} & set(os.environ) else None

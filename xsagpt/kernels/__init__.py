@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from xsagpt.messages import notice
+from xsagpt.console import notice
 from xsagpt.model import GPT, LocalAttention
 
 TOLERANCE = 0.03  # relative; bfloat16's rounding gives under 0.01
@@ -45,7 +45,7 @@ def fuse(model: GPT, dtype: torch.dtype) -> None:
         return
     if not (reason := obstacle(layers[0], dtype)):
         try:
-            from xsagpt.fused.operators import gaussian_attention
+            from xsagpt.kernels.operators import gaussian_attention
 
             error = disagreement(gaussian_attention, layers[0], dtype)
             reason = None if error < TOLERANCE else f"it differs from model.py by {error:.0%}"

@@ -8,6 +8,8 @@ from typing import Any
 
 import xxhash
 
+from xsagpt.console import UserError
+
 
 def cache_root(setting: str | None = None) -> Path:
     default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "xsagpt"
@@ -57,3 +59,16 @@ def file_digest(path: Path) -> str:
         while block := file.read(2**20):
             hasher.update(block)
     return hasher.hexdigest()
+
+
+def check_writable(*paths: str | Path | None) -> None:
+    """Before the work, so that no result is lost to a mistyped path."""
+    for path in (Path(p).expanduser() for p in paths if p):
+        folder = next(parent for parent in path.absolute().parents if parent.exists())
+        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
+            raise UserError(f"{path} cannot be written as a file")
+
+
+def save_json(path: str | Path | None, value: Any) -> None:
+    if path:
+        write_json(Path(path).expanduser(), value)

@@ -9,10 +9,10 @@ from torch._subclasses import FakeTensorMode
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.messages import UserError
+from xsagpt.console import UserError
 from xsagpt.model import GPT, Block, GPTConfig, head_rows, rope_angles
-from xsagpt.parallel import World
 from xsagpt.tokenizer import vocab_size
+from xsagpt.training.parallel import World
 
 RUNTIME = {"cpu": 0.5e9, "mps": 0.5e9, "cuda": 2e9}  # Python and torch; CUDA's context and NCCL
 MARGIN = 1.25  # the estimate's tolerance: only a run beyond it clearly cannot fit

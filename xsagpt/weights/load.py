@@ -9,17 +9,19 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from xsagpt import checkpoint, foreign
 from xsagpt import model as network
-from xsagpt.disk import file_digest, read_json
-from xsagpt.messages import UserError, notice
+from xsagpt.console import UserError, notice
+from xsagpt.files import file_digest, read_json
 from xsagpt.model import GPT, GPTConfig
+from xsagpt.runs import checkpoint
 from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.gpt2 import GPT2, gpt2_config, gpt2_weights
+from xsagpt.weights.nanogpt import read_nanogpt
 
 EXPORT_FORMAT = 1
 
 
-class Source:
+class SavedModel:
     """Trained weights, not yet loaded: a run or one of its checkpoints, an export, a GPT-2 name,
     or nanoGPT's ckpt.pt."""
 
@@ -29,9 +31,9 @@ class Source:
         self.step: int | None = None
         self.record: dict[str, Any] = {}  # config.json, if these are the weights of a run
         self.weights: Callable[[], dict[str, Tensor]]
-        if (short := self.name.removeprefix("openai-community/")) in foreign.GPT2:
-            self.config, self.tokenizer = foreign.gpt2_config(short), "gpt2"
-            self.weights = lambda: foreign.gpt2_weights(short)
+        if (short := self.name.removeprefix("openai-community/")) in GPT2:
+            self.config, self.tokenizer = gpt2_config(short), "gpt2"
+            self.weights = lambda: gpt2_weights(short)
         elif (export := read_json(path / "config.json")).get("model_type") == "xsagpt":
             if export["format"] > EXPORT_FORMAT:
                 raise UserError(f"{name} has format {export['format']}. Upgrade xsagpt.")
@@ -44,12 +46,12 @@ class Source:
             self.describe(self.record | manifest, folder.parent.parent)
             self.weights = lambda: self.load().state_dict()
         elif (file := path / "ckpt.pt" if path.is_dir() else path).is_file():
-            self.config, self.tokenizer, weights = foreign.read_nanogpt(file)
+            self.config, self.tokenizer, weights = read_nanogpt(file)
             self.weights = lambda: weights
         else:
             raise UserError(
                 f"{name} {'holds no model' if path.is_dir() else 'does not exist'}. Give a run's "
-                f"folder, an export, nanoGPT's ckpt.pt, or one of {', '.join(foreign.GPT2)}."
+                f"folder, an export, nanoGPT's ckpt.pt, or one of {', '.join(GPT2)}."
             )
 
     def describe(self, stored: dict[str, Any], folder: Path) -> None:
@@ -102,5 +104,5 @@ class Source:
 
 
 def load_model(name: str | Path, device: str = "cpu") -> tuple[GPT, Tokenizer]:
-    source = Source(name)
+    source = SavedModel(name)
     return source.load(device), Tokenizer(source.tokenizer)

@@ -1,17 +1,34 @@
-"""What every measuring command shares: a table, a progress bar, and --json."""
+"""What reaches the user: errors, notices, tables and progress bars."""
 
 import os
 import sys
 from collections.abc import Iterable, Sequence
-from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from tqdm import tqdm
 
-from xsagpt.disk import write_json
-from xsagpt.messages import UserError
-
 T = TypeVar("T")
+
+
+class UserError(Exception):
+    """Something the user can put right. Commands print the message without a traceback."""
+
+    status = 1  # of the process
+
+
+class SettingError(ValueError):
+    """A setting that cannot be used. The message names it."""
+
+
+class Diverged(UserError):
+    """The loss, a gradient or a weight is not finite. Starting again would not help."""
+
+    status = 3
+
+
+def notice(message: str, every_rank: bool = False) -> None:
+    if every_rank or os.environ.get("RANK", "0") == "0":
+        tqdm.write(f"notice: {message}", file=sys.stderr)
 
 
 def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
@@ -28,16 +45,3 @@ def progress(items: Iterable[T], label: str, total: int | None = None) -> "tqdm[
     return tqdm(
         items, label, total, leave=False, delay=0 if live else 30, mininterval=0.1 if live else 30
     )
-
-
-def check_writable(*paths: str | Path | None) -> None:
-    """Before the work, so that no result is lost to a mistyped path."""
-    for path in (Path(p).expanduser() for p in paths if p):
-        folder = next(parent for parent in path.absolute().parents if parent.exists())
-        if path.is_dir() or not folder.is_dir() or not os.access(folder, os.W_OK):
-            raise UserError(f"{path} cannot be written as a file")
-
-
-def save_json(path: str | Path | None, value: Any) -> None:
-    if path:
-        write_json(Path(path).expanduser(), value)

@@ -15,12 +15,11 @@ from safetensors.torch import save_file
 
 from xsagpt import cli
 from xsagpt import model as network
-from xsagpt.configurator import read_model_arguments
-from xsagpt.disk import file_digest, write_json
-from xsagpt.display import table
-from xsagpt.messages import UserError
-from xsagpt.pretrained import EXPORT_FORMAT, Source
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, table
+from xsagpt.files import file_digest, write_json
 from xsagpt.tokenizer import Tokenizer, byte_spelling
+from xsagpt.weights.load import EXPORT_FORMAT, SavedModel
 
 END = "<|endoftext|>"
 
@@ -68,7 +67,7 @@ def tokenizer_files(tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
     }
 
 
-def model_card(source: Source, name: str, parameters: int) -> str:
+def model_card(source: SavedModel, name: str, parameters: int) -> str:
     facts = {"parameters": f"{parameters:,}", "tokenizer": source.tokenizer.split(":")[0]}
     if source.record:
         settings = source.record["settings"]
@@ -96,7 +95,7 @@ tokenizer = AutoTokenizer.from_pretrained("{name}", trust_remote_code=True)
 """
 
 
-def export(source: Source, target: Path) -> None:
+def export(source: SavedModel, target: Path) -> None:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not an empty folder. Nothing was changed.")
     model, tokenizer, code = source.load(), Tokenizer(source.tokenizer), Path(network.__file__)
@@ -125,7 +124,7 @@ def export(source: Source, target: Path) -> None:
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         save_file(tensors, partial / "model.safetensors", {"format": "pt"})
         shutil.copymode(partial / "config.json", partial / "model.safetensors")
-        for file in (code, Path(__file__).with_name("modeling_xsagpt.py")):
+        for file in (code, Path(__file__).parent.parent / "modeling_xsagpt.py"):
             shutil.copyfile(file, partial / file.name)
         count = sum(p.numel() for p in model.parameters())
         (partial / "README.md").write_text(model_card(source, target.name, count), "utf-8")
@@ -138,7 +137,7 @@ def main(argv: Sequence[str]) -> None:
     names, _ = read_model_arguments(ExportSettings, argv, __doc__)
     if len(names) != 2:
         raise UserError("export takes a model and a new folder: xsagpt export RUN DIR")
-    export(Source(names[0]), Path(names[1]).expanduser().resolve())
+    export(SavedModel(names[0]), Path(names[1]).expanduser().resolve())
     print(f"exported {names[0]} to {names[1]}")
 
 

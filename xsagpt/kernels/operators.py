@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xsagpt.fused import kernels
+from xsagpt.kernels import gaussian
 
 # By head_dim, for forward, query_gradients and key_gradients: (M, N, warps, stages). Tuned on an
 # H100, and fixed: an autotuner could choose others, and round otherwise, when a run resumes.
@@ -19,7 +19,7 @@ TILES = {
 def launch(number: int, *tensors: Tensor) -> None:
     B, T, H, D = tensors[0].shape
     M, N, warps, stages = TILES[max(64, D)][number]
-    kernel = (kernels.forward, kernels.query_gradients, kernels.key_gradients)[number]
+    kernel = (gaussian.forward, gaussian.query_gradients, gaussian.key_gradients)[number]
     grid = (-(-T // max(M, N)), B * H)  # a program owns the longer side of its tiles
     kernel[grid](*tensors, T, H, D, M, N, num_warps=warps, num_stages=stages)
 

@@ -13,7 +13,7 @@ from typing import Any
 from tqdm import tqdm
 
 from xsagpt.configurator import Settings
-from xsagpt.messages import UserError
+from xsagpt.console import UserError
 
 Row = dict[str, Any]
 

@@ -10,12 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xsagpt import storage
 from xsagpt.configurator import Settings
-from xsagpt.disk import digest, file_digest, sync, write_json
-from xsagpt.messages import Diverged, UserError, notice
+from xsagpt.console import Diverged, UserError, notice
+from xsagpt.files import digest, file_digest, sync, write_json
 from xsagpt.model import GPT
-from xsagpt.parallel import World, own
+from xsagpt.runs import storage
+from xsagpt.training.parallel import World, own
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

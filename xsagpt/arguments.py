@@ -1,0 +1,208 @@
+"""From config files and flags to typed settings. Defaults < config files < flags."""
+
+import ast
+import difflib
+import inspect
+import math
+import re
+import sys
+import types
+from collections.abc import Collection, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import xsagpt
+from xsagpt.console import SettingError
+from xsagpt.model import ATTENTION
+
+PRESETS = Path(xsagpt.__path__[-1]) / "config"  # beside model.py, in a clone and when installed
+
+
+S = TypeVar("S")
+
+
+Layer = tuple[str, dict[str, Any]]  # (where they come from, assignments)
+
+
+# Two ways to say one thing: the later file or flag replaces the other.
+ALTERNATIVES = [{"tokens_per_step", "gradient_accumulation_steps"}, {"eval_tokens", "eval_iters"}]
+
+
+BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+def nearest(word: str, options: Collection[str]) -> str:
+    close = difflib.get_close_matches(word.lower(), options, n=1, cutoff=0.3)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def convert(name: str, value: Any, kind: Any) -> Any:
+    """`value`, from a flag or a file, as the declared type `kind`."""
+    if get_origin(kind) in (Union, types.UnionType):
+        if value is None or value in ("None", "none"):
+            return None
+        kind = get_args(kind)[0]
+    text = str(value).strip()
+    if get_origin(kind) is dict:
+        with suppress(ValueError, SyntaxError):
+            if isinstance(
+                value := value if isinstance(value, dict) else ast.literal_eval(text), dict
+            ):
+                return value
+        raise SettingError(f'{name}={text} is not a dictionary, such as {{"seed": [1, 2, 3]}}')
+    if get_origin(kind) is tuple:
+        items = (
+            value
+            if isinstance(value, list | tuple | range | set)
+            else re.findall(r"[^\s,()[\]'\"]+", text)
+        )
+        return tuple(convert(name, item, get_args(kind)[0]) for item in items)
+    if name == "attn_mode" or get_origin(kind) is Literal:
+        options = get_args(kind) or tuple(ATTENTION)
+        if text in options:
+            return text
+        # Swapped letters are the commonest slip, and the one that difflib ranks worst.
+        hint = nearest(text, [o for o in options if sorted(o) == sorted(text)] or options)
+        raise SettingError(f"{name}={text} is not one of {', '.join(options)}.{hint}")
+    if kind is str and isinstance(value, str | int | float | Path):
+        return str(value)
+    if kind is bool and text.lower() in BOOLEANS:
+        return BOOLEANS[text.lower()]
+    hint = ""
+    if kind in (int, float):
+        try:
+            number = int(text) if kind is int and text.isdigit() else float(text)
+        except ValueError:
+            number = math.nan
+        if math.isfinite(number):
+            if kind is float or number == int(number):
+                return kind(number)
+            hint = f" The nearest are {math.floor(number)} and {math.ceil(number)}."
+    wanted = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text"}
+    raise SettingError(f"{name}={value} is not {wanted[kind]}.{hint}")
+
+
+def find_config(name: str, beside: Path = Path()) -> Path:
+    """A file by its path, or a preset by its name."""
+    preset = PRESETS / f"{name.removeprefix('config/').removesuffix('.py')}.py"
+    for path in (beside / Path(name).expanduser(), preset):
+        if path.is_file():
+            return path
+    hint = nearest(Path(name).stem, [path.stem for path in PRESETS.glob("*.py")])
+    if "=" in name:
+        hint = f" Did you mean --{name}?"
+    raise SettingError(f"{name} is neither a config file nor a preset.{hint}")
+
+
+def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[Layer]:
+    """The assignments of a config file, after those of the files that it `extends`."""
+    if path.resolve() in parents:
+        raise SettingError(f"{path} extends itself")
+    raw, names = path.read_bytes(), dict[str, Any]()
+    try:
+        source = raw.decode("utf-16") if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else raw
+        exec(compile(source, str(path), "exec"), names)
+    except Exception as error:
+        raise SettingError(f"{path}: {type(error).__name__}: {error}") from None
+    extends = names.pop("extends", ())
+    bases = convert("extends", [extends] if isinstance(extends, str) else extends, tuple[str, ...])
+    layers = [
+        layer
+        for base in bases
+        for layer in read_config(find_config(base, path.parent), (*parents, path.resolve()))
+    ]
+    own = {
+        k: v for k, v in names.items() if k[0] != "_" and not (callable(v) or inspect.ismodule(v))
+    }
+    return [*layers, (f"{path}: ", own)]
+
+
+def split_arguments(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
+    """Positional words, and flags given as --key=value, --key value or a bare --switch."""
+    words, flags, rest = [], {}, list(argv)
+    while rest:
+        word = rest.pop(0)
+        if not word.startswith("--"):
+            words.append(word)
+            continue
+        key, equals, value = word[2:].partition("=")
+        key = key.replace("-", "_")
+        if not equals and key in kinds:
+            if kinds[key] is bool and not (rest and rest[0].lower() in BOOLEANS):
+                value = "true"
+            elif rest and not rest[0].startswith("--"):
+                value = rest.pop(0)
+            else:
+                raise SettingError(f"{word} needs a value")
+        flags[key] = value
+    return words, flags
+
+
+def show_help(cls: type, argv: Sequence[str], usage: str | None) -> None:
+    if {"-h", "--help"} & set(argv):
+        print(f"{usage}\nSettings, with their defaults:")
+        for name, default, comment in describe(cls):
+            print(f"  {f'--{name}={default}':<38} {comment}")
+        sys.exit(0)
+
+
+def merge(layers: list[Layer], kinds: dict[str, Any]) -> dict[str, Any]:
+    given: dict[str, Any] = {}
+    for origin, layer in layers:
+        for names in ALTERNATIVES:
+            if names & layer.keys():
+                given = {key: value for key, value in given.items() if key not in names}
+        for key, value in layer.items():
+            if key not in kinds:
+                raise SettingError(f"{origin}{key} is not a setting.{nearest(key, kinds)}")
+            try:
+                given[key] = convert(key, value, kinds[key])
+            except SettingError as error:
+                raise SettingError(f"{origin}{error}") from None
+    return given
+
+
+def read_layers(cls: type, argv: Sequence[str], usage: str | None) -> list[Layer]:
+    """The config files in order, and last the flags."""
+    show_help(cls, argv, usage)
+    files, flags = split_arguments(argv, get_type_hints(cls))
+    return [*(layer for name in files for layer in read_config(find_config(name))), ("", flags)]
+
+
+def read_arguments(cls: type, argv: Sequence[str], usage: str | None) -> dict[str, Any]:
+    """The settings of `cls` that config files and flags give, converted."""
+    return merge(read_layers(cls, argv, usage), get_type_hints(cls))
+
+
+def read_model_arguments(
+    cls: type[S], argv: Sequence[str], usage: str | None
+) -> tuple[list[str], S]:
+    """For the commands that take one or more models, then flags."""
+    show_help(cls, argv, usage)
+    kinds = get_type_hints(cls)
+    models, flags = split_arguments(argv, kinds)
+    settings = build(cls, merge([("", flags)], kinds))
+    if not models:
+        raise SettingError("name a model first, such as a run's folder. See --help.")
+    return models, settings
+
+
+def build(cls: type[S], given: dict[str, Any]) -> S:
+    """Checked settings. No number that any command takes can be negative."""
+    settings = cls(**given)
+    try:
+        for name, value in given.items():
+            if isinstance(value, int | float) and value < 0:
+                raise ValueError(f"{name}={value} must not be negative")
+        getattr(settings, "check", bool)()
+    except ValueError as error:
+        raise SettingError(str(error)) from None
+    return settings
+
+
+def describe(cls: type) -> list[tuple[str, Any, str]]:
+    """(name, default, comment) of each setting, read from its declaration."""
+    source = "".join(inspect.getsource(base) for base in reversed(cls.__mro__[:-1]))
+    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
+    return [(name, default, comments.get(name, "")) for name, default in vars(cls()).items()]

@@ -1,0 +1,1 @@
+"""Trained weights, coming in and going out."""
