@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test lint
+.PHONY: demo test test-all lint
 
 demo: .venv/has-base
 	$(BIN)/python sweep.py config/study/demo.py
@@ -10,7 +10,10 @@ demo: .venv/has-base
 	$(BIN)/python eval/report.py out/demo
 
 test: .venv/has-dev
-	$(BIN)/python -m pytest -q -n 2
+	$(BIN)/python -m pytest -q -n 2 -m "not slow"
+
+test-all: test
+	$(BIN)/python -m pytest -q -n 2 -m slow
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

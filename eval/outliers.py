@@ -19,7 +19,8 @@ from xsagpt.console import progress, table
 from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, watching
-from xsagpt.model import GPT, attention_blocks
+from xsagpt.model import GPT
+from xsagpt.ops import attention_blocks
 from xsagpt.weights.load import SavedModel
 
 RANKS = (1, 2, 3, 10, 100)

@@ -13,6 +13,7 @@ from tests import runs
 from tests.runs import execute
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["wheel", "git", "editable"])
 def test_an_install_trains_outside_the_checkout(kind, tmp_path):
     source, python = tmp_path / "source", tmp_path / "env/bin/python"

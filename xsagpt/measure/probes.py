@@ -9,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt.model import GPT, Attention, Inputs, attention_blocks, wide
+from xsagpt.model import GPT, Attention, Inputs, wide
+from xsagpt.ops import attention_blocks
 
 
 class Seen(NamedTuple):

@@ -10,7 +10,8 @@ from torch._subclasses import FakeTensorMode
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
-from xsagpt.model import GPT, Block, GPTConfig, head_rows, rope_angles
+from xsagpt.model import GPT, Block, GPTConfig, rope_angles
+from xsagpt.ops import head_rows
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training.parallel import World
 

@@ -18,6 +18,7 @@ from xsagpt import model as network
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, table
 from xsagpt.files import file_digest, write_json
+from xsagpt.runs.code import network_files
 from xsagpt.tokenizer import Tokenizer, byte_spelling
 from xsagpt.weights.load import EXPORT_FORMAT, SavedModel
 
@@ -124,7 +125,7 @@ def export(source: SavedModel, target: Path) -> None:
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         save_file(tensors, partial / "model.safetensors", {"format": "pt"})
         shutil.copymode(partial / "config.json", partial / "model.safetensors")
-        for file in (code, Path(__file__).parent.parent / "modeling_xsagpt.py"):
+        for file in (*network_files(), Path(__file__).parent.parent / "modeling_xsagpt.py"):
             shutil.copyfile(file, partial / file.name)
         count = sum(p.numel() for p in model.parameters())
         (partial / "README.md").write_text(model_card(source, target.name, count), "utf-8")

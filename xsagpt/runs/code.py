@@ -1,0 +1,10 @@
+"""The files that define the network. A run and an export each carry a copy of them."""
+
+from pathlib import Path
+
+from xsagpt import model, ops
+
+
+def network_files() -> list[Path]:
+    """model.py first. They import one another relatively, and otherwise only torch."""
+    return [Path(module.__file__ or "") for module in (model, ops)]
