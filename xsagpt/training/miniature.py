@@ -1,0 +1,105 @@
+"""A small copy of a run's network, with disturbed weights, to try things on before training.
+
+It has the run's mode, options, depth and heads, so the same lines of model.py run in the same
+layers. Only widths, the context and the vocabulary shrink.
+"""
+
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xsagpt.model import GPT, GPTConfig
+
+HEAD_DIM, WIDTH = 8, 32
+VOCABULARY = 100  # not a multiple of 64, so that the embedding has padding
+
+
+class NoMiniature(Exception):
+    """No smaller form of the network runs on the CPU. The message says what went wrong."""
+
+
+@contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """Seed the CPU's generator, and put it back afterwards. torch.manual_seed would seed GPUs."""
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def narrow(config: GPTConfig) -> dict[str, Any]:
+    head_dim = min(config.head_size, HEAD_DIM)
+    heads_fill_the_width = config.n_head * config.head_size == config.n_embd
+    n_embd = config.n_head * head_dim if heads_fill_the_width else min(config.n_embd, WIDTH)
+    changes = {"head_dim": head_dim, "n_embd": n_embd}
+    if mlp_width := getattr(config, "mlp_width", None):
+        changes["mlp_width"] = max(HEAD_DIM, mlp_width * n_embd // config.n_embd)
+    return changes
+
+
+def short(config: GPTConfig, length: int) -> dict[str, Any]:
+    changes = {"block_size": min(config.block_size, length)}
+    window = getattr(config, "window", None)
+    if isinstance(window, int) and length < config.block_size and window < config.block_size:
+        changes["window"] = min(window, length // 3)  # so that it still hides some keys
+    return changes
+
+
+def shallow(config: GPTConfig) -> dict[str, Any]:
+    """Two layers, both with the variant if any layer has it."""
+    if config.n_layer <= 2:
+        return {}
+    return {"n_layer": 2, "attn_layers": () if config.attn_layers == () else (0, 1)}
+
+
+@torch.no_grad()
+def disturb(model: GPT, seed: int) -> None:
+    """Add noise to every weight: a gate or a projection that starts at 0 hides what it multiplies.
+
+    The noise follows from (seed, the weight's name), so a new weight moves no other.
+    """
+    for name, p in model.named_parameters():
+        generator = torch.Generator().manual_seed(zlib.crc32(f"disturb {seed} {name}".encode()))
+        std = max(1, p[0].numel()) ** -0.5 if p.dim() >= 2 and len(p) else 0.3
+        p.add_(torch.randn(p.shape, generator=generator), alpha=std)
+
+
+def random_tokens(config: GPTConfig, rows: int, seed: int = 0) -> Tensor:
+    """(rows, block_size + 1), like a batch. Each row has two end-of-text tokens, in places of its
+    own, so that a document mask has something to hide."""
+    generator = torch.Generator().manual_seed(seed)
+    length, end_of_text = config.block_size + 1, config.vocab_size - 1
+    tokens = torch.randint(max(1, end_of_text), (rows, length), generator=generator)
+    for row in range(rows):
+        tokens[row, (length // 3 + row) % length] = end_of_text
+        tokens[row, (3 * length // 4 - row) % length] = end_of_text
+    return tokens
+
+
+def miniature(config: GPTConfig, length: int = 32, seed: int = 0) -> GPT:
+    """In float32 and training mode, on the CPU. Its `config` gives the sizes that it got.
+
+    A variant's own setting can rule out a size, as `top_keys=64` rules out 32 positions. The copy
+    then keeps the run's widths or its context, and has two layers to stay small.
+    """
+    for changes in (
+        narrow(config) | short(config, length),
+        narrow(config) | shallow(config),
+        short(config, length) | shallow(config),
+        shallow(config),
+    ):
+        try:
+            with seeded(seed):
+                small = replace(config, **changes, vocab_size=min(config.vocab_size, VOCABULARY))
+                model = GPT(small, seed)
+                disturb(model, seed)
+                with torch.no_grad():
+                    model.hidden(random_tokens(small, 2)[:, :-1])
+            return model
+        except Exception as error:  # the user's code, which may raise anything
+            reason = f"{type(error).__name__}: {error}"
+    raise NoMiniature(reason)
