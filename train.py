@@ -33,10 +33,11 @@ from xsagpt.runs.resume import open_data
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs
 from xsagpt.training.compile import accumulating, evaluating, parallelise, warm_up
-from xsagpt.training.metrics import Metrics, check_wandb
+from xsagpt.training.metrics import Metrics
 from xsagpt.training.optim import learning_rate, make_optimizer
 from xsagpt.training.parallel import World, join_world, whole
 from xsagpt.training.stopping import Stop
+from xsagpt.training.wandb_log import check_wandb
 from xsagpt.weights.load import SavedModel
 
 
@@ -96,7 +97,7 @@ def train_step(
         nn.utils.clip_grads_with_norm_(model.parameters(), s.grad_clip, norm)
     lr = learning_rate(step, s)
     for group in optimizer.param_groups:
-        group["lr"] = lr
+        group["lr"] = lr * group.get("lr_scale", 1.0)
     scaler.step(optimizer)
     scaler.update()
     optimizer.zero_grad()

@@ -73,7 +73,8 @@ def test_saved_compiled_under_ddp_and_loaded_plain():
     ("number", "processes"), [(signal.SIGTERM, 2), (signal.SIGUSR1, 1), (signal.SIGINT, 1)]
 )
 def test_a_signal_to_every_process_saves_the_last_step(number, processes):
-    with background([*command("train.py", processes), *flags(**ENDLESS)]) as process:
+    settings = flags(**ENDLESS, wandb_log=number == signal.SIGTERM)  # whose process dies first
+    with background([*command("train.py", processes), *settings]) as process:
         wait_for(lambda: len(rows("out")) > 3)
         everyone = runs.family(process)
         runs.signal_all(everyone, number)

@@ -9,7 +9,10 @@ import shutil
 import subprocess
 import sys
 import termios
+import threading
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -25,6 +28,12 @@ from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError
 from xsagpt.model import ATTENTION, GPT
 from xsagpt.runs import checkpoint, storage
+from xsagpt.training import wandb_log
+from xsagpt.training.parallel import World
+
+
+def stored_tensors(run):
+    return checkpoint.read_manifest(checkpoint.list_checkpoints(Path(run))[-1])["tensors"]
 
 
 def test_steps_match_a_plain_float64_loop():
@@ -82,8 +91,7 @@ def test_stopping_and_going_on_changes_no_bit(settings):
 
 
 def test_muon_takes_the_blocks_matrices():
-    (folder,) = checkpoint.list_checkpoints(train(optimizer="muon"))
-    names = checkpoint.read_manifest(folder)["tensors"]
+    names = stored_tensors(train(optimizer="muon"))
     assert sum(name.endswith("momentum_buffer") for name in names) == 8
     assert "optimizer/transformer.wte.weight/exp_avg" in names
     assert column("out", "loss")[1:] != column(train("adamw"), "loss")[1:]
@@ -229,7 +237,57 @@ def test_dying_between_saves_leaves_one_row_a_step_and_one_wandb_run(monkeypatch
     logs = list(Path("out/wandb").glob("offline-run-*/*.wandb"))
     assert len({path.name for path in logs}) == 1
     assert any(b"grad_norm" in path.read_bytes() for path in logs)
-    sys.modules["wandb"].teardown()
+
+
+@pytest.mark.parametrize("fault", ["init", "log", "finish", "hang"])
+def test_no_fault_of_wandb_stops_a_run(fault, monkeypatch, capsys):
+    released = threading.Event()
+
+    def call(name, /, *args, **options):
+        if name == fault:
+            raise BrokenPipeError
+        if name == "log" and fault == "hang":
+            released.wait()
+        return wandb
+
+    wandb = SimpleNamespace(step=0, __spec__="a stand-in")
+    for name in ("init", "log", "finish", "teardown"):
+        setattr(wandb, name, partial(call, name))
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setattr(wandb_log, "PATIENCE", 0.1 if fault == "hang" else 60)
+    assert saved_steps(train(wandb_log=True)) == [6]
+    released.set()
+    assert capsys.readouterr().err.count("notice: wandb") == 1
+
+
+def test_weights_are_tied_by_identity(monkeypatch):
+    assert "model/lm_head.weight" not in stored_tensors(train("tied"))
+    init = GPT.__init__
+
+    def untied(self, *args):
+        init(self, *args)
+        self.lm_head.weight = torch.nn.Parameter(self.lm_head.weight.detach().clone())
+        self.transformer.h[1].mlp.c_fc = self.transformer.h[0].mlp.c_fc
+
+    with monkeypatch.context() as patch:
+        patch.setattr(GPT, "__init__", untied)
+        train(max_iters=3)
+        assert_same_run(train(), train("whole"))
+    assert "model/lm_head.weight" in stored_tensors("out")
+    assert "model/transformer.h.1.mlp.c_fc.weight" not in stored_tensors("out")
+    with pytest.raises(UserError, match="lm_head.weight is .* there and absent in the model"):
+        checkpoint.load(Path("out/checkpoints/step-00000006"), GPT(xsagpt.load("tied").config))
+
+
+def test_optimiser_slots_of_any_shape_and_dtype_are_restored():
+    s, world = Settings(**runs.TINY), World(torch.device("cpu"), torch.float32)
+    first, second = trainer.build(s, world), trainer.build(s, world)
+    p, q = (parts.model.transformer.h[0].mlp.c_fc.weight for parts in (first, second))
+    slots = {"rows": torch.rand(len(p), 1), "half": torch.rand_like(p).bfloat16()}
+    first.optimizer.state[p] = slots | {"step": torch.tensor(2**40 + 1)}
+    folder = checkpoint.save(first.model, first.optimizer, checkpoint.Progress(1), s, world)
+    checkpoint.load(folder, second.model, second.optimizer)
+    torch.testing.assert_close(second.optimizer.state[q], first.optimizer.state[p], rtol=0, atol=0)
 
 
 def test_the_loss_scale_survives(monkeypatch):

@@ -94,10 +94,11 @@ def newest_whole(run: Path, part: str = "", world: World | None = None) -> Path 
 
 
 def weights(model: GPT) -> dict[str, Tensor]:
-    """The head is the embedding, and is stored once."""
-    return {
-        f"model/{name}": t for name, t in model.state_dict().items() if name != "lm_head.weight"
-    }
+    """A tensor with several names, such as a tied head, is stored once, under the first."""
+    unique: dict[int, tuple[str, Tensor]] = {}
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        unique.setdefault(id(tensor), (name, tensor))
+    return {f"model/{name}": tensor.detach() for name, tensor in unique.values()}
 
 
 def moments(model: GPT, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
@@ -108,10 +109,21 @@ def moments(model: GPT, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     }
 
 
+def empty_slot(p: Tensor, entry: dict[str, Any]) -> Tensor:
+    """Optimiser state of its parameter's shape is sharded like it. Any other is whole."""
+    dtype = getattr(torch, entry["dtype"])
+    if entry["shape"] == list(p.shape):
+        return torch.empty_like(p, dtype=dtype)
+    return torch.empty(entry["shape"], dtype=dtype, device=p.device)
+
+
 def load(folder: Path, model: GPT, optimizer: torch.optim.Optimizer | None = None) -> Progress:
     """In place and a tensor at a time, so that resuming needs no more memory than training."""
     manifest, tensors = read_manifest(folder), weights(model)
     stored = {name: entry["shape"] for name, entry in manifest["tensors"].items()}
+    if not manifest.get("tied_once"):  # an early checkpoint repeats a variant's tied weights
+        repeats = {f"model/{name}" for name in model.state_dict()} - tensors.keys()
+        stored = {name: shape for name, shape in stored.items() if name not in repeats}
     for name in sorted(tensors.keys() | {name for name in stored if name.startswith("model/")}):
         needed = list(tensors[name].shape) if name in tensors else None
         if stored.get(name) != needed:
@@ -124,9 +136,7 @@ def load(folder: Path, model: GPT, optimizer: torch.optim.Optimizer | None = Non
         for key in sorted(stored.keys() - tensors.keys()):
             _, name, slot = key.split("/")
             p = parameters[name]
-            optimizer.state[p][slot] = (
-                torch.empty_like(p) if slot != "step" else torch.zeros((), device=p.device)
-            )
+            optimizer.state[p][slot] = empty_slot(p, manifest["tensors"][key])
         tensors |= moments(model, optimizer)
     storage.read(folder, manifest, tensors)
     return Progress(**manifest["progress"])
@@ -175,6 +185,7 @@ def save(
             "milestone": bool(s.milestone_interval) and progress.step % s.milestone_interval == 0,
             "model": asdict(model.config),
             "tokenizer": s.tokenizer_name,
+            "tied_once": True,
             **table,
         }
         write_json(partial / MANIFEST, {"xxh3_128": digest(manifest), **manifest}, indent=None)

@@ -1,6 +1,5 @@
 """Where a run's numbers go: metrics.jsonl, the terminal or log, and wandb on request."""
 
-import importlib.util
 import json
 import math
 import mmap
@@ -13,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
+from xsagpt.training.wandb_log import WandbLog
 
 Row = dict[str, Any]
 
@@ -36,49 +35,25 @@ def rewind(path: Path, step: int) -> Row | None:
     return last
 
 
-def check_wandb(s: Settings) -> None:
-    if s.wandb_log and not importlib.util.find_spec("wandb"):
-        raise UserError("wandb_log=True needs the wandb package: pip install wandb")
-
-
 class Metrics:
     """Does nothing on any rank but 0."""
 
     def __init__(self, s: Settings, step: int, record: dict[str, Any], rank: int) -> None:
         self.s, self.active, self.evaluated = s, rank == 0, False
-        self.wandb: Any = None
+        self.wandb: WandbLog | None = None
         if not self.active:
             return
         path = Path(s.out_dir) / "metrics.jsonl"
         last = rewind(path, step or -1)
         self.evaluated = last is not None and last["iter"] == step and "val_loss" in last
         if s.wandb_log:
-            self.start_wandb(record)
+            self.wandb = WandbLog(s, record)
         self.file = path.open("a", buffering=1)
         shape = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
         self.bar = tqdm(
             total=s.max_iters, initial=step, bar_format=shape, disable=not sys.stderr.isatty()
         )
         self.pace = 0.0  # seconds a step, smoothed
-
-    def start_wandb(self, record: dict[str, Any]) -> None:
-        import wandb
-
-        try:
-            self.wandb = wandb.init(
-                project=self.s.wandb_project,
-                name=self.s.wandb_run_name or Path(self.s.out_dir).absolute().name,
-                id=record["run_id"],
-                resume="allow",
-                dir=self.s.out_dir,
-                config=record["settings"],
-                allow_val_change=True,
-            )
-        except wandb.Error as error:
-            raise UserError(
-                f"wandb could not start: {error}. Log in, or set WANDB_MODE=offline."
-            ) from None
-        self.wandb_from = self.wandb.step  # steps that it has already, from before a restart
 
     def write(self, row: Row) -> None:
         if not self.active:
@@ -89,8 +64,8 @@ class Metrics:
         }
         print(json.dumps(row), file=self.file)
         step = row["iter"]
-        if self.wandb and step >= self.wandb_from:
-            self.wandb.log({k: v for k, v in row.items() if not isinstance(v, str)}, step=step)
+        if self.wandb:
+            self.wandb.write(row)
         if "val_loss" in row:
             self.say(f"step {step}: val_loss {row['val_loss']:.4f}")
             return
@@ -121,4 +96,4 @@ class Metrics:
             self.bar.close()
             self.file.close()
             if self.wandb:
-                self.wandb.finish()
+                self.wandb.close()
