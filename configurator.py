@@ -1,15 +1,22 @@
 """Every setting, declared once and typed. Each is a config key and a flag.
 
-The network's settings are the fields of `Architecture` in model.py.
+The network's settings are the fields of `Architecture` in model.py. A plain field defines the
+experiment: a run cannot change it, and a report names it where arms differ. The types `Recipe`,
+`Indirect` and `Free` declare the exceptions.
 """
 
 import re
 from dataclasses import dataclass, fields, replace
-from typing import Literal
+from typing import Annotated, Literal, TypeVar, get_type_hints
 
 from xsagpt.arguments import convert
 from xsagpt.console import SettingError
 from xsagpt.model import Architecture, GPTConfig
+
+T = TypeVar("T")
+Recipe = Annotated[T, "recipe"]  # moves the curve; a run may change it halfway, and records that
+Indirect = Annotated[T, "indirect"]  # judged by what it led to: the data read, the steps trained
+Free = Annotated[T, "free"]  # moves no result, beyond rounding and dropout's draws
 
 
 @dataclass(kw_only=True)
@@ -17,72 +24,81 @@ class Settings(Architecture):
     """Names that nanoGPT also has keep its meanings."""
 
     # Data
-    dataset: str = "stdlib"  # stdlib, fineweb100b, fineweb10b, owner/name[:config], or a path
-    dataset_revision: str | None = None  # of a hub data set; None: main as the run begins
-    text_column: str | None = None  # None: found where there is one clear choice
+    dataset: Indirect[str] = "stdlib"  # a path, owner/name[:config], stdlib or fineweb{10,100}b
+    dataset_revision: Indirect[str | None] = None  # on the hub; None: main as the run begins
+    text_column: Indirect[str | None] = None  # None: found where there is one clear choice
     tokenizer: str | None = None  # gpt2, gpt2-4k or bytes; None: gpt2, but bytes for stdlib
     val_fraction: float | None = None  # held out; None: 0.05%, raised to 2 MB but not past 10%
     shuffle_mb: float = 64.0  # text that is shuffled together
-    cache_dir: str | None = None  # None: $XSAGPT_CACHE, else ~/.cache/xsagpt
-    cache_gb: float = 10.0  # bound on cached tokens
-    data_workers: int = 2  # tokenising processes per training process
-    data_timeout: float = 600.0  # seconds of failed requests before the run saves and exits
+    cache_dir: Free[str | None] = None  # None: $XSAGPT_CACHE, else ~/.cache/xsagpt
+    cache_gb: Free[float] = 10.0  # bound on cached tokens
+    data_workers: Free[int] = 2  # tokenising processes per training process
+    data_timeout: Free[float] = 600.0  # seconds of failed requests before a run saves and exits
     # Batch
-    batch_size: int = 12  # sequences per micro-step and process
-    tokens_per_step: int | None = None  # the global batch; None: from the next setting
-    gradient_accumulation_steps: int | None = None  # counted over all processes; None: 40
+    batch_size: Free[int] = 12  # sequences per micro-step and process
+    tokens_per_step: int | None = None  # the global batch; None: set by the accumulation steps
+    gradient_accumulation_steps: Indirect[int | None] = None  # over all processes; None: 40
     seed: int = 1337  # of the initial weights, the order of the data, and dropout
     # Optimiser
     optimizer: Literal["adamw", "muon"] = "adamw"  # muon: the blocks' matrices; AdamW for the rest
-    max_iters: int = 600_000  # optimiser steps
-    learning_rate: float = 6e-4  # the peak
-    decay_lr: bool = True  # False: constant, with no warm-up
-    warmup_iters: int = 2000  # steps of linear warm-up
-    lr_decay_iters: int | None = None  # where the cosine ends; None: max_iters
-    min_lr: float | None = None  # None: a tenth of the peak
-    weight_decay: float = 0.1  # on matrices only
-    beta1: float = 0.9  # AdamW's first moment
-    beta2: float = 0.95  # AdamW's second moment
-    grad_clip: float = 1.0  # largest gradient norm; 0: no clipping
+    max_iters: Indirect[int] = 600_000  # optimiser steps
+    learning_rate: Recipe[float] = 6e-4  # the peak
+    decay_lr: Recipe[bool] = True  # False: constant, with no warm-up
+    warmup_iters: Recipe[int] = 2000  # steps of linear warm-up
+    schedule: Recipe[Literal["cosine", "wsd"]] = "cosine"  # wsd: warm-up, stable, decay
+    lr_decay_iters: Recipe[int | None] = None  # where the decay ends; None: max_iters
+    min_lr: Recipe[float | None] = None  # None: a tenth of the peak
+    weight_decay: Recipe[float] = 0.1  # on matrices only
+    beta1: Recipe[float] = 0.9  # AdamW's first moment
+    beta2: Recipe[float] = 0.95  # AdamW's second moment
+    grad_clip: Recipe[float] = 1.0  # largest gradient norm; 0: no clipping
     # Evaluation and logs
-    eval_interval: int = 2000  # steps between evaluations
-    eval_iters: int = 200  # micro-batches per evaluation, over all processes
-    eval_tokens: int | None = None  # the same, in a form that does not depend on batch_size
-    eval_only: bool = False  # print the validation loss, write nothing
-    log_interval: int = 10  # steps between printed lines; metrics.jsonl gets every step
-    wandb_log: bool = False  # also log to Weights & Biases
-    wandb_project: str = "xsagpt"  # its project
-    wandb_run_name: str | None = None  # None: the name of out_dir
+    eval_interval: Free[int] = 2000  # steps between evaluations
+    eval_iters: Indirect[int] = 200  # micro-batches per evaluation, over all processes
+    eval_tokens: Recipe[int | None] = None  # tokens per evaluation; None: set by eval_iters
+    eval_only: Free[bool] = False  # print the validation loss, write nothing
+    log_interval: Free[int] = 10  # steps between printed lines; metrics.jsonl gets every step
+    wandb_log: Free[bool] = False  # also log to Weights & Biases
+    wandb_project: Free[str] = "xsagpt"  # its project
+    wandb_run_name: Free[str | None] = None  # None: the name of out_dir
     # Checkpoints
-    out_dir: str = "out"  # the run's folder
-    init_from: str = "auto"  # auto, scratch, resume, or a model whose weights start a new run
-    always_save_checkpoint: bool = True  # save at each evaluation; False: only at a new best
-    checkpoint_interval: int = 0  # also save every so many steps; 0: off
-    checkpoint_minutes: float = 30.0  # also save after so many minutes; 0: off
-    keep_checkpoints: int = 3  # the newest so many are kept
-    milestone_interval: int = 0  # save every so many steps and keep those for good; 0: off
-    stop_grace: float = 5.0  # seconds that a step may go on after a signal
+    out_dir: Free[str] = "out"  # the run's folder
+    init_from: Indirect[str] = "auto"  # auto, scratch, resume, or a model to start a new run from
+    always_save_checkpoint: Free[bool] = True  # at each evaluation; False: only at a new best
+    checkpoint_interval: Free[int] = 0  # also save every so many steps; 0: off
+    checkpoint_minutes: Free[float] = 30.0  # also save after so many minutes; 0: off
+    keep_checkpoints: Free[int] = 3  # the newest so many are kept
+    milestone_interval: Free[int] = 0  # save every so many steps, and keep for good; 0: off
+    stop_grace: Free[float] = 5.0  # seconds that a step may go on after a signal
     # Machine
-    device: str = "auto"  # auto, cpu, mps, cuda or cuda:N
-    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"  # of the matmuls
-    compile: bool = True  # torch.compile each block
-    backend: Literal["auto", "nccl", "gloo"] = "auto"  # auto: NCCL on CUDA, else gloo
-    parallel: Literal["ddp", "fsdp"] = "ddp"  # fsdp shards weights, gradients and AdamW's state
-    activation_checkpointing: bool = False  # recompute each block in the backward pass
-    memory_check: bool = True  # refuse a run that clearly cannot fit
-    dry_run: bool = False  # print sizes and costs; no allocation, no network
-    dry_run_devices: int | None = None  # processes that a dry run plans for; None: as launched
+    device: Free[str] = "auto"  # auto, cpu, mps, cuda or cuda:N
+    dtype: Recipe[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"  # of the matmuls
+    compile: Free[bool] = True  # torch.compile each block
+    backend: Free[Literal["auto", "nccl", "gloo"]] = "auto"  # auto: NCCL on CUDA, else gloo
+    parallel: Free[Literal["ddp", "fsdp"]] = "ddp"  # fsdp shards weights, gradients and moments
+    activation_checkpointing: Free[bool] = False  # recompute each block in the backward pass
+    memory_check: Free[bool] = True  # refuse a run that clearly cannot fit
+    model_check: Indirect[bool] = True  # refuse a network that leaks; False: no verdict
+    deterministic: Free[bool] = False  # repeatable GPU runs, at some cost in speed
+    collective_timeout: Free[float] = 600.0  # seconds that processes wait for one another
+    dry_run: Free[bool] = False  # print sizes and costs; no allocation, no network
+    dry_run_devices: Free[int | None] = None  # processes to plan for; None: as launched
 
     def check(self) -> None:
         super().check()
         positive = """batch_size tokens_per_step gradient_accumulation_steps eval_interval
             eval_iters eval_tokens log_interval keep_checkpoints shuffle_mb cache_gb data_workers
-            data_timeout val_fraction dry_run_devices"""
+            data_timeout val_fraction collective_timeout dry_run_devices"""
+        not_negative = """seed max_iters learning_rate warmup_iters lr_decay_iters min_lr
+            weight_decay beta1 beta2 grad_clip checkpoint_interval checkpoint_minutes
+            milestone_interval stop_grace"""
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, int | float) and value <= 0 and field.name in positive.split():
                 raise ValueError(f"{field.name}={value} must be positive")
-            if value == "":
+            if isinstance(value, int | float) and value < 0 and field.name in not_negative.split():
+                raise ValueError(f"{field.name}={value} must not be negative")
+            if value == "" and field.default != "":
                 raise ValueError(f"{field.name} is empty")
         for name in ("beta1", "beta2", "val_fraction"):
             if (getattr(self, name) or 0) >= 1:
@@ -143,3 +159,15 @@ class Settings(Architecture):
             f"block_size={self.block_size} x {processes} process(es). "
             f"The nearest that work: {', '.join(fixes)}"
         )
+
+
+def roles() -> dict[str, str]:
+    """Each setting's declared role: experiment, recipe, indirect or free."""
+    kinds = get_type_hints(Settings, include_extras=True)
+    declared = {f.name: getattr(kinds[f.name], "__metadata__", ()) for f in fields(Settings)}
+    found = {name: marks[0] if marks else "experiment" for name, marks in declared.items()}
+    return found | {"dropout": "recipe"}  # declared in model.py, which needs only torch
+
+
+def with_role(*wanted: str) -> list[str]:
+    return [name for name, role in roles().items() if role in wanted]

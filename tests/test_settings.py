@@ -2,8 +2,9 @@
 
 import re
 import socket
-from dataclasses import asdict
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Literal
 
 import pytest
 from hypothesis import given
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
 from tests.runs import ROOT
-from xsagpt import cli, train
+from xsagpt import cli, configurator, train
 from xsagpt.arguments import build, describe, read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
@@ -51,7 +52,7 @@ def test_values_take_their_declared_type(argv, name, value):
     ("argument", "message"),
     [
         ("--n_layer=2.5", "n_layer=2.5.*2 and 3"),
-        ("--attn_mode=xas", "attn_mode=xas.*mean xsa"),
+        ("--attn_mode=xas", "attn_mode=xas"),
         ("--learning_rte=1", "learning_rte.*mean learning_rate"),
         ("typo.py", "typo.py: learning_rte.*mean learning_rate"),
         ("broken.py", "broken.py: SyntaxError"),
@@ -78,6 +79,26 @@ def test_config_files_as_people_save_them(encoding, newline):
     text = "import time\nn_layer = 3  # café\nmax_iters = 2 * n_layer\nout_dir = 'é'\n"
     Path("my config.py").write_text(text, encoding, newline=newline)
     assert parse("my config.py") == Settings(n_layer=3, max_iters=6, out_dir="é")
+
+
+def test_a_new_setting_matters_unless_declared_otherwise(monkeypatch):
+    @dataclass(kw_only=True)
+    class Edited(Settings):
+        shift: float = 0.0
+        colour: configurator.Free[Literal["red", "none"] | None] = None
+        positions: Literal["rope", "none"] = "rope"
+
+    monkeypatch.setattr(configurator, "Settings", Edited)
+    roles = configurator.roles()
+    assert [roles[name] for name in ("shift", "colour", "n_sink", "dropout")] == [
+        "experiment",
+        "free",
+        "experiment",
+        "recipe",
+    ]
+    flags = ["--shift", "-2.5", "--colour=none", "--positions=none"]
+    s = build(Edited, read_arguments(Edited, flags, ""))
+    assert (s.shift, s.colour, s.positions) == (-2.5, "none", "none")
 
 
 def test_later_sources_win():
@@ -150,4 +171,5 @@ def test_every_command_has_help(name, capsys, monkeypatch):
 def test_the_docs_list_every_setting():
     page = (ROOT / "docs/settings.md").read_text()
     assert all(comment for _, _, comment in describe(Settings))
-    assert not [name for name, _, _ in describe(Settings) if f"`{name}`" not in page]
+    missing = [name for name, _, _ in describe(Settings) if f"`{name}`" not in page]
+    assert not missing, "run python scripts/settings_table.py"

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 import xsagpt
 from xsagpt.console import SettingError
-from xsagpt.model import ATTENTION
+from xsagpt.model import Architecture
 
 PRESETS = Path(xsagpt.__path__[-1]) / "config"  # beside model.py, in a clone and when installed
 
@@ -40,9 +40,9 @@ def nearest(word: str, options: Collection[str]) -> str:
 def convert(name: str, value: Any, kind: Any) -> Any:
     """`value`, from a flag or a file, as the declared type `kind`."""
     if get_origin(kind) in (Union, types.UnionType):
-        if value is None or value in ("None", "none"):
-            return None
         kind = get_args(kind)[0]
+        if value is None or (value in ("None", "none") and value not in get_args(kind)):
+            return None
     text = str(value).strip()
     if get_origin(kind) is dict:
         with suppress(ValueError, SyntaxError):
@@ -58,10 +58,10 @@ def convert(name: str, value: Any, kind: Any) -> Any:
             else re.findall(r"[^\s,()[\]'\"]+", text)
         )
         return tuple(convert(name, item, get_args(kind)[0]) for item in items)
-    if name == "attn_mode" or get_origin(kind) is Literal:
-        options = get_args(kind) or tuple(ATTENTION)
+    if get_origin(kind) is Literal:
+        options = {str(option): option for option in get_args(kind)}
         if text in options:
-            return text
+            return options[text]
         # Swapped letters are the commonest slip, and the one that difflib ranks worst.
         hint = nearest(text, [o for o in options if sorted(o) == sorted(text)] or options)
         raise SettingError(f"{name}={text} is not one of {', '.join(options)}.{hint}")
@@ -189,11 +189,11 @@ def read_model_arguments(
 
 
 def build(cls: type[S], given: dict[str, Any]) -> S:
-    """Checked settings. No number that any command takes can be negative."""
+    """Checked. No option of a command is negative; a setting that a user has added may be."""
     settings = cls(**given)
     try:
         for name, value in given.items():
-            if isinstance(value, int | float) and value < 0:
+            if isinstance(value, int | float) and value < 0 and not issubclass(cls, Architecture):
                 raise ValueError(f"{name}={value} must not be negative")
         getattr(settings, "check", bool)()
     except ValueError as error:

@@ -12,7 +12,7 @@ from typing import Any
 
 import xsagpt
 from xsagpt import model as network
-from xsagpt.configurator import Settings
+from xsagpt.configurator import Settings, with_role
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import Index
 from xsagpt.files import file_digest, write_atomic, write_json
@@ -22,13 +22,8 @@ from xsagpt.training.parallel import World
 
 FORMAT = 1
 Record = dict[str, Any]  # the content of config.json
-NETWORK = [field.name for field in fields(Architecture) if field.name != "dropout"]
-# Changing one of these makes it another experiment. So does other data, known by its fingerprint.
-EXPERIMENT = [*NETWORK, "tokenizer", "seed", "tokens_per_step", "val_fraction", "shuffle_mb"]
-EXPERIMENT += ["optimizer"]
-# These may change in mid-run, but they move the curve.
-RECIPE = ["dropout", "learning_rate", "decay_lr", "warmup_iters", "lr_decay_iters", "min_lr"]
-RECIPE += ["weight_decay", "beta1", "beta2", "grad_clip", "eval_tokens", "dtype"]
+EXPERIMENT, RECIPE = with_role("experiment"), with_role("recipe")
+NETWORK = [field.name for field in fields(Architecture) if field.name in EXPERIMENT]
 OWN_INIT = ("auto", "scratch", "resume")
 
 
@@ -95,6 +90,7 @@ def write_record(s: Settings, old: Record | None, index: Index, step: int, world
         "run_id": old["run_id"] if old else os.urandom(8).hex(),
         "launch_id": os.urandom(8).hex(),
         "changes": old["changes"] if old and step else [],
+        "unchecked": not s.model_check or bool(old and step and old.get("unchecked")),
     }
     copy = folder / "model.py"
     if old and step:

@@ -156,6 +156,8 @@ class Comparison:
                     differing[f"{name} ({a.facts[name]} against {b.facts[name]})"] = None
                 if name in SAME_TEST and a.facts[name] != b.facts[name]:
                     self.withheld = f"{name} differs, so the losses measure different things"
+            if a.record.get("unchecked") or b.record.get("unchecked"):
+                self.withheld = "trained with model_check=False"
         if differing:
             self.notes.append(f"differs from the baseline in {', '.join(differing)}")
         runs = [a for a, _ in self.pairs]
