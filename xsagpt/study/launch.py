@@ -46,7 +46,7 @@ def start(cell: Cell, slot: dict[str, str]) -> "subprocess.Popen[bytes]":
     cell.folder.mkdir(parents=True, exist_ok=True)
     (cell.folder / "failure.json").unlink(missing_ok=True)
     path = [str(Path(xsagpt.__file__).parent.parent), os.environ.get("PYTHONPATH")]  # this clone
-    env = {**os.environ, **slot, "XSAGPT_SWEEP": "1"}
+    env = {**os.environ, **slot, "XSAGPT_SWEEP": str(os.getpid())}
     env["PYTHONPATH"] = os.pathsep.join(filter(None, path))
     flags = [f"--{name}={value}" for name, value in cell.given.items()]
     with (cell.folder / "log.txt").open("ab") as log:
