@@ -27,6 +27,8 @@ class Settings(Architecture):
     dataset: Indirect[str] = "stdlib"  # a path, owner/name[:config], stdlib or fineweb{10,100}b
     dataset_revision: Indirect[str | None] = None  # on the hub; None: main as the run begins
     text_column: Indirect[str | None] = None  # None: found where there is one clear choice
+    document_separator: Indirect[str | None] = None  # splits text files; None: one document each
+    named_splits: Indirect[bool] = True  # files named val, dev or test are held out
     tokenizer: str | None = None  # gpt2, gpt2-4k or bytes; None: gpt2, but bytes for stdlib
     val_fraction: float | None = None  # held out; None: 0.05%, raised to 2 MB but not past 10%
     shuffle_mb: float = 64.0  # text that is shuffled together
