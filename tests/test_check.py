@@ -1,12 +1,22 @@
 """The small copy of a network, and the check that is run on it before training."""
 
+import os
+import random
+import re
 from dataclasses import dataclass
 
 import pytest
 import torch
+import torch.nn.functional as F
+from torch import nn
 
-from xsagpt.model import ATTENTION, Attention, GPTConfig
+from tests.models import VARIANTS
+from tests.released_variants import RELEASED
+from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
+from xsagpt.training.check import Unsound, check_model
 from xsagpt.training.miniature import NoMiniature, miniature, random_tokens
+
+SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16}
 
 
 def test_a_miniature_is_small_seeded_and_leaves_the_random_state_alone():
@@ -38,3 +48,177 @@ def test_a_miniature_keeps_the_sizes_that_a_new_setting_needs(monkeypatch):
     assert (small.top_keys, small.block_size, small.head_size) == (40, 48, 8)
     with pytest.raises(NoMiniature, match="out of range"):
         miniature(Config(attn_mode="top", block_size=36, n_embd=24))
+
+
+@pytest.fixture
+def check(monkeypatch):
+    """Checks a variant that adds `extra(self, v)` to standard attention's output."""
+
+    def run(extra, **settings):
+        class Mine(Attention):
+            def __init__(self, config, layer):
+                super().__init__(config, layer)
+                self.gate = nn.Parameter(torch.zeros(()))
+                self.register_buffer("mean", torch.zeros(()))
+                self.layer, self.calls, self.memory = layer, 0, []
+
+            def attend(self, q, k, v, inputs):
+                return super().attend(q, k, v, inputs) + extra(self, v)[:, :, -q.size(2) :]
+
+        monkeypatch.setitem(ATTENTION, "mine", Mine)
+        return check_model(GPTConfig(**SMALL | settings, attn_mode="mine"))
+
+    return run
+
+
+def ahead(v, distance=1):
+    return F.pad(v, (0, 0, 0, distance))[:, :, distance:]
+
+
+def at(v, wanted):
+    return v * wanted(torch.arange(v.size(2)))[:, None]
+
+
+CONSTANT = torch.eye(8)  # float32, whatever the network is
+FUTURE = {
+    "centred convolution": lambda self, v: F.avg_pool2d(v, (3, 1), 1, (1, 0)),
+    "mean": lambda self, v: v.mean(2, keepdim=True).expand_as(v),
+    "tiny": lambda self, v: 1e-10 * ahead(v),
+    "tiny, in float32": lambda self, v: v.float() + 1e-10 * ahead(v).to(torch.float32),
+    "no gradient": lambda self, v: v * (v > v.median(2, keepdim=True).values),
+    "behind a gate at zero": lambda self, v: self.gate * ahead(v),
+    "behind a positive gate": lambda self, v: self.layer * self.gate.relu() * ahead(v),
+    "behind a negative gate": lambda self, v: self.layer * (-self.gate).relu() * ahead(v),
+    "training only": lambda self, v: self.training * ahead(v),
+    "evaluation only": lambda self, v: (not self.training) * ahead(v),
+    "with gradients only": lambda self, v: v.requires_grad * ahead(v),
+    "one position": lambda self, v: at(ahead(v), lambda i: i == 7),
+    "never in float64": lambda self, v: ahead(v) @ CONSTANT,
+}
+
+
+@pytest.mark.parametrize("name", FUTURE)
+def test_seeing_the_future_is_refused(name, check):
+    with pytest.raises(Unsound, match="attn_mode=mine sees the future: in .* by [1-9]"):
+        check(FUTURE[name], dropout=0.1, n_sink=1)
+
+
+@pytest.mark.parametrize(
+    ("extra", "settings"),
+    [
+        (lambda self, v: ahead(v, 250), {"block_size": 256}),
+        (lambda self, v: at(ahead(v), lambda i: i > 200), {"block_size": 256}),
+        (lambda self, v: (self.layer == 4) * ahead(v), {"n_layer": 6}),
+        (lambda self, v: ahead(v), {"n_layer": 6, "attn_layers": (5,)}),
+    ],
+    ids=["far", "late", "deep", "chosen layer"],
+)
+def test_a_leak_that_needs_the_runs_size_is_refused(extra, settings, check):
+    with pytest.raises(Unsound, match="sees the future"):
+        check(extra, **settings)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        lambda self, v: v.cumsum(0),
+        lambda self, v: v.flip(0).cumsum(0).flip(0),
+        lambda self, v: 1e-9 * self.training * v.mean(0, keepdim=True),
+    ],
+)
+def test_mixing_sequences_is_refused(extra, check):
+    with pytest.raises(Unsound, match="mixes the sequences of a batch"):
+        check(extra)
+
+
+@pytest.mark.parametrize("where", ["module", "global", "training"])
+def test_remembering_a_batch_is_refused(where, check):
+    shared = {}
+
+    def extra(self, v):
+        memory = shared.setdefault(self.layer, []) if where == "global" else self.memory
+        memory.append(v.detach().mean() * (self.training or where != "training"))
+        return v * memory[-2] if len(memory) > 1 and self.layer == 0 else 0 * v
+
+    with pytest.raises(Unsound, match="remembers an earlier batch"):
+        check(extra)
+
+
+def by_fft(self, v):
+    n = v.size(2)
+    kernel = torch.fft.rfft(0.9 ** torch.arange(n), 2 * n)[:, None]
+    return torch.fft.irfft(torch.fft.rfft(v.float(), 2 * n, 2) * kernel, 2 * n, 2)[:, :, :n]
+
+
+def shared_maximum(self, v):
+    weights = (v - v.max()).exp()
+    return (weights * v).cumsum(2) / weights.cumsum(2)
+
+
+def annealed(self, v):
+    self.calls += self.training
+    return v / (1 + self.calls)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [by_fft, shared_maximum, annealed, lambda self, v: v * random.random() ** self.training],
+)
+def test_causal_variants_that_look_suspicious_pass(extra, check):
+    assert check(extra, block_size=64, n_layer=4, dropout=0.1) == []
+
+
+def running_mean(self, v):
+    centred = v - self.mean.clone()
+    if self.training:
+        self.mean.lerp_(v.detach().mean(), 0.1)
+    return centred
+
+
+def needs_a_gpu(self, v):
+    raise RuntimeError("CUDA only")
+
+
+@pytest.mark.parametrize(
+    ("extra", "message"),
+    [
+        (running_mean, "keeps statistics of earlier training batches"),
+        (lambda self, v: v / v.size(2), "cannot decode from the cache .its logits are off by"),
+        (lambda self, v: v.unflatten(2, (-1, 2)).flatten(2, 3), "cannot decode .*RuntimeError"),
+        (lambda self, v: v @ CONSTANT, "does not run in float64"),
+        (needs_a_gpu, "could NOT be checked for leaks .*CUDA only"),
+        (lambda self, v: v * int.from_bytes(os.urandom(4)) / 2**32, "NOT .* other logits each"),
+    ],
+)
+def test_what_leaves_the_losses_right_gets_a_notice(extra, message, check):
+    assert re.search(f"attn_mode=mine .*{message}", check(extra)[0])
+
+
+def test_a_loss_that_is_not_the_cross_entropy_of_the_logits(monkeypatch):
+    forward = GPT.forward
+
+    def check_with(change):
+        def changed(self, idx, targets=None, cache=None):
+            logits, loss = forward(self, idx, targets, cache)
+            return logits, None if targets is None else change(self, loss)
+
+        monkeypatch.setattr(GPT, "forward", changed)
+        return check_model(GPTConfig(**SMALL))
+
+    with pytest.raises(Unsound, match="a loss of .* where the cross-entropy"):
+        check_with(lambda self, loss: loss - 1e-3)
+    with pytest.raises(Unsound, match="a gradient for .* is off by"):
+        check_with(lambda self, loss: loss + 0.01 * (loss - loss.detach()))
+    (said,) = check_with(lambda self, loss: loss + 0.1 * self.training)
+    assert "in training only" in said
+
+
+@pytest.mark.parametrize("name", [*VARIANTS, *RELEASED])
+def test_sound_variants_pass_in_silence(name, monkeypatch):
+    for mode, variant in RELEASED.items():
+        monkeypatch.setitem(ATTENTION, mode, variant)
+    settings = VARIANTS.get(name, {"attn_mode": name})
+    state = torch.get_rng_state()
+    assert check_model(GPTConfig(**SMALL | settings | {"block_size": 80}, dropout=0.1)) == []
+    assert torch.get_rng_state().equal(state)
+    assert torch.get_default_dtype() == torch.float32

@@ -4,19 +4,24 @@ It has the run's mode, options, depth and heads, so the same lines of model.py r
 layers. Only widths, the context and the vocabulary shrink.
 """
 
+import random
 import zlib
+from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from xsagpt.model import GPT, GPTConfig
 
 HEAD_DIM, WIDTH = 8, 32
 VOCABULARY = 100  # not a multiple of 64, so that the embedding has padding
+BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}  # what torch keeps in every module
 
 
 class NoMiniature(Exception):
@@ -25,10 +30,38 @@ class NoMiniature(Exception):
 
 @contextmanager
 def seeded(seed: int) -> Iterator[None]:
-    """Seed the CPU's generator, and put it back afterwards. torch.manual_seed would seed GPUs."""
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    """Seed the CPU's generators, and put them back afterwards."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)  # torch.manual_seed would seed GPUs too
+            random.seed(seed)
+            np.random.seed(seed % 2**32)
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+
+
+@contextmanager
+def forgetting(model: GPT) -> Iterator[None]:
+    """Afterwards, undo what forward passes left in the modules: counters, statistics, memories."""
+    values: list[Any] = []
+    for module in model.modules():
+        own = [value for name, value in vars(module).items() if name not in BOOKKEEPING]
+        values += [vars(module), *own, *module.buffers(recurse=False)]
+    containers = [(value, copy(value)) for value in values if type(value) in (dict, list, deque)]
+    tensors = [(value, value.clone()) for value in values if isinstance(value, Tensor)]
+    try:
         yield
+    finally:  # in place, since layers may share them
+        for container, before in containers:
+            container.clear()
+            refill = container.update if isinstance(container, dict) else container.extend
+            refill(before)
+        for tensor, before in tensors:
+            if not tensor.equal(before):
+                tensor.detach().copy_(before)
 
 
 def narrow(config: GPTConfig) -> dict[str, Any]:
@@ -56,8 +89,18 @@ def shallow(config: GPTConfig) -> dict[str, Any]:
     return {"n_layer": 2, "attn_layers": () if config.attn_layers == () else (0, 1)}
 
 
+def few_heads(config: GPTConfig) -> dict[str, Any]:
+    """Two heads, or two groups of two."""
+    grouped = (getattr(config, "n_kv_head", None) or config.n_head) < config.n_head
+    n_head = min(config.n_head, 4 if grouped else 2)
+    changes = {"n_head": n_head, "n_embd": n_head * min(config.head_size, HEAD_DIM)}
+    if getattr(config, "n_kv_head", None):
+        changes["n_kv_head"] = n_head // 2 if grouped else n_head
+    return changes
+
+
 @torch.no_grad()
-def disturb(model: GPT, seed: int) -> None:
+def disturb(model: GPT, seed: int, noise: float) -> None:
     """Add noise to every weight: a gate or a projection that starts at 0 hides what it multiplies.
 
     The noise follows from (seed, the weight's name), so a new weight moves no other.
@@ -65,7 +108,7 @@ def disturb(model: GPT, seed: int) -> None:
     for name, p in model.named_parameters():
         generator = torch.Generator().manual_seed(zlib.crc32(f"disturb {seed} {name}".encode()))
         std = max(1, p[0].numel()) ** -0.5 if p.dim() >= 2 and len(p) else 0.3
-        p.add_(torch.randn(p.shape, generator=generator), alpha=std)
+        p.add_(torch.randn(p.shape, generator=generator), alpha=noise * std)
 
 
 def random_tokens(config: GPTConfig, rows: int, seed: int = 0) -> Tensor:
@@ -80,24 +123,31 @@ def random_tokens(config: GPTConfig, rows: int, seed: int = 0) -> Tensor:
     return tokens
 
 
-def miniature(config: GPTConfig, length: int = 32, seed: int = 0) -> GPT:
-    """In float32 and training mode, on the CPU. Its `config` gives the sizes that it got.
+def miniature(
+    config: GPTConfig, length: int = 32, seed: int = 0, *, slim: bool = False, noise: float = 1.0
+) -> GPT:
+    """In training mode, on the CPU. Its `config` gives the sizes that it got. A `slim` one has
+    few layers and heads too, which makes a long context cheap.
 
     A variant's own setting can rule out a size, as `top_keys=64` rules out 32 positions. The copy
     then keeps the run's widths or its context, and has two layers to stay small.
     """
-    for changes in (
+    attempts = [
         narrow(config) | short(config, length),
         narrow(config) | shallow(config),
         short(config, length) | shallow(config),
         shallow(config),
-    ):
+    ]
+    if slim:
+        attempts[0] |= shallow(config)
+        attempts.insert(0, attempts[0] | few_heads(config))
+    for changes in attempts:
         try:
             with seeded(seed):
                 small = replace(config, **changes, vocab_size=min(config.vocab_size, VOCABULARY))
                 model = GPT(small, seed)
-                disturb(model, seed)
-                with torch.no_grad():
+                disturb(model, seed, noise)
+                with torch.no_grad(), forgetting(model):
                     model.hidden(random_tokens(small, 2)[:, :-1])
             return model
         except Exception as error:  # the user's code, which may raise anything
