@@ -6,6 +6,7 @@ Takes the same arguments as train.py. Interrupt it at any time: the same command
 """
 
 import sys
+import time
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -30,6 +31,7 @@ def prepare(corpus: Corpus, s: Settings) -> None:
     needed = s.step_tokens * s.max_iters + s.step_tokens
     seen: dict[int, int] = {}  # tokens of each unit
     cached = trained = 0.0
+    start = time.time() - 2  # a file's time can be coarser than the clock
 
     with tqdm(
         total=len(corpus.units), unit="unit", mininterval=0.1 if sys.stderr.isatty() else 10
@@ -52,7 +54,7 @@ def prepare(corpus: Corpus, s: Settings) -> None:
                 bar.update()
             if split == "train":  # a shard's last, short sequence is not used
                 trained += sum(seen[u] * (1 - corpus.held.get(u, 0)) for u in units) - s.block_size
-            corpus.cache.evict(s.cache_gb * 1e9)
+            corpus.cache.evict(s.cache_gb * 1e9, spare_since=start)
     print(
         f"{s.dataset}: {sum(seen.values()):,} {s.tokenizer_name} tokens are ready, "
         f"in {len(seen):,} of {len(corpus.units):,} units; "
@@ -63,6 +65,7 @@ def prepare(corpus: Corpus, s: Settings) -> None:
 def main(argv: Sequence[str]) -> None:
     s = settle(read_arguments(Settings, argv, __doc__))
     with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
+        print(corpus.describe(), flush=True)
         prepare(corpus, s)
 
 

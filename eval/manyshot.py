@@ -6,7 +6,6 @@ python eval/manyshot.py out/sa out/diff --data=banking77 --classes=10
 """
 
 import itertools
-import json
 import random
 import sys
 from collections.abc import Sequence
@@ -48,16 +47,14 @@ def read_examples(folder: Path, split: str) -> list[Example]:
         raise UserError(f"{folder} holds no {split}.jsonl or {split}.jsonl.gz")
     examples = []
     with reading(str(path)), path.open("rb") as raw:
-        for number, line in enumerate(Records(raw, str(path), "json", None, 0).text, 1):
-            try:
-                if line.strip():
-                    row = json.loads(line.lstrip("\ufeff"))
-                    text, label = (clean(row[key])[0] for key in ("text", "label_text"))
-                    examples.append((" ".join(text.split()), label.replace("_", " ").strip()))
-            except (ValueError, KeyError, TypeError, AttributeError):
-                raise UserError(
-                    f"{path} line {number} is not JSON with the strings text and label_text"
-                ) from None
+        for where, row in Records(raw, str(path), "json").rows():
+            if row is None:  # a blank line
+                continue
+            for key in ("text", "label_text"):
+                if not isinstance(row, dict) or not isinstance(row.get(key), str):
+                    raise UserError(f"{where} has no string named {key}")
+            text, label = (clean(row[key])[0] for key in ("text", "label_text"))
+            examples.append((" ".join(text.split()), label.replace("_", " ").strip()))
     return examples
 
 

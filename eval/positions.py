@@ -34,6 +34,8 @@ SEARCHED_UNITS = 1000  # about a gigabyte of text
 @dataclass(kw_only=True)
 class PositionOptions(models.TextOptions):
     dataset: str | None = None  # long documents, in any form that training reads
+    text_column: str | None = None  # as in training
+    document_separator: str | None = None  # as in training
     samples: int = 64  # windows, spread over the documents
     plot: str = "out/eval/positions.png"  # where the plot goes
 
@@ -88,8 +90,10 @@ def main(argv: Sequence[str]) -> None:
     if len({source.tokenizer for source in sources.values()}) > 1:
         notice("these models have different tokenizers, so their losses cannot be compared")
 
+    data = {name: getattr(s, name) for name in ("dataset", "text_column", "document_separator")}
+
     def measure(model: GPT, source: SavedModel) -> list[float]:
-        with models.open_corpus({"dataset": s.dataset}, source, length) as corpus:
+        with models.open_corpus(data, source, length) as corpus:
             return losses(model, windows(corpus, length, s.samples))
 
     results = models.each(sources, s, measure)

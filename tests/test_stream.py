@@ -118,7 +118,7 @@ def test_prepare_goes_on_where_it_stopped_and_leaves_nothing_to_tokenise(capsys)
     lost = next(iter(files))
     lost.rename(lost.with_suffix(".partial"))
     prepare.main(runs.flags(max_iters=10**4))
-    assert {path: path.stat().st_ino for path in cached()} == files
+    assert [p for p in cached() if p.stat().st_ino != files[p]] == [lost]
     with corpus() as opened:
         opened.validation(100), opened.shard("train", 7)
         assert not opened.workers.started

@@ -1,22 +1,20 @@
-"""Readers for text, JSON, parquet and token files. Each works on any seekable binary file."""
+"""Readers for text, JSON and CSV files. Each works on any seekable binary file."""
 
 import bz2
-import codecs
+import csv
 import gzip
 import io
 import json
 import lzma
 import re
-import struct
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
-import numpy as np
-
 from xsagpt.console import UserError
+from xsagpt.corpus.columns import text_of
 from xsagpt.tokenizer import SAFE_CUT
 
 KINDS = {
@@ -25,51 +23,17 @@ KINDS = {
     ".parquet": "parquet",
     ".bin": "tokens",
 }
-TEXT_COLUMNS = {"content", "contents", "body", "document", "article", "story", "code"}
-MAX_RECORD = 2**26  # characters in one JSON line or array: about twenty very long novels
-LLMC_MAGIC, LLMC_UINT32_MAGIC, LLMC_HEADER = 20240520, 20240801, 1024
+TABLE_KINDS = {
+    ".csv": "csv",
+    ".tsv": "tsv",
+    ".arrow": "arrow",
+}  # on the hub, `datasets` reads these
+MAX_RECORD = 2**26  # characters in one document or JSON array: about twenty very long novels
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def suffix(name: str) -> str:
     return PurePath(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", name.lower())).suffix
-
-
-def choose_column(name: str, columns: dict[str, bool], wanted: str | None) -> str:
-    """`columns` says of each column whether it holds strings."""
-    strings = [column for column, is_string in columns.items() if is_string]
-    choices = [
-        [c for c in strings if c == (wanted or "text")],
-        [c for c in strings if c.strip().lower() == (wanted or "text").lower()],
-    ]
-    if wanted is None:
-        choices += [[c for c in strings if c.lower() in TEXT_COLUMNS], strings]
-    for choice in choices:
-        if len(choice) == 1:
-            return choice[0]
-    problem = f"no text column named {wanted!r}" if wanted else "no one clear text column"
-    raise UserError(f"{name} has {problem}. Its columns: {', '.join(columns)}. Set text_column.")
-
-
-def text_of(name: str, row: Any, column: str | None, wanted: str | None) -> tuple[str, str | None]:
-    """The text of a JSON-like row, and the column to use from here on."""
-    if isinstance(row, dict) and row:
-        # A guess is checked on every row: the first may just have lacked the real column.
-        if column is None or (column in row and column != (wanted or "text")):
-            columns = {key: isinstance(value, str | None) for key, value in row.items()}
-            chosen = choose_column(name, columns, wanted)
-            if column not in (None, chosen):
-                raise UserError(
-                    f"{name} has the column {chosen!r}, but earlier rows only {column!r}. "
-                    "Set text_column."
-                )
-            column = chosen
-        if column not in row and any(isinstance(value, str) for value in row.values()):
-            raise UserError(f"{name} lacks the text column {column!r}. It has: {', '.join(row)}")
-        row = row.get(column)
-    if row and not isinstance(row, str):
-        raise UserError(f"{name} holds a {type(row).__name__} where text should be")
-    return row or "", column
 
 
 def clean(text: str) -> tuple[str, int]:
@@ -81,21 +45,35 @@ def clean(text: str) -> tuple[str, int]:
     return text, 0
 
 
-def decompress(raw: BinaryIO) -> Any:
-    """Goes by the content, since names lie."""
-    magic = raw.read(10)
-    raw.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return gzip.GzipFile(fileobj=raw)
-    if magic.startswith(b"BZh") and magic.endswith(b"1AY&SY"):
-        return bz2.BZ2File(raw)
-    if magic.startswith(b"\xfd7zXZ\0"):
-        return lzma.LZMAFile(raw)
-    if magic.startswith(b"\x28\xb5\x2f\xfd"):
-        import pyarrow as pa
+def open_zstd(raw: BinaryIO) -> Any:
+    import pyarrow as pa
 
-        return io.BufferedReader(pa.CompressedInputStream(raw, "zstd"))
-    return raw
+    return io.BufferedReader(pa.CompressedInputStream(raw, "zstd"))
+
+
+# By first bytes, as each format defines them: downloads are often unpacked and not renamed.
+DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
+    rb"\x1f\x8b": gzip.open,
+    rb"BZh.(1AY&SY|\x17rE8P\x90)": bz2.open,
+    rb"\xfd7zXZ\x00": lzma.open,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": open_zstd,  # a frame, or a skippable one
+}
+
+
+def open_text(raw: Any, name: str) -> io.TextIOWrapper:
+    """Encoding, line ends and compression make no difference to what is read from this."""
+    openers = [opener for magic, opener in DECOMPRESSORS.items() if re.match(magic, raw.peek(10))]
+    stream = openers[0](raw) if openers else raw
+    head = stream.peek(1024)[:1024]
+    encoding = json.detect_encoding(head)
+    if encoding in ("utf-16", "utf-32"):  # there is a byte-order mark
+        return io.TextIOWrapper(stream, encoding)
+    if b"\0" in head:
+        raise UserError(
+            f"{name} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. "
+            "Save it as UTF-8."
+        )
+    return io.TextIOWrapper(stream, "utf-8-sig")
 
 
 @contextmanager
@@ -114,46 +92,53 @@ def reading(name: str) -> Iterator[None]:
 
 
 class Records:
-    """The documents of a JSON file, or successive stretches of a text file, which is one document.
-
-    Encoding, line ends and compression make no difference to what comes out.
-    """
+    """The documents of a file. A text file with no separator is one, and comes in stretches."""
 
     def __init__(
-        self, raw: BinaryIO, name: str, kind: str, wanted: str | None, stretch: int
+        self,
+        raw: BinaryIO,
+        name: str,
+        kind: str,
+        wanted: str | None = None,
+        stretch: int = 2**15,
+        separator: str | None = None,
     ) -> None:
-        self.name, self.kind, self.wanted, self.stretch = name, kind, wanted, stretch
-        stream = decompress(raw)
-        self.can_seek = stream is raw
-        self.text = io.TextIOWrapper(stream, self.encoding(stream.peek(1024)[:1024]))
+        self.name, self.kind, self.wanted = name, kind, wanted
+        self.stretch, self.separator = stretch, separator
+        self.text = open_text(raw, name)
+        # UTF-16 and UTF-32 are left out: the byte order is only known from the start.
+        self.can_seek = self.text.buffer is raw and self.text.encoding == "utf-8-sig"
         self.carry, self.line = "", 0
         self.column: str | None = None
-
-    def encoding(self, head: bytes) -> str:
-        if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
-            return "utf-32"
-        if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            return "utf-16"
-        if b"\0" in head:
-            raise UserError(
-                f"{self.name} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. "
-                "Save it as UTF-8."
-            )
-        return "utf-8-sig"
+        self.header = self.read_header() if kind in ("csv", "tsv") else []
 
     def mark(self) -> list[Any] | None:
         """What `seek` needs in order to go on after the last record; None if it cannot."""
-        # A seek into UTF-16 or UTF-32 is left out: the byte order is only known from the start.
-        if not self.can_seek or self.text.encoding != "utf-8-sig":
-            return None
-        return [self.text.tell(), self.carry, self.line, self.column]
+        return [self.text.tell(), self.carry, self.line, self.column] if self.can_seek else None
 
     def seek(self, mark: list[Any]) -> None:
         offset, self.carry, self.line, self.column = mark
         self.text.seek(offset)
 
     def __iter__(self) -> Iterator[str]:
-        return self.stretches() if self.kind == "text" else self.documents()
+        if self.kind != "text":
+            return (self.text_in(row, where) for where, row in self.rows())
+        return self.separated(self.separator) if self.separator else self.stretches()
+
+    def rows(self) -> Iterator[tuple[str, Any]]:
+        """(its place, a row)"""
+        return self.json_rows() if self.kind == "json" else self.csv_rows()
+
+    def text_in(self, row: Any, where: str) -> str:
+        """A blank line, or a null or empty text, is the empty string."""
+        text, self.column = text_of(where, row, self.column, self.wanted)
+        return text
+
+    def too_long(self, what: str) -> UserError:
+        return UserError(
+            f"{what} is longer than the limit of {MAX_RECORD:,} characters. Write one "
+            "document a line, or save a huge document as a .txt file, which has no limit."
+        )
 
     def stretches(self) -> Iterator[str]:
         while text := self.carry + self.text.read(self.stretch):
@@ -166,87 +151,89 @@ class Records:
                 text += char
             yield text
 
-    def documents(self) -> Iterator[str]:
-        """A blank line, or a null or empty text, comes out as the empty string."""
+    def separated(self, separator: str) -> Iterator[str]:
+        """The line ends around a separator belong to neither document."""
+        text, searched = self.carry, 0
+        while True:
+            if (end := text.find(separator, searched)) >= 0:
+                self.carry = text[end + len(separator) :]
+                yield text[:end].strip("\n")
+                text, searched = self.carry, 0
+            elif len(text) > MAX_RECORD:
+                raise self.too_long(f"{self.name}: the text before a {separator!r}")
+            elif more := self.text.readline(1024):  # little, since each mark holds the carry
+                searched = max(0, len(text) - len(separator))
+                text += more
+            else:
+                break
+        self.carry = ""
+        if text := text.strip("\n"):
+            yield text
+
+    def json_rows(self) -> Iterator[tuple[str, Any]]:
         while line := self.text.readline(MAX_RECORD + 1):
             self.line += 1
             where = f"{self.name} line {self.line}"
+            line = line.lstrip("\ufeff")  # files joined with cat have these marks in the middle
             is_array = self.column is None and line.lstrip().startswith("[")
             if is_array:
                 line += self.text.read(MAX_RECORD + 1 - len(line))
                 self.can_seek = False
             if len(line) > MAX_RECORD:
+                raise self.too_long(where)
+            try:
+                value = json.loads(line.strip() or "null", strict=False)
+            except json.JSONDecodeError as error:
+                indent = len(line) - len(line.lstrip()) if error.lineno == 1 else 0
                 raise UserError(
-                    f"{where} is longer than the limit of {MAX_RECORD:,} characters. Write one "
-                    "document a line, or save a huge document as a .txt file, which has no limit."
-                )
-            try:  # files joined with cat have byte-order marks in the middle
-                value = json.loads(line.lstrip("\ufeff").strip() or "null", strict=False)
+                    f"{self.name} line {self.line + error.lineno - 1}, column "
+                    f"{indent + error.colno} is not valid JSON ({error.msg}). A file holds one "
+                    "whole record a line, or one array."
+                ) from None
             except (ValueError, RecursionError) as error:
-                reason = getattr(error, "msg", error)
-                raise UserError(f"{where} is not one whole JSON value ({reason})") from None
-            for row in value if is_array else [value]:
-                text, self.column = text_of(where, row, self.column, self.wanted)
-                yield text
+                raise UserError(f"{where} is not valid JSON ({error})") from None
+            if is_array:
+                yield from ((f"{self.name} item {i}", row) for i, row in enumerate(value, 1))
+            else:
+                yield where, value
 
-
-def parquet_groups(metadata: Any, name: str, wanted: str | None) -> tuple[str, list[int]]:
-    """The text column of a parquet file, and its uncompressed bytes in each row group."""
-    import pyarrow as pa
-
-    def holds_strings(kind: Any) -> bool:
-        kind = kind.value_type if pa.types.is_dictionary(kind) else kind
-        return kind in (pa.string(), pa.large_string(), pa.string_view())
-
-    columns = {field.name: holds_strings(field.type) for field in metadata.schema.to_arrow_schema()}
-    column = choose_column(name, columns, wanted)
-    leaf = [metadata.schema.column(i).path for i in range(metadata.num_columns)].index(column)
-    groups = (metadata.row_group(i) for i in range(metadata.num_row_groups))
-    return column, [group.column(leaf).total_uncompressed_size for group in groups]
-
-
-def parquet_texts(raw: BinaryIO, metadata: Any, column: str, groups: range) -> Iterator[str]:
-    import pyarrow.parquet as pq
-
-    # Buffered and in small batches, so that memory does not depend on the size of a row group.
-    file = pq.ParquetFile(raw, metadata=metadata, buffer_size=2**23, pre_buffer=False)
-    for batch in file.iter_batches(64, list(groups), [column], use_threads=False):
-        yield from (text or "" for text in batch.column(0).to_pylist())
-
-
-def token_layout(head: bytes, size: int, name: str) -> tuple[int, int]:
-    """(bytes before the first token, tokens) of an llm.c shard or a bare uint16 file."""
-    magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
-    if magic == LLMC_UINT32_MAGIC or (magic == LLMC_MAGIC and version != 1):
-        raise UserError(f"{name} is an llm.c shard of version {version}; only 1 (uint16) is read")
-    if magic == LLMC_MAGIC:
-        if size != LLMC_HEADER + 2 * count:
+    def csv_fields(self) -> Iterator[tuple[str, list[str]]]:
+        csv.field_size_limit(MAX_RECORD)
+        dialect = "excel-tab" if self.kind == "tsv" else "excel"
+        reader, before = csv.reader(iter(self.text.readline, ""), dialect, strict=True), self.line
+        try:
+            for fields in reader:
+                where, self.line = f"{self.name} line {self.line + 1}", before + reader.line_num
+                yield where, fields
+        except csv.Error as error:
             raise UserError(
-                f"{name} is cut short or damaged: its header promises {count:,} tokens, "
-                f"but it holds {max(0, size - LLMC_HEADER) // 2:,}"
+                f"{self.name} line {self.line + 1} is not valid {self.kind.upper()} ({error}). "
+                "A field that holds a quotation mark must be quoted, with that mark doubled."
+            ) from None
+
+    def read_header(self) -> list[str]:
+        where, header = next((row for row in self.csv_fields() if any(row[1])), ("", []))
+        header = [name.strip() for name in header]
+        if len(header) == 1 and (other := re.search(r"[;,|\t]", header[0])):
+            raise UserError(
+                f"{where} is one column, {header[0][:60]!r}, with {other[0]!r} in its name. The "
+                "first line names the columns: a .csv separates them by commas, a .tsv by tabs."
             )
-        return LLMC_HEADER, count
-    if size % 2:
-        raise UserError(
-            f"{name} is cut short: {size:,} bytes are not a whole number of uint16 tokens"
-        )
-    if head.startswith((b"\x93NUMPY", b"PK\x03\x04", b"\x1f\x8b\x08")):
-        raise UserError(f"{name} is a NumPy, zip or gzip file, not bare uint16 tokens")
-    if len(head) >= 64 and any(head) and not any(head[2::4] + head[3::4]):
-        raise UserError(f"{name} holds 32- or 64-bit integers; token files must be uint16")
-    return 0, size // 2
+        if twice := [name for name in header if name and header.count(name) > 1]:
+            raise UserError(f"{where} names the column {twice[0]!r} twice")
+        return header
 
-
-def check_ids(largest: int, vocab_size: int, name: str) -> None:
-    if largest >= vocab_size:
-        raise UserError(
-            f"{name} holds the token id {largest}, beyond the tokenizer's {vocab_size:,} ids. "
-            "Set tokenizer to the one that wrote it."
-        )
-
-
-def read_tokens(raw: BinaryIO, offset: int, count: int) -> Iterator[np.ndarray]:
-    raw.seek(offset)
-    for start in range(0, count, 2**20):
-        size = min(2**20, count - start)
-        yield np.frombuffer(raw.read(2 * size), "<u2", size)
+    def csv_rows(self) -> Iterator[tuple[str, Any]]:
+        for where, fields in self.csv_fields():
+            # Files joined with cat repeat the header.
+            if all(not field.strip() for field in fields) or self.header == [
+                field.strip("\ufeff ") for field in fields
+            ]:
+                yield where, None
+            elif len(fields) != len(self.header):
+                raise UserError(
+                    f"{where} has {len(fields)} field(s), but the first line names "
+                    f"{len(self.header)} column(s): {', '.join(self.header)[:200]}"
+                )
+            else:
+                yield where, dict(zip(self.header, fields, strict=True))

@@ -3,16 +3,21 @@
 import io
 import logging
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
+from urllib.parse import urlsplit
 
 from xsagpt.console import UserError, notice
+from xsagpt.corpus.cache import Cache
+from xsagpt.corpus.links import Links
 from xsagpt.corpus.sources import HubName, kind_of
 
 T = TypeVar("T")
 STALL_SECONDS = 30.0
+REFUSED = (400, 401, 403, 404, 410)  # what CDNs answer to a signed URL that has expired
 
 
 class HubDown(UserError):
@@ -25,11 +30,18 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         error = error.__cause__ or error.__context__
 
 
+def response_to(error: BaseException) -> Any:
+    """The clients wrap HTTP and transport errors in errors of their own."""
+    responses = (getattr(cause, "response", None) for cause in causes(error))
+    return next((response for response in responses if response is not None), None)
+
+
 def passing(error: BaseException) -> bool:
-    """Whether waiting may help. The clients wrap transport errors in errors of their own."""
+    """Whether waiting may help."""
+    if (response := response_to(error)) is not None:
+        expired = response.status_code in (403, 410) and bool(response.history)  # after a redirect
+        return expired or response.status_code in (408, 429) or response.status_code >= 500
     for cause in causes(error):
-        if status := getattr(getattr(cause, "response", None), "status_code", None):
-            return status in (408, 429) or status >= 500
         # By name: huggingface_hub 1 raises httpx's classes, and 2 those of httpx2.
         if {"TransportError", "ConnectionError", "TimeoutError"} & {
             c.__name__ for c in type(cause).__mro__
@@ -41,11 +53,12 @@ def passing(error: BaseException) -> bool:
 class Hub:
     """One revision of one data set."""
 
-    def __init__(self, repo: str, revision: str, patience: float) -> None:
+    def __init__(self, repo: str, revision: str, patience: float, cache: Cache) -> None:
         import huggingface_hub
 
         self.client: Any = huggingface_hub
         self.repo, self.revision, self.patience = repo, revision, patience
+        self.cache, self.links = cache, Links(cache.links)
         logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
 
     def limit_stalls(self, request: Any) -> None:
@@ -53,7 +66,19 @@ class Hub:
         seconds = min(STALL_SECONDS, self.patience / 3)
         request.extensions["timeout"] = dict.fromkeys(["connect", "read", "write", "pool"], seconds)
 
-    def retry(self, call: Callable[[], T]) -> T:
+    def note_quota(self, response: Any) -> None:
+        """Once the quota is spent, every process that shares the cache leaves the hub alone."""
+        limit = self.client.utils.parse_ratelimit_headers(response.headers)
+        if limit and limit.remaining == 0:
+            self.links.hold(limit.reset_in_seconds + 1)
+        elif (asked := response.headers.get("Retry-After", "")).isdigit():
+            self.links.hold(int(asked))
+
+    def retry(self, call: Callable[[], T], refusal: str, patience: float | None = None) -> T:
+        """Until a deadline, and around calls that `datasets` makes: http_backoff does neither.
+
+        A shorter `patience` is for a hub that is out of reach, not for one that asks us to wait.
+        """
         start, pause, told = time.monotonic(), 0.1, False
         while True:
             hooks = self.client.get_session().event_hooks["request"]
@@ -63,40 +88,40 @@ class Hub:
             except UserError:
                 raise
             except Exception as error:
-                reason = f"{type(error).__name__}: {' '.join(str(error).split())[:300]}"
+                # The query of a signed URL is a credential.
+                message = re.sub(r"(https?://[^\s?]+)\?[^\s']+", r"\1", str(error))
+                reason = f"{type(error).__name__}: {' '.join(message.split())[:300]}"
                 if self.client.constants.HF_HUB_OFFLINE:
                     raise HubDown(f"{self.repo} is not cached, and HF_HUB_OFFLINE is set") from None
                 if not passing(error):
-                    raise UserError(
-                        f"{self.repo} is no local path, and the hub says: {reason}"
-                    ) from None
-                waited = time.monotonic() - start
-                if waited >= self.patience:
-                    raise HubDown(
-                        f"the hub has not delivered {self.repo} for {waited:.0f} s ({reason})"
-                    ) from None
-                if waited > 10 and not told:
-                    notice(
-                        f"waiting up to {self.patience:.0f} s for the hub ({reason})",
-                        every_rank=True,
-                    )
-                    told = True
-                asked = getattr(getattr(error, "response", None), "headers", {}).get(
-                    "Retry-After", ""
+                    raise UserError(f"{refusal}, and the hub says: {reason}") from None
+                if (response := response_to(error)) is not None:
+                    self.note_quota(response)
+                held = self.links.held_for()
+            waited = time.monotonic() - start
+            left = (self.patience if held else patience or self.patience) - waited
+            if left <= 0:
+                raise HubDown(
+                    f"the hub has not delivered {self.repo} for {waited:.0f} s ({reason})"
                 )
-                time.sleep(
-                    min(max(pause, int(asked) if asked.isdigit() else 0), self.patience - waited)
-                )
-                pause = min(2 * pause, 15)
+            if waited + held > 10 and not told:
+                notice(f"waiting up to {left:.0f} s for the hub ({reason})", every_rank=True)
+                told = True
+            time.sleep(min(max(pause, held), left))
+            pause = min(2 * pause, 15)
+
+    def ask(self, call: Callable[[], T], patience: float | None = None) -> T:
+        return self.retry(call, f"{self.repo} is no local path", patience)
 
     def commit(self) -> str:
-        api = self.client.HfApi()
-        return self.retry(lambda: api.dataset_info(self.repo, revision=self.revision).sha)
+        """Nothing is at stake yet, so a machine with no network should hear of it soon."""
+        api, patience = self.client.HfApi(), min(self.patience, 20)
+        return self.ask(lambda: api.dataset_info(self.repo, revision=self.revision).sha, patience)
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Bytes of each file in one folder."""
         api, where = self.client.HfApi(), {"revision": self.revision, "repo_type": "dataset"}
-        entries = self.retry(lambda: list(api.list_repo_tree(self.repo, folder or None, **where)))
+        entries = self.ask(lambda: list(api.list_repo_tree(self.repo, folder or None, **where)))
         return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
 
     def files(self, name: HubName) -> dict[str, int]:
@@ -108,7 +133,7 @@ class Hub:
             if any("train" in path for path in shards):
                 return shards
         datasets = quiet_datasets()
-        builder = self.retry(
+        builder = self.ask(
             lambda: datasets.load_dataset_builder(
                 self.repo, name.config, data_files=name.pattern, revision=self.revision
             )
@@ -121,24 +146,44 @@ class Hub:
         sizes = {path: size for folder in folders for path, size in self.sizes(folder).items()}
         return {path: sizes[path] for path in paths}
 
-    def read(self, path: str, start: int, stop: int) -> bytes:
-        url = self.client.hf_hub_url(self.repo, path, repo_type="dataset", revision=self.revision)
+    def url(self, path: str) -> str:
+        return self.client.hf_hub_url(self.repo, path, repo_type="dataset", revision=self.revision)
+
+    def get_range(self, url: str, start: int, stop: int) -> Any:
         headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        headers |= self.client.utils.build_hf_headers()
+        if urlsplit(url)[:2] == urlsplit(self.client.constants.ENDPOINT)[:2]:
+            headers |= self.client.utils.build_hf_headers()  # the token is not for the CDN
+        with self.client.get_session().stream("GET", url, headers=headers) as response:
+            length = response.headers.get("Content-Length")
+            if response.status_code == 200 and length != str(stop - start):
+                raise UserError(f"the server of {self.repo} ignores range requests")
+            response.read()
+        return response
+
+    def read(self, path: str, start: int, stop: int) -> bytes:
+        url, deadline = self.url(path), time.monotonic() + self.patience
+
+        def resolve() -> Any:
+            time.sleep(max(0, min(self.links.held_for(), deadline - time.monotonic())))
+            response = self.get_range(url, start, stop)
+            if response.history:
+                self.note_quota(response.history[0])
+                if response.status_code not in REFUSED:
+                    self.links.put(url, str(response.url))
+            return response
 
         def get() -> bytes:
-            with self.client.get_session().stream("GET", url, headers=headers) as response:
-                if response.status_code == 200 and response.headers.get("Content-Length") != str(
-                    stop - start
-                ):
-                    raise UserError(f"the server of {url} ignores range requests")
-                content = response.read()
+            signed = self.links.get(url)
+            response = self.get_range(signed, start, stop) if signed else resolve()
+            if signed and response.status_code in REFUSED:
+                self.links.drop(url)
+                response = resolve()
             self.client.hf_raise_for_status(response)
-            if len(content) != stop - start:
-                raise ConnectionError(f"{len(content)} of {stop - start} bytes arrived")
-            return content
+            if len(response.content) != stop - start:
+                raise ConnectionError(f"{len(response.content)} of {stop - start} bytes arrived")
+            return response.content
 
-        return self.retry(get)
+        return self.retry(get, f"{path} in {self.repo} cannot be read")
 
     def rows(self, config: str | None, path: str) -> Iterator[dict[str, Any]]:
         """The rows of a file in a format that only `datasets` reads, such as CSV or Arrow."""
@@ -155,7 +200,7 @@ class Hub:
             row, rows = next(current, None), current
             return row
 
-        while (row := self.retry(advance)) is not None:
+        while (row := self.retry(advance, f"{path} in {self.repo} cannot be read")) is not None:
             done += 1
             yield row
 

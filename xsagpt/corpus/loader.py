@@ -1,7 +1,9 @@
 """Global batches, made ahead on a thread. The whole state is a position of two integers."""
 
 import itertools
+import math
 import threading
+import time
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +15,8 @@ import xxhash
 from xsagpt.corpus.shards import Corpus
 
 AHEAD = 4  # batches
+AHEAD_SECONDS = 60  # of training: a request that stalls is given up after 30, and made again
+AHEAD_SHARDS = 32  # at most
 
 
 class Position(NamedTuple):
@@ -27,10 +31,32 @@ class Batch(NamedTuple):
     epoch: int  # from 0
 
 
+class Lookahead:
+    """Has as many shards made in advance as the run, at its present pace, reads in a minute."""
+
+    def __init__(self, corpus: Corpus) -> None:
+        self.corpus, self.requested = corpus, 0
+        self.times: deque[float] = deque(maxlen=3 * AHEAD)  # the first AHEAD come all at once
+
+    def after_batch(self, number: int, shard_rows: int) -> None:
+        self.times.append(time.monotonic())
+        if len(self.times) < 3 * AHEAD:
+            return
+        s, seconds = self.corpus.s, max(1e-6, self.times[-1] - self.times[0])
+        shards_a_batch = s.step_tokens / s.block_size / shard_rows
+        wanted = math.ceil(AHEAD_SECONDS * shards_a_batch * (len(self.times) - 1) / seconds)
+        run_ends_in = math.ceil(s.max_iters * shards_a_batch)
+        last = min(number + min(wanted, AHEAD_SHARDS, self.corpus.room), run_ends_in)
+        for later in range(max(number + 1, self.requested) + 1, last + 1):
+            self.corpus.request("train", later)
+            self.requested = later
+
+
 def batches(corpus: Corpus, start: Position) -> Generator[Batch, None, None]:
     """Every process reads the whole global batch: it is 1 MB, and each can then hash it."""
     s, per_epoch = corpus.s, corpus.n_shards["train"]
     tokens, filled, empty = np.empty((s.step_tokens // s.block_size, s.block_size + 1), "<u2"), 0, 0
+    lookahead = Lookahead(corpus)
     with ThreadPoolExecutor(1) as ahead:
         coming = ahead.submit(corpus.shard, "train", start.shard)
         for number in itertools.count(start.shard):
@@ -46,6 +72,7 @@ def batches(corpus: Corpus, start: Position) -> Generator[Batch, None, None]:
                         digest = xxhash.xxh3_64_hexdigest(tokens.data)
                         yield Batch(tokens, digest, Position(number, row + 1), number // per_epoch)
                         tokens, filled = np.empty_like(tokens), 0
+                        lookahead.after_batch(number, len(shard))
             finally:
                 shard.close()
 

@@ -4,20 +4,26 @@ Pieces of files are joined into units, which are tokenised and cached whatever t
 a seeded choice of units from all files, read as sequences in a seeded order.
 """
 
+import errno
 import math
 import os
 from bisect import bisect_right
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import lru_cache
 from itertools import accumulate
-from typing import TYPE_CHECKING, BinaryIO, NamedTuple
+from typing import TYPE_CHECKING, BinaryIO
 
 import numpy as np
 
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.cache import HEADER, Cache
-from xsagpt.corpus.index import BYTES_PER_TOKEN, Index, stretch, unit_weight
-from xsagpt.corpus.worker import Job, Workers, open_file
+from xsagpt.corpus.index import Index
+from xsagpt.corpus.remarks import summary
+from xsagpt.corpus.scan import BYTES_PER_TOKEN, open_file, stretch, unit_weight
+from xsagpt.corpus.worker import Job, Workers
 from xsagpt.files import digest
 from xsagpt.tokenizer import Tokenizer, gpt2_vocabulary
 
@@ -26,6 +32,7 @@ if TYPE_CHECKING:
 
 # Bytes of cache per byte of text, on the high side. With a token for each byte it is 2.
 CACHE_RATIO = {"gpt2": 0.6, "gpt2-4k": 0.8}
+ATTEMPTS = 20  # at a unit that is deleted or replaced each time before it can be read
 
 
 def permutation(n: int, *key: object) -> np.ndarray:
@@ -37,18 +44,37 @@ def permutation(n: int, *key: object) -> np.ndarray:
     return np.argsort(x ^ (x >> np.uint64(31)))
 
 
-class Span(NamedTuple):
+@lru_cache(4)
+def dealt(n: int, seed: int, epoch: int) -> np.ndarray:
+    """The order of the units in one epoch, which every shard of that epoch asks for."""
+    return permutation(n, "units", seed, epoch)
+
+
+@dataclass
+class Span:
     """Consecutive tokens of an open file. Read with pread: a memory map would grow resident."""
 
     file: BinaryIO
     offset: int  # bytes
     length: int  # tokens
+    reopen: Callable[[], "Span"]
 
     def read(self, start: int, stop: int) -> np.ndarray:
-        content = os.pread(self.file.fileno(), 2 * (stop - start), self.offset + 2 * start)
-        if len(content) != 2 * (stop - start):
-            raise UserError(f"{self.file.name} was cut short while in use")
-        return np.frombuffer(content, "<u2")
+        for _ in range(ATTEMPTS):
+            try:
+                content = os.pread(self.file.fileno(), 2 * (stop - start), self.offset + 2 * start)
+            except OSError as error:
+                # On NFS an open file does not outlive its deletion by another node.
+                if error.errno != errno.ESTALE:
+                    raise
+                with suppress(OSError):
+                    self.file.close()
+                self.file = self.reopen().file
+                continue
+            if len(content) != 2 * (stop - start):
+                raise UserError(f"{self.file.name} was cut short while in use")
+            return np.frombuffer(content, "<u2")
+        raise UserError(f"{self.file.name} is a stale file handle however often it is opened")
 
 
 class Shard:
@@ -86,14 +112,15 @@ class Corpus:
         self.weights: list[int] = []
         self.held: dict[int, float] = {}  # the share of a unit, at its end, that is validation data
         self.join_pieces()
-        if not self.held:
+        self.requests: dict[tuple[str, int], list[Future[None]]] = {}  # by split and shard
+        if not self.held or index.top_up:
             self.hold_out()
         self.members = {
             "train": np.array([u for u in range(len(self.units)) if self.held.get(u, 0) < 1]),
             "val": np.array(sorted(self.held)),
         }
         self.n_shards = {split: self.count_shards(units) for split, units in self.members.items()}
-        self.check_cache()
+        self.room = self.check_cache()
         if s.tokenizer_name.startswith("gpt2") and any(
             file.kind != "tokens" for file in index.files
         ):
@@ -115,12 +142,20 @@ class Corpus:
 
     def hold_out(self) -> None:
         """Take the ends of units spread evenly over the data, whatever the seed."""
-        total, n = sum(self.weights), len(self.units)
+        total = sum(self.weights)
         wanted = total * (self.s.val_fraction or min(0.1, max(0.0005, 2**21 / total)))
+        named = sum(self.weights[unit] for unit in self.held)
+        free = [unit for unit in range(len(self.units)) if unit not in self.held]
+        total, wanted, n = total - named, wanted - named, len(free)
         count = min(n, math.ceil(max(wanted, 16 * unit_weight(self.s)) * n / total))
-        chosen = [(2 * i + 1) * n // (2 * count) for i in range(count)]
+        chosen = [free[(2 * i + 1) * n // (2 * count)] for i in range(count)]
         share = min(1.0, wanted / sum(self.weights[unit] for unit in chosen))
-        self.held = dict.fromkeys(chosen, share)
+        self.held |= dict.fromkeys(chosen, share)
+
+    def describe(self) -> str:
+        """For a run's first lines: the files and the column that it trains and validates on."""
+        held = sum(self.weights[unit] * share for unit, share in self.held.items())
+        return summary(self.index, self.s, held / sum(self.weights))
 
     def count_shards(self, units: np.ndarray) -> int:
         total = sum(self.weights[unit] for unit in units)
@@ -135,7 +170,8 @@ class Corpus:
             return 0 if self.in_place(unit) else 2 * self.weights[unit] / BYTES_PER_TOKEN
         return self.weights[unit] * CACHE_RATIO.get(self.tokenizer.name, 2.0)
 
-    def check_cache(self) -> None:
+    def check_cache(self) -> int:
+        """Returns how many training shards may be made ahead without evicting one another."""
         total = sum(self.cache_bytes(unit) for unit in range(len(self.units)))
         needed = min(total, 3 * total / self.n_shards["train"]) / 1e9
         if needed > self.s.cache_gb:
@@ -143,6 +179,8 @@ class Corpus:
                 f"cache_gb={self.s.cache_gb} cannot hold the shards in use at one time. "
                 f"Raise it to {needed * 1.1:.2g}, or lower shuffle_mb."
             )
+        per_shard = max(1.0, total / self.n_shards["train"])
+        return max(1, min(self.n_shards["train"], int(self.s.cache_gb * 1e9 / per_shard / 2)))
 
     def job(self, unit: int) -> Job:
         pieces, identity = [], []
@@ -166,16 +204,30 @@ class Corpus:
             "revision": self.index.revision,
         }
 
+    def make_unit(self, unit: int) -> None:
+        if not self.in_place(unit):
+            job = self.job(unit)
+            if not self.cache.touch(self.cache.path(job["key"])):
+                self.workers.build(job)
+
     def open_unit(self, unit: int) -> Span:
+        def reopen() -> Span:
+            return self.open_unit(unit)
+
         if self.in_place(unit):
             ((f, i),) = self.units[unit]
             file = self.index.files[f]
             start, stop = file.cuts[i : i + 2]
-            return Span(open_file(file, None), file.offset + 2 * start, stop - start)
+            return Span(open_file(file, None), file.offset + 2 * start, stop - start, reopen)
         job = self.job(unit)
-        while not (opened := self.cache.open(job["key"])):
+        for _ in range(ATTEMPTS):
+            if opened := self.cache.open(job["key"]):
+                return Span(opened[0], HEADER.size, opened[1], reopen)
             self.workers.build(job)
-        return Span(opened[0], HEADER.size, opened[1])
+        raise UserError(
+            f"tokens written to {self.cache.bounded} vanish before they can be read. Raise "
+            "cache_gb for every run that shares it, or choose another cache_dir."
+        )
 
     def unit_length(self, unit: int) -> int:
         """In tokens. The unit is tokenised if it is not in the cache."""
@@ -194,8 +246,8 @@ class Corpus:
             )
             cut += int(starts[np.abs(starts).argmin()]) if len(starts) else 0
         if split == "train":
-            return span._replace(length=cut)
-        return Span(span.file, span.offset + 2 * cut, span.length - cut)
+            return replace(span, length=cut)
+        return replace(span, offset=span.offset + 2 * cut, length=span.length - cut)
 
     def seed(self, split: str) -> int:
         return self.s.seed if split == "train" else 0
@@ -204,21 +256,25 @@ class Corpus:
         """Shards are numbered on through the epochs, and each epoch deals the units afresh."""
         epoch, i = divmod(number, self.n_shards[split])
         units = self.members[split]
-        order = units[permutation(len(units), "units", self.seed(split), epoch)]
-        return order[i :: self.n_shards[split]].tolist()
+        order = dealt(len(units), self.seed(split), epoch)
+        return units[order[i :: self.n_shards[split]]].tolist()
+
+    def request(self, split: str, number: int) -> None:
+        """Have a shard's units made in the background, after those that were asked for before."""
+        if (split, number) not in self.requests:
+            units = self.shard_units(split, number)
+            # The processes of a machine begin at different units, and so share the work.
+            rank = int(os.environ.get("LOCAL_RANK", 0))
+            first = rank * len(units) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            self.requests[split, number] = [
+                self.pool.submit(self.make_unit, unit) for unit in units[first:] + units[:first]
+            ]
 
     def shard(self, split: str, number: int) -> Shard:
-        units = self.shard_units(split, number)
-        # The processes of a machine begin at different units, and so share the work.
-        first = (
-            int(os.environ.get("LOCAL_RANK", 0))
-            * len(units)
-            // int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        )
-        parts = {
-            u: self.pool.submit(self.open_part, u, split) for u in units[first:] + units[:first]
-        }
-        spans = [parts[unit].result() for unit in units]
+        self.request(split, number)
+        for made in self.requests.pop((split, number)):
+            made.result()
+        spans = [self.open_part(unit, split) for unit in self.shard_units(split, number)]
         self.cache.evict(self.s.cache_gb * 1e9)
         return Shard(spans, self.s.block_size, ("rows", self.seed(split), number))
 

@@ -4,15 +4,17 @@ import glob
 import re
 import sysconfig
 from dataclasses import dataclass
-from pathlib import Path, PurePath
+from pathlib import Path
 
 from xsagpt.console import UserError, notice
-from xsagpt.corpus.formats import KINDS, suffix
+from xsagpt.corpus.formats import KINDS, TABLE_KINDS, suffix
 
 NOT_DATA = re.compile(
-    r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|meta\.pkl", re.I
+    r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|meta\.pkl"
+    r"|cache-\w+\.arrow",  # what `datasets` leaves beside its data after a map or a filter
+    re.I,
 )
-TABLES = {".csv", ".tsv", ".xlsx", ".arrow", ".npy", ".zip", ".tar", ".pdf", ".docx"}
+NOT_READ = {".xlsx", ".xls", ".npy", ".npz", ".zip", ".tar", ".tgz", ".pdf", ".docx", ".feather"}
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,11 @@ def stdlib_files() -> list[Path]:
     )
 
 
-def folder_files(folder: Path, quiet: bool) -> list[Path]:
+def size_of(paths: list[Path]) -> int:
+    return sum(path.stat().st_size for path in paths)
+
+
+def folder_files(folder: Path, quiet: bool, tables: bool) -> list[Path]:
     files = [
         path
         for name in glob.glob("**", root_dir=folder, recursive=True)  # leaves hidden files out
@@ -51,31 +57,35 @@ def folder_files(folder: Path, quiet: bool) -> list[Path]:
     ]
     # A nanoGPT folder keeps its raw text beside the tokens made from it.
     chosen = [path for path in files if kind_of(path.name) == "tokens"]
-    chosen = chosen or [path for path in files if suffix(path.name) in KINDS]
     if not chosen:
-        raise UserError(f"{folder} holds no data file ({', '.join(KINDS)})")
+        chosen = [path for path in files if suffix(path.name) in KINDS]
+        found = [path for path in files if tables and suffix(path.name) in TABLE_KINDS]
+        if found and size_of(found) > size_of(chosen):  # a smaller one is a list of labels
+            chosen += found
+    if not chosen:
+        raise UserError(f"{folder} holds no data file ({', '.join(KINDS | TABLE_KINDS)})")
     if not quiet and (left := sorted(set(files) - set(chosen))):
         names = ", ".join(path.name for path in left[:3])
         notice(f"{len(left)} other file(s) in {folder} are not read, such as {names}")
     return sorted(chosen)
 
 
-def locate(dataset: str, quiet: bool = False) -> list[Path] | HubName:
+def locate(dataset: str, quiet: bool = False, tables: bool = True) -> list[Path] | HubName:
     """Local files in a fixed order, or a data set on the hub. Uses no network."""
     if dataset == "stdlib":
         return stdlib_files()
     if dataset in ALIASES:
         return ALIASES[dataset]
     for path in (Path(dataset).expanduser(), Path("data") / dataset):  # the second as in nanoGPT
-        if path.exists():
-            return folder_files(path.absolute(), quiet) if path.is_dir() else [path.absolute()]
+        if (path := path.absolute()).exists():
+            return folder_files(path, quiet, tables) if path.is_dir() else [path]
     matches = [
         Path(p).absolute() for p in glob.glob(str(Path(dataset).expanduser()), recursive=True)
     ]
     if files := sorted(path for path in matches if path.is_file()):
         return files
     hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?", dataset)
-    if hub and suffix(hub[1]) not in KINDS:
+    if hub and suffix(hub[1]) not in KINDS | TABLE_KINDS:
         return HubName(hub[1], hub[2])
     raise UserError(
         f"dataset={dataset} matches no file or folder, and is not stdlib, "
@@ -85,18 +95,4 @@ def locate(dataset: str, quiet: bool = False) -> list[Path] | HubName:
 
 def kind_of(name: str) -> str:
     """A file that the user names is text unless its suffix says otherwise."""
-    return "table" if suffix(name) in TABLES else KINDS.get(suffix(name), "text")
-
-
-def splits(names: list[str]) -> list[str]:
-    """train, val or test for each file. Names count only where some file is named train."""
-    words = [set(re.split(r"[^a-z]+", PurePath(name).as_posix().lower())) for name in names]
-    shared = set.intersection(*words)  # the folders above them say nothing
-    words = [own - shared for own in words]
-    if not any("train" in own for own in words):
-        return ["train"] * len(names)
-    held = {"val", "valid", "validation"}
-    return [
-        "train" if "train" in w else "val" if w & held else "test" if "test" in w else "train"
-        for w in words
-    ]
+    return "other" if suffix(name) in NOT_READ else (KINDS | TABLE_KINDS).get(suffix(name), "text")

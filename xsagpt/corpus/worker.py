@@ -4,7 +4,6 @@ They are plain subprocesses: multiprocessing's spawn would import the main scrip
 it, in each one.
 """
 
-import io
 import json
 import os
 import queue
@@ -14,17 +13,19 @@ import sys
 import threading
 from collections import Counter
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from itertools import islice
-from typing import Any, BinaryIO, cast
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from xsagpt.console import UserError
-from xsagpt.corpus import formats
-from xsagpt.corpus.cache import Cache
-from xsagpt.corpus.hub import Hub, RemoteFile
-from xsagpt.corpus.index import File, remote_footer
+from xsagpt.corpus import formats, token_files
+from xsagpt.corpus.arrow import parquet_rows
+from xsagpt.corpus.cache import Cache, unless_gone
+from xsagpt.corpus.columns import text_of
+from xsagpt.corpus.hub import Hub
+from xsagpt.corpus.scan import File, open_file, open_records, parquet_metadata
 from xsagpt.tokenizer import Tokenizer
 
 Job = dict[str, Any]  # made by Corpus.job
@@ -38,35 +39,30 @@ from xsagpt.corpus.worker import serve
 serve()"""
 
 
-def open_file(file: File, hub: Hub | None) -> BinaryIO:
-    if hub is None:
-        stat = os.stat(file.name)
-        if [stat.st_size, stat.st_mtime_ns] != [file.size, file.modified]:
-            raise UserError(f"{file.name} has changed since the run started")
-        return open(file.name, "rb")
-    remote = RemoteFile(hub, file.name, file.size)
-    return cast(
-        BinaryIO, io.BufferedReader(remote, 2**23) if file.kind in ("text", "json") else remote
-    )
+@lru_cache(4)  # a footer of 1,000 row groups takes longer to parse than a small group to read
+def footer_of(name: str, size: int, identity: str, hub: Hub | None) -> Any:
+    return parquet_metadata(File(name, "parquet", size, identity), hub)
+
+
+@cache
+def get_hub(repo: str, revision: str, patience: float, cache_dir: str | None) -> Hub:
+    return Hub(repo, revision, patience, Cache(cache_dir))
 
 
 def texts(job: Job, file: File, raw: BinaryIO, hub: Hub | None) -> Iterator[str]:
     """The records of the one piece that `file` describes."""
     start, stop = file.cuts
     if file.kind == "parquet":
-        metadata = None
-        if hub:
-            import pyarrow.parquet as pq
-
-            metadata = pq.read_metadata(remote_footer(hub, file, Cache(job["cache_dir"])))
-        yield from formats.parquet_texts(raw, metadata, str(file.column), range(start, stop))
+        name, metadata = str(file.column), footer_of(file.name, file.size, file.digest, hub)
+        for row in parquet_rows(raw, metadata, [name], range(start, stop)):
+            yield row[name] or ""
     elif file.kind == "table" and hub:
         column = None
         for row in hub.rows(job["config"], file.name):
-            text, column = formats.text_of(file.name, row, column, file.column)
+            text, column = text_of(file.name, row, column, file.column)
             yield text
     else:
-        records = formats.Records(raw, file.name, file.kind, file.column, job["stretch"])
+        records = open_records(file, raw, job["stretch"])
         if any(file.marks):
             records.seek(file.marks[0])
             start, stop = 0, stop - start
@@ -76,22 +72,22 @@ def texts(job: Job, file: File, raw: BinaryIO, hub: Hub | None) -> Iterator[str]
 def tokenise(job: Job, counts: Counter[str]) -> Iterator[np.ndarray]:
     """A unit's tokens, with end-of-text before each document."""
     tokenizer = get_tokenizer(job["tokenizer"], job["cache_dir"])
-    hub = Hub(job["repo"], job["revision"], job["patience"]) if job["repo"] else None
+    hub = job["repo"] and get_hub(job["repo"], job["revision"], job["patience"], job["cache_dir"])
     eot = np.array([tokenizer.eot], np.uint16)
     for piece in job["pieces"]:
         file = File(**piece)
         start, stop = file.cuts
         with formats.reading(file.name), open_file(file, hub) as raw:
             if file.kind == "tokens":
-                for tokens in formats.read_tokens(raw, file.offset + 2 * start, stop - start):
-                    formats.check_ids(int(tokens.max()), tokenizer.vocab_size, file.name)
+                for tokens in token_files.read_tokens(raw, file.offset + 2 * start, stop - start):
+                    token_files.check_ids(int(tokens.max()), tokenizer.vocab_size, file.name)
                     yield tokens
                 continue
             for number, record in enumerate(texts(job, file, raw, hub), start):
                 text, replaced = formats.clean(record)
                 if hub or file.kind == "parquet":  # the index has counted the others
                     counts.update(skipped=not text, replaced=replaced)
-                if text and (file.kind != "text" or number == 0):
+                if text and (number == 0 or not file.one_document):
                     yield eot
                 if text:
                     yield tokenizer.encode(text)
@@ -99,8 +95,8 @@ def tokenise(job: Job, counts: Counter[str]) -> Iterator[np.ndarray]:
 
 def build(job: Job) -> Counter[str]:
     cache, counts = Cache(job["cache_dir"]), Counter[str](skipped=0, replaced=0)
-    with cache.lock(job["key"]):
-        if not cache.path(job["key"]).exists():  # else another process got there first
+    with unless_gone(), cache.lock(job["key"]):
+        if not cache.touch(cache.path(job["key"])):  # else another process got there first
             cache.write(job["key"], tokenise(job, counts))
     return counts
 

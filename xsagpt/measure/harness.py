@@ -1,5 +1,8 @@
 """Our model behind lm-evaluation-harness's interface. Needs the `eval` extra."""
 
+import inspect
+import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +16,7 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from xsagpt.arguments import nearest
 from xsagpt.console import UserError, notice, progress
+from xsagpt.corpus.formats import Records, reading
 from xsagpt.generate import generate
 from xsagpt.measure.scoring import loglikelihoods
 from xsagpt.model import GPT
@@ -78,6 +82,39 @@ class Harnessed(TemplateLM):
         return text
 
 
+def definition(config: dict[str, Any]) -> str:
+    """The templates and the code by which a task reads its rows."""
+    readers = (value for key, value in config.items() if key.startswith(("doc_to", "process_")))
+    return "\n".join(
+        Path(inspect.getfile(reader)).read_text() if inspect.isfunction(reader) else str(reader)
+        for reader in readers
+    )
+
+
+def check_fields(path: str, definition: str) -> None:
+    """`datasets` reads a null or missing field as None, which a template prints as "None"."""
+    with reading(path), open(path, "rb") as raw:
+        rows = [(where, row) for where, row in Records(raw, path, "json").rows() if row is not None]
+    filled = [(where, dict(leaves(row))) for where, row in rows]
+    fields = {field for _, row in filled for field in row}
+    words = set(re.findall(r"\w+", definition))
+    used = sorted(field for field in fields if field and words.issuperset(field))
+    for where, row in filled:
+        for field in used:
+            if not row.get(field):
+                raise UserError(
+                    f"{where}: {'.'.join(field)} is null or missing, but the task reads it"
+                )
+
+
+def leaves(value: Any, field: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], bool]]:
+    """Each field at any depth, and whether it is free of nulls."""
+    if isinstance(value, dict):
+        for key, inner in value.items():
+            yield from leaves(inner, (*field, key))
+    yield field, value is not None and not (isinstance(value, list) and None in value)
+
+
 def with_local_data(entry: Any, folder: str) -> dict[str, Any]:
     """The task's own definition, but for where its data lies."""
     task, root = entry.name, Path(folder).expanduser().absolute()
@@ -86,7 +123,10 @@ def with_local_data(entry: Any, folder: str) -> dict[str, Any]:
     if not files:
         raise UserError(f"task_data has no {root / task}/<split>.jsonl.gz")
     local = {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
-    return load_yaml(entry.yaml_path) | local
+    config = load_yaml(entry.yaml_path)
+    for path in files.values():
+        check_fields(path, definition(config))
+    return config | local
 
 
 def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]:

@@ -13,24 +13,41 @@ from xsagpt.model import GPTConfig
 from xsagpt.weights.gpt2 import CLASSIC, MASKS
 
 
+class NoAlphabet(UserError):
+    """A meta.pkl that does not say which tokenizer wrote the data."""
+
+
 class PlainData(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> NoReturn:
         raise pickle.UnpicklingError(f"it refers to code, {module}.{name}")
+
+
+def read_alphabet(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            meta = dict(PlainData(file).load())
+    except Exception as error:  # as for any pickle
+        raise UserError(f"{path} is not nanoGPT's table of characters: {error}") from None
+    if "itos" not in meta:
+        raise NoAlphabet(
+            f"{path} holds {', '.join(map(str, meta)) or 'nothing'}, but no table of characters "
+            "(itos), so it does not say what the ids mean. Set tokenizer to the one that wrote "
+            "them, such as --tokenizer=gpt2."
+        )
+    try:
+        characters = [meta["itos"][i] for i in range(len(meta["itos"]))]
+    except (KeyError, TypeError):
+        raise UserError(f"{path}: itos does not number its characters from 0 up") from None
+    if not characters or not all(isinstance(c, str) and len(c) == 1 for c in characters):
+        raise UserError(f"{path}: the tokens in itos are not single characters")
+    return "".join(characters)
 
 
 def character_tokenizer(dataset: str | None, root: Path = Path()) -> str | None:
     """The tokenizer in the meta.pkl of a nanoGPT data folder, if it has one."""
     for folder in (Path(dataset).expanduser(), root / "data" / dataset) if dataset else ():
         if (path := folder / "meta.pkl").is_file():
-            try:
-                with path.open("rb") as file:
-                    characters = PlainData(file).load()["itos"]
-                alphabet = "".join(characters[i] for i in range(len(characters)))
-                if not alphabet or len(alphabet) != len(characters):
-                    raise ValueError("its tokens are not single characters")
-            except Exception as error:  # as for any pickle
-                raise UserError(f"{path} is not nanoGPT's table of characters: {error}") from None
-            return f"chars:{quote(alphabet, safe='')}"
+            return f"chars:{quote(read_alphabet(path), safe='')}"
     return None
 
 
