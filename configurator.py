@@ -82,7 +82,7 @@ class Settings(Architecture):
     memory_check: Free[bool] = True  # refuse a run that clearly cannot fit
     model_check: Indirect[bool] = True  # refuse a network that leaks; False: no verdict
     deterministic: Free[bool] = False  # repeatable GPU runs, at some cost in speed
-    collective_timeout: Free[float] = 600.0  # seconds that processes wait for one another
+    collective_timeout: Free[float] = 180.0  # seconds of silence after which a rank is dead
     dry_run: Free[bool] = False  # print sizes and costs; no allocation, no network
     dry_run_devices: Free[int | None] = None  # processes to plan for; None: as launched
 

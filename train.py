@@ -9,31 +9,36 @@ import os
 import time
 import zlib
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from xsagpt import cli
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import Diverged, UserError, notice
+from xsagpt.console import Diverged, notice
 from xsagpt.corpus.loader import Loader, Position
 from xsagpt.corpus.shards import Corpus
-from xsagpt.device import synchronize
+from xsagpt.device import send
 from xsagpt.model import GPT
-from xsagpt.runs import checkpoint
-from xsagpt.runs.folder import begin, claim
+from xsagpt.runs import checkpoint, outcome
+from xsagpt.runs.checkpoint import Progress
+from xsagpt.runs.folder import begin, claim, training_in
 from xsagpt.runs.record import OWN_INIT
 from xsagpt.runs.resolve import settle
 from xsagpt.runs.resume import open_data
+from xsagpt.runs.saving import Saver, every
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs
+from xsagpt.training.check import check_before_training
 from xsagpt.training.compile import accumulating, evaluating, parallelise, warm_up
-from xsagpt.training.metrics import Metrics
+from xsagpt.training.lockstep import Lockstep
+from xsagpt.training.metrics import Metrics, describe_scored
 from xsagpt.training.optim import learning_rate, make_optimizer
 from xsagpt.training.parallel import World, join_world, whole
 from xsagpt.training.stopping import Stop
@@ -58,41 +63,58 @@ def build(s: Settings, world: World, weights: SavedModel | None = None) -> Parts
     return Parts(model, net, make_optimizer(model, s), scaler)
 
 
+def on_device(tokens: np.ndarray, world: World) -> Tensor:
+    return send(torch.from_numpy(tokens.astype(np.int64)), world.device)
+
+
 def train_step(
     parts: Parts,
     tokens: np.ndarray,
     step: int,
     s: Settings,
     world: World,
-    drop: Callable[[], bool] = bool,
+    ranks: Lockstep | None = None,
 ) -> dict[str, float] | None:
-    """One update from the global batch (sequences, block_size + 1). None if it was dropped."""
+    """One update from the global batch (sequences, block_size + 1). None if a signal cut it short,
+    which leaves the weights as they were."""
     model, net, optimizer, scaler = parts
-    share = tokens.reshape(world.size, -1, s.batch_size, s.block_size + 1)[world.rank]
-    micro_batches = torch.from_numpy(share.astype(np.int64)).to(world.device)
-    n, total = len(micro_batches), torch.zeros((), device=world.device)
+    shares = tokens.reshape(world.size, -1, s.batch_size, s.block_size + 1)
+    micro_batches = on_device(shares[world.rank], world)
+    micro_steps = len(micro_batches)
+
+    # Forward and backward, adding up the gradients of the micro-batches.
+    loss_sum = torch.zeros((), device=world.device)
     for i, batch in enumerate(micro_batches):
-        if i and drop():
+        if i > 0 and ranks and ranks.should_drop_step():
             optimizer.zero_grad()
             return None
         # Dropout depends on the place in the run alone, so there is no random state to save.
-        torch.manual_seed(zlib.crc32(f"{s.seed} {step} {world.rank * n + i}".encode()))
-        with accumulating(net, last=i == n - 1):
+        place = f"{s.seed} {step} {world.rank * micro_steps + i}"
+        torch.manual_seed(zlib.crc32(place.encode()))
+        with accumulating(net, last=i == micro_steps - 1):
             with world.autocast():
-                _, loss = net(batch[:, :-1], batch[:, 1:])
-            scaler.scale(loss / n).backward()
-        total += loss.detach()
-
+                _, micro_loss = net(batch[:, :-1], batch[:, 1:])
+            scaler.scale(micro_loss / micro_steps).backward()
+        loss_sum += micro_loss.detach()
     scaler.unscale_(optimizer)
-    norm = nn.utils.get_total_norm([p.grad for p in model.parameters() if p.grad is not None])
-    mean = world.sum(total) / (n * world.size)
-    loss, grad_norm = torch.stack([mean, whole(norm)]).tolist()  # the step's one wait
-    overflow_is_normal = scaler.is_enabled() and scaler.get_scale() > 1  # the scaler skips the step
-    if not math.isfinite(loss) or not (math.isfinite(grad_norm) or overflow_is_normal):
+    gradients = [p.grad for p in model.parameters() if p.grad is not None]
+    norm = whole(nn.utils.get_total_norm(gradients))
+
+    # The step's one wait for the device. A row for each rank: its loss, the norm, and its flags.
+    reports = world.exchange(torch.stack([loss_sum, norm]), ranks.flags() if ranks else [])
+    loss = float(np.float32(reports[:, 0].sum()) / np.float32(micro_steps * world.size))
+    grad_norm = float(reports[0, 1])
+    if ranks:
+        ranks.agree(reports[:, 2:], step)
+    # In float16 gradients overflow now and then. The scaler skips that update and scales down.
+    gradients_usable = math.isfinite(grad_norm) or scaler.get_scale() > 1
+    if not (math.isfinite(loss) and gradients_usable):
         raise Diverged(
             f"training diverged in step {step + 1}: loss {loss}, gradient norm {grad_norm}. "
             "The checkpoints are untouched. Try a lower learning_rate."
         )
+
+    # Clip, and update.
     if 0 < s.grad_clip < grad_norm:
         nn.utils.clip_grads_with_norm_(model.parameters(), s.grad_clip, norm)
     lr = learning_rate(step, s)
@@ -100,24 +122,26 @@ def train_step(
         group["lr"] = lr * group.get("lr_scale", 1.0)
     scaler.step(optimizer)
     scaler.update()
-    optimizer.zero_grad()
+    # DDP's gradients live in its buckets. If dropped, accumulation would allocate a second set.
+    optimizer.zero_grad(set_to_none=not isinstance(net, DistributedDataParallel))
     return {"loss": loss, "lr": lr, "grad_norm": grad_norm}
 
 
 def evaluate(
-    model: GPT, tokens: np.ndarray, s: Settings, world: World, drop: Callable[[], bool] = bool
+    model: GPT, tokens: np.ndarray, s: Settings, world: World, ranks: Lockstep | None = None
 ) -> float | None:
-    """Mean loss on the held-out sequences, each scored by one rank. None if it was dropped."""
+    """Mean loss on the held-out sequences, each scored by one rank. None if cut short."""
     total = torch.zeros((), device=world.device)
     with evaluating(model), world.autocast():
         for start in range(0, len(tokens), s.batch_size * world.size):
-            if drop():
+            if ranks and ranks.overdue():
                 return None
-            rows = tokens[start + world.rank * s.batch_size :][: s.batch_size]
+            first = start + world.rank * s.batch_size
+            rows = tokens[first : first + s.batch_size]
             # Under FSDP a rank with no rows left must still take part in the forward pass.
-            some = rows if len(rows) else tokens[:1]
-            batch = torch.from_numpy(some.astype(np.int64)).to(world.device)
-            total += model(batch[:, :-1], batch[:, 1:])[1] * (len(rows) / len(tokens))
+            batch = on_device(rows if len(rows) else tokens[:1], world)
+            _, batch_loss = model(batch[:, :-1], batch[:, 1:])
+            total += batch_loss * (len(rows) / len(tokens))
     loss = world.sum(total).item()
     if not math.isfinite(loss):
         raise Diverged(
@@ -128,130 +152,137 @@ def evaluate(
 
 def loop(
     parts: Parts,
-    progress: checkpoint.Progress,
-    loader: Loader,
+    progress: Progress,
     held_out: np.ndarray,
     metrics: Metrics,
-    stop: Stop,
+    saver: Saver,
+    ranks: Lockstep,
     s: Settings,
     world: World,
 ) -> None:
-    saved_step, saved_at, unsaved_seconds = progress.step or None, time.monotonic(), 0.0
-    evaluated, epoch = world.gather(metrics.evaluated)[0], 0
-
-    def every(interval: int) -> bool:
-        return interval > 0 and progress.step % interval == 0
-
-    def save() -> None:
-        nonlocal saved_step, saved_at
-        if progress.step != saved_step and (progress.step or not s.max_iters):
-            metrics.sync()
-            progress.scaler = parts.scaler.state_dict()
-            checkpoint.save(parts.model, parts.optimizer, progress, s, world)
-            saved_step, saved_at = progress.step, time.monotonic()
+    """Evaluate and save when due, take a step, log it: until max_iters, or until asked to stop."""
+    scored = describe_scored(held_out)
+    evaluated_step = progress.step if world.gather(metrics.evaluated)[0] else None
+    pass_to_mention = 2
 
     while True:
         finished = progress.step >= s.max_iters
-        if (finished or every(s.eval_interval)) and not evaluated:
-            val_loss = evaluate(parts.model, held_out, s, world, stop.overdue)
+        evaluation_due = finished or every(s.eval_interval, progress.step)
+        if evaluation_due and progress.step != evaluated_step:
+            val_loss = evaluate(parts.model, held_out, s, world, ranks)
             if val_loss is None:
                 break
-            metrics.write({"iter": progress.step, "val_loss": val_loss})
-            if progress.best_val_loss is None or val_loss < progress.best_val_loss:
-                progress.best_val_loss, progress.best_step = val_loss, progress.step
-            if s.always_save_checkpoint or progress.best_step == progress.step:
-                save()
-        if (
-            every(s.checkpoint_interval)
-            or every(s.milestone_interval)
-            or 0 < 60 * s.checkpoint_minutes <= unsaved_seconds
-        ):
-            save()
-
-        start = time.monotonic()
-        if finished or stop.instead_of_batch(loader):
+            metrics.write({"iter": progress.step, "val_loss": val_loss, **scored})
+            progress.note_evaluation(val_loss)
+            ranks.must_meet = True  # a signal may have come meanwhile
+        if saver.due(evaluation_due, ranks.clock):
+            saver.save()
+            ranks.must_meet = True
+        if finished:
             break
-        batch, data_wait = next(loader), time.monotonic() - start
-        if (batch.epoch + 1).bit_length() > (epoch + 1).bit_length():  # at passes 2, 4, 8, ...
-            notice(f"the run repeats its data: this is pass {batch.epoch + 1} over {s.dataset}")
-        result = train_step(parts, batch.tokens, progress.step, s, world, stop.drop_step)
+
+        began = time.monotonic()
+        batch = ranks.next_batch()
+        if batch is None:
+            break
+        data_wait = time.monotonic() - began
+        data_pass = batch.epoch + 1
+        if data_pass >= pass_to_mention:
+            notice(f"the run repeats its data: this is pass {data_pass} over {s.dataset}")
+            pass_to_mention = 2 * data_pass
+
+        result = train_step(parts, batch.tokens, progress.step, s, world, ranks)
         if result is None:
             break
-        synchronize(world.device)
 
-        now = time.monotonic()
-        reports = world.gather((batch.hash, now - start, now - saved_at))
-        if len({report[0] for report in reports}) > 1:
-            raise UserError(f"the processes disagree about the batch of step {progress.step + 1}")
-        _, stop.step_seconds, unsaved_seconds = reports[0]  # one clock, so that all ranks act alike
-        progress.step, evaluated, epoch = progress.step + 1, False, batch.epoch
+        seconds = time.monotonic() - began
+        progress.step += 1
+        progress.seconds += seconds
         progress.shard, progress.row = batch.position
-        progress.seconds += stop.step_seconds
         metrics.write(
             {
                 "iter": progress.step,
                 "tokens": progress.step * s.step_tokens,
                 **result,
-                "tokens_per_s": s.step_tokens / stop.step_seconds,
+                "tokens_per_s": s.step_tokens / seconds,
                 "batch_hash": batch.hash,
                 "seconds": progress.seconds,
                 "data_wait": data_wait,
-                "epoch": epoch,
+                "epoch": batch.epoch,
             }
         )
-    save()
+    saver.save()
 
 
-def train(s: Settings, world: World, stop_file: Path | None = None) -> int:
+def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Progress]:
+    """From the run's own checkpoint, else from the weights of init_from, else from the seed."""
+    if resumed is None:
+        weights = None if s.init_from in OWN_INIT else SavedModel(s.init_from)
+        return build(s, world, weights), Progress()
+    parts = build(s, world)
+    progress = checkpoint.load(resumed, parts.model, None if s.eval_only else parts.optimizer)
+    if progress.scaler:
+        parts.scaler.load_state_dict(progress.scaler)
+    return parts, progress
+
+
+def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None = None) -> int:
     """Cheap checks first, then the data, then the model. Returns the exit status."""
-    accumulation, folder = s.accumulation(world.size), Path(s.out_dir)
+    folder = Path(s.out_dir)
+    micro_steps = s.accumulation(world.size)
     check_wandb(s)
     world.together(lambda: costs.check_fits(s, world))
+    world.on_first(lambda: check_before_training(s))
+
     with ExitStack() as stack:
         record = stack.enter_context(claim(s, world))
         resumed = checkpoint.newest_whole(folder, world=world)
         index = open_data(s, record, world)
-        corpus = stack.enter_context(closing(world.together(lambda: Corpus(index, s))))
+        corpus = world.together(lambda: Corpus(index, s))
+        stack.callback(corpus.close)
         held_out = world.together(lambda: corpus.validation(s.eval_tokens or 0))
-
-        parts = build(
-            s, world, None if resumed or s.init_from in OWN_INIT else SavedModel(s.init_from)
-        )
-        progress = (
-            checkpoint.load(resumed, parts.model, None if s.eval_only else parts.optimizer)
-            if resumed
-            else checkpoint.Progress()
-        )
-        if progress.scaler:
-            parts.scaler.load_state_dict(progress.scaler)
+        parts, progress = restore(resumed, s, world)
         if s.eval_only:
             val_loss = evaluate(parts.model, held_out, s, world)
             world.on_first(lambda: print(f"step {progress.step}: val_loss {val_loss}"))
             return 0
 
-        loader = stack.enter_context(
-            closing(Loader(corpus, Position(progress.shard, progress.row)))
-        )
+        loader = Loader(corpus, Position(progress.shard, progress.row))
+        stack.callback(loader.close)
         record = begin(s, record, index, progress.step, world)
         world.on_first(lambda: checkpoint.tidy(folder, resumed))
-        metrics = stack.enter_context(
-            closing(world.together(lambda: Metrics(s, progress.step, record, world.rank)))
-        )
+        metrics = world.together(lambda: Metrics(s, progress.step, record, world.rank))
+        stack.callback(metrics.close)
         metrics.say(
             f"{s.attn_mode}, {costs.size_of(parts.model).total:,} parameters, "
             f"on {world.size} x {world.device.type} in {record['settings']['dtype']}; "
-            f"{s.step_tokens:,} tokens a step in {accumulation} micro-step(s); "
+            f"{s.step_tokens:,} tokens a step in {micro_steps} micro-step(s); "
             f"validating on {held_out[:, 1:].size:,} tokens of {s.dataset}"
         )
         if resumed:
             metrics.say(f"continuing {folder} from step {progress.step}")
         if progress.step < s.max_iters:
             warm_up(parts.net, s, world)
-        with Stop(s, world, stop_file) as stop:
-            loop(parts, progress, loader, held_out, metrics, stop, s, world)
-        if not (stop.signal or stop.failure):
+
+        def write_checkpoint() -> None:
+            metrics.sync()
+            progress.scaler = parts.scaler.state_dict()
+            checkpoint.save(parts.model, parts.optimizer, progress, s, world)
+
+        saver = Saver(write_checkpoint, progress, resumed is not None, s, world)
+        with (
+            Stop(folder, world.rank, stop_requested) as stop,
+            training_in(folder, world.rank),
+            world.waiting(s.collective_timeout),
+        ):
+            ranks = Lockstep(loader, stop, s, world)
+            loop(parts, progress, held_out, metrics, saver, ranks, s, world)
+            if ranks.signal:
+                stop.keep_catching()
+        if not ranks.stopped:
+            world.on_first(lambda: outcome.note_finished(folder, progress.step))
             metrics.say(f"{folder} is finished at step {progress.step}")
-    return stop.exit_status(progress.step, s.out_dir)
+    return ranks.exit_status(progress.step, s.out_dir)
 
 
 def main(argv: Sequence[str]) -> int:

@@ -90,11 +90,11 @@ def test_a_signal_to_every_process_saves_the_last_step(number, processes):
 def test_a_step_longer_than_the_grace_is_dropped(monkeypatch):
     forward, calls = xsagpt.model.GPT.forward, []
 
-    def interrupted(self, *args):
-        calls.append(self.training)
+    def interrupted(self, *args, **options):
+        calls.append(self.training and self.config.vocab_size == 257)  # not a miniature
         if sum(calls) == 2 * 4 + 2:  # in the third step's second micro-step
             os.kill(os.getpid(), signal.SIGTERM)
-        return forward(self, *args)
+        return forward(self, *args, **options)
 
     handlers = {number: signal.getsignal(number) for number in xsagpt.training.stopping.SIGNALS}
     with monkeypatch.context() as patch:

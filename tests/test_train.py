@@ -216,7 +216,9 @@ def test_nan_stops_the_run_and_spares_the_checkpoints(where, monkeypatch):
     before = snapshot(train(max_iters=3) / "checkpoints")
     forward = GPT.forward
 
-    def poisoned(self, idx, targets):
+    def poisoned(self, idx, targets=None, cache=None):
+        if self.config.vocab_size != 257:  # a miniature
+            return forward(self, idx, targets, cache)
         loss = forward(self, idx, targets)[1]
         return None, loss * math.nan if where == "loss" else loss + (loss - loss).sqrt()
 
@@ -224,6 +226,8 @@ def test_nan_stops_the_run_and_spares_the_checkpoints(where, monkeypatch):
     with pytest.raises(Diverged, match="diverged in step 4"):
         train(checkpoint_interval=1, keep_checkpoints=1)
     assert snapshot("out/checkpoints") == before
+    assert json.loads(Path("out/failure.json").read_text())["diverged"]
+    assert not Path("out/.training").exists()
 
 
 def test_dying_between_saves_leaves_one_row_a_step_and_one_wandb_run(monkeypatch):

@@ -33,6 +33,10 @@ class Progress:
     best_step: int | None = None
     scaler: dict[str, Any] = field(default_factory=dict)
 
+    def note_evaluation(self, val_loss: float) -> None:
+        if self.best_val_loss is None or val_loss < self.best_val_loss:
+            self.best_val_loss, self.best_step = val_loss, self.step
+
 
 class Damaged(Exception):
     """A checkpoint is not as it was written."""

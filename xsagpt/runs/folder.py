@@ -8,11 +8,14 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
+from xsagpt.console import Diverged, UserError, notice
 from xsagpt.corpus.index import Index
+from xsagpt.runs import outcome
 from xsagpt.runs.record import Record, write_record
 from xsagpt.runs.resume import check_same_experiment
 from xsagpt.training.parallel import World
+
+NFS_SECONDS = 75  # by default NFS remembers for up to 60 s that a file was missing
 
 
 @contextmanager
@@ -41,12 +44,33 @@ def begin(s: Settings, old: Record | None, index: Index, step: int, world: World
     record = world.on_first(lambda: write_record(s, old, index, step, world))
 
     def look() -> None:
-        for _ in range(40):  # a network file system may take a moment
+        for second in range(NFS_SECONDS):
             with suppress(OSError):
                 if record["launch_id"] in (Path(s.out_dir) / "config.json").read_text():
                     return
-            time.sleep(0.25)
+            if second == 5:
+                notice(f"rank {world.rank} does not see {s.out_dir} yet, and waits a minute", True)
+            time.sleep(1)
         raise UserError(f"out_dir={s.out_dir} must be on a file system that all nodes share")
 
     world.together(look)
     return record
+
+
+@contextmanager
+def training_in(folder: Path, rank: int) -> Iterator[None]:
+    """Notes a divergence. A crash leaves `.training` behind, and scripts/train.slurm then
+    requeues the job: torchrun's exit status does not tell a crash from a stop or a mistake."""
+    if rank != 0:
+        yield
+        return
+    marker = folder / ".training"
+    marker.touch()
+    try:
+        yield
+    except UserError as error:
+        if isinstance(error, Diverged):
+            outcome.note_failure(folder, str(error), diverged=True)
+        marker.unlink(missing_ok=True)
+        raise
+    marker.unlink(missing_ok=True)

@@ -17,6 +17,7 @@ from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError
 from xsagpt.study.grid import Cell
+from xsagpt.study.stop import StopRequest
 from xsagpt.training import costs
 from xsagpt.training.parallel import World, join_world
 from xsagpt.training.stopping import caught_signals
@@ -102,8 +103,11 @@ def side_by_side(cells: list[Cell], jobs: int | None) -> int:
     return received
 
 
-def one_by_one(cells: list[Cell], train: Callable[[Settings, World, Path], int]) -> int:
+def one_by_one(
+    cells: list[Cell], train: Callable[[Settings, World, Callable[[], bool]], int]
+) -> int:
     """Under torchrun every cell gets all the processes. Returns as `side_by_side` does."""
+    stop = StopRequest(cells[0].folder.parent)
     with join_world(cells[0].settings) as world:
         for cell in cells:
             if world.on_first(cell.over):
@@ -113,7 +117,7 @@ def one_by_one(cells: list[Cell], train: Callable[[Settings, World, Path], int])
                 print(cell.folder.name, flush=True)
                 (cell.folder / "failure.json").unlink(missing_ok=True)
             try:
-                if status := train(cell.settings, world, cell.folder.parent / "STOP"):
+                if status := train(cell.settings, world, stop.seen):
                     return status - 128
             except UserError as error:  # raised on every rank alike
                 if world.rank == 0:

@@ -10,10 +10,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt.console import UserError
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, notice
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.training.leaks import Inconclusive, Leak, Trial, in_float64
-from xsagpt.training.miniature import forgetting, miniature, random_tokens, seeded
+from xsagpt.training.miniature import VOCABULARY, forgetting, miniature, random_tokens, seeded
 
 LONGEST = 4096  # positions; a variant may well build a T x T matrix
 
@@ -160,3 +161,11 @@ def check_model(config: GPTConfig) -> list[str]:
         found = attempt("leaks", config, leaks_in_float64, leaks_in_float32)
         found += attempt("its loss and its cache", config, check_fast_paths)
     return [f"the network with attn_mode={config.attn_mode} {finding}" for finding in found]
+
+
+def check_before_training(s: Settings) -> None:
+    if not s.model_check:
+        notice("model_check=False: the network is not checked, and reports will give no verdict")
+        return
+    for finding in check_model(s.model_config(VOCABULARY)):
+        notice(finding)

@@ -67,4 +67,4 @@ def warm_up(net: nn.Module, s: Settings, world: World) -> None:
         with world.autocast():
             loss = net(tokens[:, :-1], tokens[:, 1:])[1]
         loss.backward()
-        net.zero_grad()
+        net.zero_grad(set_to_none=not isinstance(net, DistributedDataParallel))  # as a step does

@@ -9,9 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+import xxhash
 from tqdm import tqdm
 
 from xsagpt.configurator import Settings
+from xsagpt.console import notice
 from xsagpt.training.wandb_log import WandbLog
 
 Row = dict[str, Any]
@@ -35,6 +38,12 @@ def rewind(path: Path, step: int) -> Row | None:
     return last
 
 
+def describe_scored(held_out: np.ndarray) -> Row:
+    """Which tokens a validation loss is the mean over, so that reports compare like with like."""
+    targets = held_out[:, 1:].astype("<u4")
+    return {"val_tokens": targets.size, "val_hash": xxhash.xxh3_64_hexdigest(targets.tobytes())}
+
+
 class Metrics:
     """Does nothing on any rank but 0."""
 
@@ -45,6 +54,9 @@ class Metrics:
             return
         path = Path(s.out_dir) / "metrics.jsonl"
         last = rewind(path, step or -1)
+        reached = last["iter"] if last else 0
+        if reached < step:
+            notice(f"{path} is cut short: steps {reached + 1} to {step} will stay missing from it")
         self.evaluated = last is not None and last["iter"] == step and "val_loss" in last
         if s.wandb_log:
             self.wandb = WandbLog(s, record)

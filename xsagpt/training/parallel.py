@@ -2,11 +2,12 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -14,9 +15,10 @@ from torch import Tensor
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
+from xsagpt.training.loopback import LOOPBACK_REMEDY, avoid_loopback
 
 T = TypeVar("T")
-TIMEOUT = timedelta(minutes=30)
+PATIENCE = 1800.0  # seconds for what takes one rank long: reading data, compiling, saving
 
 
 @dataclass
@@ -28,6 +30,7 @@ class World:
     rank: int = 0
     size: int = 1
     control: Any = None  # a gloo group: agreeing on something never waits for a GPU
+    timeout: float = PATIENCE  # seconds, after which a silent rank counts as dead
 
     def autocast(self) -> torch.autocast:
         return devices.autocast(self.device, self.dtype)
@@ -59,20 +62,70 @@ class World:
             dist.all_reduce(value)
         return value
 
+    def exchange(self, results: Tensor, flags: list[float]) -> np.ndarray:
+        """One row for each rank: its `results`, which are on the device, and then its `flags`.
+        It takes one collective and one wait for the device."""
+        if self.size == 1:
+            return np.array([results.tolist() + flags])
+        table = torch.zeros(self.size, len(results) + len(flags), dtype=torch.float64)
+        table[self.rank, len(results) :] = torch.tensor(flags, dtype=torch.float64)
+        table = devices.send(table, self.device)
+        table[self.rank, : len(results)] = results
+        return np.array(self.sum(table).tolist())
+
+    @contextmanager
+    def waiting(self, seconds: float) -> Iterator[None]:
+        """Inside, a collective fails once it has waited so long."""
+
+        def set_timeout(seconds: float) -> None:
+            self.timeout = seconds
+            if self.size > 1:
+                for group in (dist.group.WORLD, self.control):
+                    group.set_timeout(timedelta(seconds=seconds))  # type: ignore[union-attr]
+
+        before = self.timeout
+        set_timeout(seconds)
+        try:
+            yield
+        finally:
+            set_timeout(before)
+
+    def patiently(self) -> AbstractContextManager[None]:
+        return self.waiting(max(self.timeout, PATIENCE))
+
+
+def connect(world: World, s: Settings) -> None:
+    avoid_loopback()
+    world.timeout = max(s.collective_timeout, PATIENCE)
+    timeout = timedelta(seconds=world.timeout)
+    backend = "nccl" if world.device.type == "cuda" and s.backend != "gloo" else "gloo"
+    try:
+        dist.init_process_group(backend, timeout=timeout)
+        world.control = dist.new_group(backend="gloo", timeout=timeout)
+    except RuntimeError as error:
+        raise UserError(f"the processes could not connect ({error}). {LOOPBACK_REMEDY}") from None
+    world.rank, world.size = dist.get_rank(), dist.get_world_size()
+
 
 @contextmanager
 def join_world(s: Settings) -> Iterator[World]:
     device = devices.choose_device(s.device)
-    devices.tune(device)
-    world = World(device, devices.choose_dtype(s.dtype, device))
     if s.backend == "nccl" and device.type != "cuda":
         raise UserError(f"backend=nccl needs CUDA, but the device is {device}. Use gloo or auto.")
-    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        backend = "nccl" if device.type == "cuda" and s.backend != "gloo" else "gloo"
-        dist.init_process_group(backend, timeout=TIMEOUT)
-        world.rank, world.size = dist.get_rank(), dist.get_world_size()
-        world.control = dist.new_group(backend="gloo", timeout=TIMEOUT)
-    yield world
+    with devices.deterministic(s.deterministic):
+        devices.tune(device)
+        world = World(device, devices.choose_dtype(s.dtype, device))
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            connect(world, s)
+        try:
+            yield world
+        except RuntimeError as error:
+            if "gloo/transport" not in str(error):  # gloo's errors have no class of their own
+                raise
+            raise UserError(
+                f"another process has died, or has been silent for too long ({error}). If it was "
+                "only slow, raise collective_timeout. The same command continues the run."
+            ) from None
     if world.size > 1:  # not after an error, when the others may never get here
         world.gather(None)
         dist.destroy_process_group()
