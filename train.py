@@ -244,7 +244,8 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
         parts, progress = restore(resumed, s, world)
         if s.eval_only:
             val_loss = evaluate(parts.model, held_out, s, world)
-            world.on_first(lambda: print(f"step {progress.step}: val_loss {val_loss}"))
+            if world.rank == 0:
+                print(f"{corpus.describe()}\nstep {progress.step}: val_loss {val_loss}")
             return 0
 
         loader = Loader(corpus, Position(progress.shard, progress.row))
@@ -259,6 +260,7 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
             f"{s.step_tokens:,} tokens a step in {micro_steps} micro-step(s); "
             f"validating on {held_out[:, 1:].size:,} tokens of {s.dataset}"
         )
+        metrics.say(corpus.describe())
         if resumed:
             metrics.say(f"continuing {folder} from step {progress.step}")
         if progress.step < s.max_iters:
