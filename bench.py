@@ -79,7 +79,7 @@ def compare_steps(setups: dict[str, Setup], s: BenchSettings, weight: float) -> 
     rate = 2 * subjects.matmul_size(own) ** 3 / results.pop("matmul").median
     (first, baseline), rows, out = next(iter(results.items())), [], {}
     for name, r in results.items():
-        network = s.training(attn_mode=name if name in ATTENTION else "sa")
+        network = s.training(attn_mode=name if name in s.modes else "sa")
         flops = costs.size_of(costs.skeleton(network)).flops_per_token * s.step_tokens / r.median
         speed, ratio = s.step_tokens / r.median, r.over(baseline)
         out[name] = asdict(r) | {"tokens_per_s": speed, "flops_per_s": flops, "time_ratio": ratio}

@@ -1,13 +1,13 @@
-"""The network and its attention variants. With xsagpt/ops.py, it needs only torch.
+"""The network and its attention variants. docs/new-variant.md shows how to add one.
 
 Shapes: B batch, T new positions, S all positions so far (S = T without a cache), C n_embd,
 H heads, D head_dim, V vocabulary.
 """
 
 import math
-import zlib
-from dataclasses import dataclass, fields
-from typing import Any, ClassVar, Literal, NamedTuple, get_args, get_origin
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,10 @@ from torch import Tensor, nn
 __package__ = __package__ or "xsagpt"  # so that `import model` works in a clone
 
 # Relative, so that an export loads where xsagpt is not installed.
-from .ops import HeadLoss, blocked_attention, head_rows, softmax_in_place, wide
+from .assembly import attention_for, check_mode, initialising, parts_of
+from .loss import HeadLoss
+from .ops import LayerCache, attention, wide
+from .rules import Mask, Rules, Score
 
 
 @dataclass(kw_only=True)
@@ -25,18 +28,29 @@ class Architecture:
 
     n_layer: int = 12  # blocks
     n_head: int = 12  # softmax maps per block
+    n_kv_head: int | None = None  # key and value heads, which groups of heads share; None: n_head
     n_embd: int = 768  # width of the residual stream
     head_dim: int | None = None  # channels per head; None: n_embd / n_head
     block_size: int = 1024  # context length in tokens, sinks not counted
-    attn_mode: str = "sa"  # a key of ATTENTION in model.py
+    attn_mode: str = "sa"  # a key of ATTENTION in model.py, or several joined by +
     attn_layers: tuple[int, ...] | None = None  # layers that use it, from 0; None: its default
     local_window: Literal["query", "layer", "head", "fixed"] = "query"  # what sets local's width
     xsa_gate: bool = False  # xsa removes only a learned share, tanh(alpha), starting from none
+    qk_norm: bool = False  # RMSNorm on each head's queries and keys
+    value_residual: bool = False  # mix the first layer's values into those of later layers
+    window: int | None = None  # a query sees only the last so many keys, and the sinks
+    document_mask: bool = False  # a query sees no earlier document
     n_sink: int = 0  # learned vectors placed before the tokens
-    embed_norm: bool = True  # LayerNorm after the embedding
-    pos_emb: Literal["rope", "learned"] = "rope"  # how positions are told apart
+    embed_norm: bool = True  # a norm after the embedding
+    pos_emb: Literal["rope", "learned", "none"] = "rope"  # how positions are told apart
     rope_base: float = 10000.0  # base of RoPE's wavelengths
+    norm: Literal["layer", "rms"] = "layer"  # LayerNorm or RMSNorm
+    norm_eps: float = 1e-5  # added under the root in the norms, qk_norm's too
+    mlp: Literal["gelu", "swiglu", "relu2"] = "gelu"  # the MLP's activation
+    mlp_width: int | None = None  # the MLP's hidden channels; None: 4 x n_embd
     gelu: Literal["exact", "tanh"] = "exact"  # GPT-2's weights need the tanh form
+    tie_head: bool = True  # the head shares the embedding's weights
+    logit_cap: float | None = None  # the head's logits z become cap x tanh(z / cap)
     bias: bool = False  # biases in the projections and LayerNorms
     dropout: float = 0.0  # on embeddings, attention weights and both residual branches
 
@@ -44,33 +58,47 @@ class Architecture:
     def head_size(self) -> int:
         return self.head_dim or self.n_embd // self.n_head
 
+    @property
+    def kv_heads(self) -> int:
+        return self.n_kv_head or self.n_head
+
     def check(self) -> None:
-        for name in ("n_layer", "n_head", "n_embd", "head_dim", "block_size", "rope_base"):
-            if (value := getattr(self, name)) is not None and value <= 0:
+        sizes = ("n_layer", "n_head", "n_kv_head", "n_embd", "head_dim", "block_size", "mlp_width")
+        for name in (*sizes, "window", "rope_base", "norm_eps", "logit_cap"):
+            value = getattr(self, name)
+            if value is not None and value <= 0:
                 raise ValueError(f"{name}={value} must be positive")
         if self.n_sink < 0 or not 0 <= self.dropout < 1:
             raise ValueError(f"need n_sink={self.n_sink} >= 0 and 0 <= dropout={self.dropout} < 1")
-        choices = {f.name: get_args(f.type) for f in fields(self) if get_origin(f.type) is Literal}
-        for name, options in (choices | {"attn_mode": tuple(ATTENTION)}).items():
-            if (value := getattr(self, name)) not in options:
-                raise ValueError(f"{name}={value} is not one of {', '.join(options)}")
-        if self.xsa_gate and self.attn_mode != "xsa":
-            raise ValueError(f"xsa_gate=True needs attn_mode=xsa, not {self.attn_mode}")
+        for setting in fields(self):
+            value, choices = getattr(self, setting.name), get_args(setting.type)
+            if get_origin(setting.type) is Literal and value not in choices:
+                raise ValueError(f"{setting.name}={value} is not one of {', '.join(choices)}")
         if self.head_dim is None and self.n_embd % self.n_head:
             raise ValueError(f"n_head={self.n_head} must divide n_embd={self.n_embd}")
+        if self.n_head % self.kv_heads:
+            raise ValueError(f"n_kv_head={self.n_kv_head} must divide n_head={self.n_head}")
         if self.pos_emb == "rope" and self.head_size % 2:
             raise ValueError(f"RoPE turns pairs of channels: head_dim={self.head_size} is odd")
         if not set(self.attn_layers or ()) <= set(range(self.n_layer)):
             raise ValueError(f"attn_layers={self.attn_layers} must lie in 0..{self.n_layer - 1}")
-        ATTENTION[self.attn_mode].check(self)
+        if self.xsa_gate and "xsa" not in parts_of(self.attn_mode, ATTENTION):
+            raise ValueError(f"xsa_gate=True needs attn_mode=xsa, not {self.attn_mode}")
+        check_mode(self, ATTENTION, Attention)
 
 
 @dataclass(kw_only=True)
 class GPTConfig(Architecture):
-    vocab_size: int = 50257  # real tokens; the embedding is padded to a multiple of 64
+    vocab_size: int = 50257  # real tokens; the last is end-of-text, which begins a document
 
     def __post_init__(self) -> None:
         self.check()
+
+
+def make_norm(config: GPTConfig) -> nn.Module:
+    if config.norm == "rms":
+        return nn.RMSNorm(config.n_embd, eps=config.norm_eps)
+    return nn.LayerNorm(config.n_embd, eps=config.norm_eps, bias=config.bias)
 
 
 def dropout(x: Tensor, p: float, module: nn.Module) -> Tensor:
@@ -89,27 +117,21 @@ def rotate(x: Tensor, rope: Tensor | None) -> Tensor:
     """RoPE on (B, T, H, D): channel c turns with channel c + D/2."""
     if rope is None:
         return x
-    (a, b), cos, sin = x.chunk(2, dim=-1), rope[0], rope[1]
+    a, b = x.chunk(2, dim=-1)
+    cos, sin = rope[0], rope[1]
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
 
 
-class LayerCache:
-    """What one layer remembers of earlier positions, in named buffers that are allocated once."""
+class Context:
+    """What travels from block to block in one forward pass, beside the residual stream."""
 
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.length = capacity, 0
-        self.buffers: dict[str, Tensor] = {}
-
-    def extend(self, name: str, new: Tensor) -> Tensor:
-        """(B, H, T, D) in, (B, H, S, D) out. GPT.forward advances `length`."""
-        B, H, T, D = new.shape
-        if name not in self.buffers:
-            self.buffers[name] = new.new_empty(B, H, self.capacity, D)
-        self.buffers[name][:, :, self.length : self.length + T] = new
-        return self.buffers[name][:, :, : self.length + T]
+    def __init__(self, mask: Mask, shared: dict[str, Tensor]) -> None:
+        self.mask = mask
+        self.shared = shared
 
 
-class Inputs(NamedTuple):
+@dataclass
+class Inputs:
     """What a variant may need besides the rotated queries, keys and values."""
 
     x: Tensor  # (B, T, C) the layer's input
@@ -117,19 +139,131 @@ class Inputs(NamedTuple):
     k: Tensor  # (B, T, H, D) keys before RoPE
     rope: Tensor | None  # for `rotate`
     cache: LayerCache | None
+    mask: Mask = field(default_factory=Mask)  # which keys the network's settings let a query see
+    shared: dict[str, Tensor] = field(default_factory=dict)  # read and written by every layer
+
+    @property
+    def start(self) -> int:
+        """The position of the first of the T queries."""
+        return 0 if self.cache is None else self.cache.length
+
+    def history(self, name: str, x: Tensor) -> Tensor:
+        """x (B, T, ...) at all positions so far (B, S, ...). The cache keeps it under `name`."""
+        return x if self.cache is None else self.cache.history(name, x)
+
+    def earlier(self, name: str, x: Tensor, steps: int) -> Tensor:
+        """x (B, T, ...) from so many positions back, or 0 where the document had not begun."""
+        return self.mask.shift(self.history(name, x), steps)[:, self.start :]
+
+    def running_sum(self, name: str, x: Tensor) -> Tensor:
+        """x (B, T, N) summed over each document so far, in float32 (B, S, N)."""
+        return self.mask.cumsum(wide(self.history(name, x)))
+
+    def __iter__(self) -> Iterator[Any]:  # this and _replace let it serve as a named tuple of five
+        return iter((self.x, self.q, self.k, self.rope, self.cache))
+
+    _replace = replace
 
 
 class Attention(nn.Module):
-    """Standard causal attention, and the base of every variant: override `attend`."""
+    """Standard causal attention, and the base of every variant."""
 
     init_std: ClassVar[dict[str, float]] = {}  # for a variant's own parameters, by name
+    maps_per_head: ClassVar[int] = 1  # softmax maps that `attend` merges into one head's output
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
         self.config = config
         self.width = config.n_head * config.head_size
-        self.c_attn = nn.Linear(config.n_embd, 3 * self.width, bias=config.bias)
+        kv_width = config.kv_heads * config.head_size
+        self.c_attn = nn.Linear(config.n_embd, self.width + 2 * kv_width, bias=config.bias)
         self.c_proj = nn.Linear(self.width, config.n_embd, bias=config.bias)
+        if config.qk_norm:
+            self.q_norm = nn.RMSNorm(config.head_size, eps=config.norm_eps)
+            self.k_norm = nn.RMSNorm(config.head_size, eps=config.norm_eps)
+        if config.value_residual and layer > 0:
+            self.first_value_share = nn.Parameter(torch.tensor([0.5]))
+        self.softmax_backend = attention  # a trainer may put a faster one here, once it agrees
+        self.softmax_rules: Rules | None = None  # set while `attend` runs
+
+    def forward(
+        self,
+        x: Tensor,
+        rope: Tensor | None,
+        cache: LayerCache | None = None,
+        context: Context | None = None,
+    ) -> Tensor:
+        config = self.config
+        context = context or Context(Mask(config.window, config.n_sink), {})
+        heads = self.c_attn(x).unflatten(-1, (-1, config.head_size))
+        q, k, v = heads.split([config.n_head, config.kv_heads, config.kv_heads], dim=2)
+        inputs = Inputs(x, q, k, rope, cache, context.mask, context.shared)
+
+        q, k, v = self.change_qkv(q, k, v, inputs)
+        if config.qk_norm:
+            q, k = self.q_norm(wide(q)), self.k_norm(wide(k))
+        if config.value_residual and "first_value" in inputs.shared:
+            v = v + self.first_value_share * (inputs.shared["first_value"] - v)
+        elif config.value_residual:
+            inputs.shared["first_value"] = v
+        inputs.q, inputs.k = q, self.ungroup(k, dim=2)
+
+        q, k = rotate(q, rope), rotate(k, rope)
+        q, k, v = (t.to(heads.dtype).transpose(1, 2) for t in (q, k, v))  # heads first
+        if cache is not None:
+            k, v = cache.extend("k", k), cache.extend("v", v)
+
+        mask, score = self.change_mask(inputs.mask, inputs), self.change_logits(inputs)
+        rules = self.softmax_rules = Rules(mask, score, self.weigh_logits, self.kept_share)
+        y = self.attend(q, self.ungroup(k, dim=1), self.ungroup(v, dim=1), inputs)
+        self.softmax_rules = None
+        rules.check_followed(self)
+        return self.c_proj(y.to(v.dtype).transpose(1, 2).flatten(2))
+
+    def ungroup(self, x: Tensor, dim: int) -> Tensor:
+        """Repeat keys or values, so that each query head has its group's."""
+        group = self.config.n_head // self.config.kv_heads
+        return x.repeat_interleave(group, dim) if group > 1 else x
+
+    def softmax(self, q: Tensor, k: Tensor, v: Tensor, *gaussian: Tensor) -> Tensor:
+        """softmax(q k^T / sqrt(D)) v over the visible keys, as changed by the hooks below.
+        v may be wider than q. `gaussian` is an optional centre and width, as in `local`."""
+        p = self.config.dropout if self.training else 0.0
+        if self.softmax_rules is None and type(self).change_logits is not Attention.change_logits:
+            raise RuntimeError("change_logits takes effect only inside Attention.forward")
+        return self.softmax_backend(q, k, v, self.softmax_rules or Rules(), p, *gaussian)
+
+    # The hooks. A variant overrides only those that its idea needs.
+
+    def change_qkv(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
+        """(B, T, heads, D) each, before RoPE and the cache."""
+        return q, k, v
+
+    def change_mask(self, mask: Mask, inputs: Inputs) -> Mask:
+        """Hide more keys, with `mask.narrowed`."""
+        return mask
+
+    def change_logits(self, inputs: Inputs) -> Score | None:
+        """Return a function (logit, batch, head, query position, key position) -> logit."""
+        return None
+
+    # In place of the softmax: logits (B, H, queries, keys), -inf where hidden -> weights.
+    weigh_logits: Callable[..., Tensor] | None = None
+    # A factor on each query's weights: the log-sum-exp of its logits (B, H, T) -> (B, H, T).
+    kept_share: Callable[..., Tensor] | None = None
+
+    def change_output(self, y: Tensor, own: Tensor, inputs: Inputs) -> Tensor:
+        """y is each head's output, and `own` the query's own value: (B, heads, T, channels)."""
+        return y
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
+        """The whole thing. q (B, H, T, D) is at the last T positions of k and v (B, H, S, D)."""
+        own = v[:, :, -q.size(2) :]
+        return self.change_output(self.softmax(q, k, v), own, inputs)
+
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        """Learned quantities for eval/similarity.py to show: one number, or one a head, each."""
+        return {}
 
     @staticmethod
     def check(config: Architecture) -> None:
@@ -139,47 +273,17 @@ class Attention(nn.Module):
     def default_layers(n_layer: int) -> range:
         return range(n_layer)
 
-    def forward(self, x: Tensor, rope: Tensor | None, cache: LayerCache | None = None) -> Tensor:
-        q, k, v = self.c_attn(x).unflatten(-1, (-1, self.config.head_size)).chunk(3, dim=2)
-        inputs = Inputs(x, q, k, rope, cache)
-        q, k, v = (t.transpose(1, 2) for t in (rotate(q, rope), rotate(k, rope), v))
-        if cache is not None:
-            k, v = cache.extend("k", k), cache.extend("v", v)
-        y = self.attend(q, k, v, inputs)
-        return self.c_proj(y.to(v.dtype).transpose(1, 2).flatten(2))
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
-        """q (B, H, T, D) is at the last T positions of k, v (B, H, S, D). -> (B, H, T, D)"""
-        return self.softmax(q, k, v)
-
-    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Learned quantities for eval/similarity.py to show: one number, or (H,), each."""
-        return {}
-
-    def softmax(self, q: Tensor, k: Tensor, v: Tensor, *gaussian: Tensor) -> Tensor:
-        """Causal softmax(q k^T / sqrt(D)) v, fused; or with a Gaussian's (centre, width) added."""
-        T, S = q.size(2), k.size(2)
-        p = self.config.dropout if self.config.dropout and self.training else 0.0
-        wider = v.size(3) > q.size(3)  # which the fused kernels do not take
-        if gaussian or (wider and q.is_cpu and T >= 256):  # there, cheaper than two fused calls
-            return blocked_attention([wide(t).contiguous() for t in (q, k, v, *gaussian)], p)[0]
-        if wider:
-            return torch.cat([self.softmax(q, k, part) for part in v.split(q.size(3), 3)], dim=3)
-        mask = None  # is_causal aligns the queries with the first keys, so it needs T == S
-        if 1 < T < S:
-            mask = torch.ones(T, S, dtype=torch.bool, device=q.device).tril(S - T)
-        return F.scaled_dot_product_attention(q, k, v, mask, dropout_p=p, is_causal=T == S)
-
 
 class ExclusiveAttention(Attention):
     """XSA (arXiv 2603.09078): remove from each output its part along the token's own value."""
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__(config, layer)
-        self.xsa_alpha = nn.Parameter(torch.zeros(config.n_head)) if config.xsa_gate else None
+        heads = config.n_head // self.maps_per_head
+        self.xsa_alpha = nn.Parameter(torch.zeros(heads)) if config.xsa_gate else None
 
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
-        y, own = wide(self.softmax(q, k, v)), wide(v[:, :, -q.size(2) :])  # 1e-12 is 0 in float16
+    def change_output(self, y: Tensor, own: Tensor, inputs: Inputs) -> Tensor:
+        y, own = wide(y), wide(own)  # 1e-12 is 0 in float16
         along = (y * own).sum(-1, keepdim=True) / (own * own).sum(-1, keepdim=True).clamp_min(1e-12)
         if self.xsa_alpha is not None:
             along = along * wide(self.xsa_alpha).tanh()[:, None, None]
@@ -189,17 +293,83 @@ class ExclusiveAttention(Attention):
         return {} if self.xsa_alpha is None else {"gate": self.xsa_alpha.tanh()}
 
 
+class GatedAttention(Attention):
+    """Qiu et al. (arXiv 2505.06708): the token scales each head's output by a sigmoid."""
+
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        heads = config.n_head // self.maps_per_head
+        self.output_gate = nn.Linear(config.n_embd, heads, bias=False)
+
+    def change_output(self, y: Tensor, own: Tensor, inputs: Inputs) -> Tensor:
+        return y * self.output_gate(inputs.x).sigmoid().mT[..., None]
+
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {"output_gate": self.output_gate(inputs.x).sigmoid().mean((0, 1))}
+
+
+class SinkLogitAttention(Attention):
+    """As in gpt-oss: each head's softmax has one more logit, which belongs to no value."""
+
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.sink_logit = nn.Parameter(torch.zeros(config.n_head))
+
+    def kept_share(self, log_sum: Tensor) -> Tensor:
+        return (log_sum - self.sink_logit[:, None]).sigmoid()
+
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {"sink_logit": self.sink_logit}
+
+
+class ForgettingAttention(Attention):
+    """Lin et al. (arXiv 2503.02130): each token lets the keys before it fade, by a learned gate."""
+
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.forget_gate = nn.Linear(config.n_embd, config.n_head)
+
+    def change_logits(self, inputs: Inputs) -> Score:
+        log_kept = F.logsigmoid(wide(self.forget_gate(inputs.x)))
+        at_query = inputs.running_sum("log_kept", log_kept)  # (B, S, H)
+        at_key = at_query.clone()  # FlexAttention differentiates only one look-up in a tensor
+        return lambda logit, b, h, i, j: logit + (at_query[b, i, h] - at_key[b, j, h])
+
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {"forget_gate": self.forget_gate(inputs.x).sigmoid().mean((0, 1))}
+
+
+class ShawAttention(Attention):
+    """Shaw et al. (arXiv 1803.02155): a learned key for each distance, added to the real keys."""
+
+    farthest = 16  # longer distances share this one's key
+
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.distance_keys = nn.Embedding(2 * self.farthest + 1, config.head_size)
+
+    def change_logits(self, inputs: Inputs) -> Score:
+        keys = self.distance_keys.weight / math.sqrt(self.config.head_size)
+        table = wide(inputs.q @ keys.T)  # (B, T, H, distances)
+        start, far = inputs.start, self.farthest
+        return lambda logit, b, h, i, j: (
+            logit + table[b, i - start, h, (j - i).clamp(-far, far) + far]
+        )
+
+
 class DifferentialAttention(Attention):
     """Diff (arXiv 2410.05258): heads 2h and 2h+1 subtract their maps and share both values."""
 
-    init_std: ClassVar = dict.fromkeys(["lambda_q1", "lambda_k1", "lambda_q2", "lambda_k2"], 0.1)
+    init_std: ClassVar = {"lambda_q1": 0.1, "lambda_k1": 0.1, "lambda_q2": 0.1, "lambda_k2": 0.1}
+    maps_per_head = 2
     depth: Tensor
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__(config, layer)
-        self.lambda_q1, self.lambda_k1, self.lambda_q2, self.lambda_k2 = (
-            nn.Parameter(torch.empty(config.head_size)) for _ in range(4)
-        )
+        self.lambda_q1 = nn.Parameter(torch.empty(config.head_size))
+        self.lambda_k1 = nn.Parameter(torch.empty(config.head_size))
+        self.lambda_q2 = nn.Parameter(torch.empty(config.head_size))
+        self.lambda_k2 = nn.Parameter(torch.empty(config.head_size))
         # A tensor, so that all layers share one compiled graph; an integer, so no cast rounds it.
         self.register_buffer("depth", torch.tensor(layer), persistent=False)
 
@@ -215,15 +385,50 @@ class DifferentialAttention(Attention):
         start = 0.8 - 0.6 * torch.exp(-0.3 * self.depth.to(first.dtype))
         return first - second + start, start
 
-    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
-        return {"lambda": self.lambdas()[0]}
-
     def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
         lam, start = self.lambdas()
         both = torch.cat([v[:, 0::2], v[:, 1::2]], dim=-1)  # (B, H/2, S, 2D)
         y = wide(self.softmax(q, k, both.repeat_interleave(2, dim=1)))
         y = y[:, 0::2] - lam * y[:, 1::2]
         return y * torch.rsqrt((y * y).mean(-1, keepdim=True) + 1e-5) * (1 - start)
+
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {"lambda": self.lambdas()[0]}
+
+
+class DifferentialAttention2(Attention):
+    """Diff V2: a second query per head reads the same keys and values, and is gated out."""
+
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__(config, layer)
+        self.second_query = nn.Linear(config.n_embd, self.width, bias=config.bias)
+        self.second_gate = nn.Linear(config.n_embd, config.n_head, bias=False)
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
+        second = self.second_query(inputs.x).view_as(inputs.q)
+        if self.config.qk_norm:
+            second = self.q_norm(wide(second))
+        second = rotate(second, inputs.rope).to(q.dtype).transpose(1, 2)
+        lam = wide(self.second_gate(inputs.x)).sigmoid().mT[..., None]  # (B, H, T, 1)
+        return self.softmax(q, k, v) - lam * self.softmax(second, k, v)
+
+    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
+        return {"lambda": self.second_gate(inputs.x).sigmoid().mean((0, 1))}
+
+
+@dataclass
+class Gaussian:
+    """local's change to the logits. A class, so that kernels and probes can read its fields."""
+
+    centre: Tensor  # (B, H, T), counted among the keys that the query sees
+    width: Tensor
+    start: int
+    mask: Mask
+
+    def __call__(self, logit: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        centre, width = self.centre[b, h, i - self.start], self.width[b, h, i - self.start]
+        distance = (self.mask.rank(b, i, j) - centre) / width
+        return logit - 2 * distance * distance
 
 
 class LocalAttention(Attention):
@@ -239,16 +444,20 @@ class LocalAttention(Attention):
             self.local_key_hidden = nn.Linear(self.width, self.width)
         if config.local_window == "head":
             self.local_z = nn.Parameter(torch.zeros(config.n_head))
-        self.fused: Any = None  # a trainer's GPU kernel, once it is seen to agree with `softmax`
 
     @staticmethod
     def default_layers(n_layer: int) -> range:
         return range(max(1, n_layer // 2))
 
+    def change_logits(self, inputs: Inputs) -> Score:
+        centre, width = self.window(inputs, inputs.start + inputs.x.size(1))
+        return Gaussian(centre, width, inputs.start, inputs.mask)
+
     def window(self, inputs: Inputs, S: int) -> tuple[Tensor, Tensor]:
         """Centre and width (B, H, T), in keys and in float32: bfloat16 cannot count to 257."""
         T, device = inputs.q.size(1), inputs.q.device
-        n = torch.arange(S - T + 1, S + 1, device=device)  # keys that each query sees
+        positions = torch.arange(S - T, S, device=device)
+        n = inputs.mask.keys_seen(positions)[:, None]  # (B, 1, T) keys that each query sees
 
         def share(linear: nn.Linear, hidden: Tensor) -> Tensor:
             with torch.autocast(device.type, enabled=False):
@@ -260,34 +469,15 @@ class LocalAttention(Attention):
         if self.config.local_window == "fixed":
             return centre, torch.full_like(centre, 10.0)
         if self.config.local_window == "head":
-            return centre, (50 * wide(self.local_z).sigmoid() + 0.1)[:, None].expand_as(centre)
+            width = 50 * wide(self.local_z).sigmoid() + 0.1
+            return centre, width[:, None].expand_as(centre)
         if self.config.local_window == "layer":
             keys = inputs.k.flatten(2)
-            if inputs.cache is not None:
-                keys = inputs.cache.extend("unrotated", keys[:, None])[:, 0]
-            mean = wide(keys).cumsum(1)[:, -T:] / n[:, None]
+            total = inputs.running_sum("keys", keys)[:, -T:]
+            count = inputs.running_sum("count", torch.ones_like(keys[..., :1]))[:, -T:]
+            mean = total / count
             hidden = self.local_key_hidden(mean.to(keys.dtype))
         return centre, n * share(self.local_width, hidden) + 0.1
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
-        return (self.fused or self.softmax)(q, k, v, *self.window(inputs, k.size(2)))
-
-
-class DifferentialAttention2(Attention):
-    """Diff V2: a second query per head reads the same keys and values, and is gated out."""
-
-    def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__(config, layer)
-        self.second_query = nn.Linear(config.n_embd, self.width, bias=config.bias)
-        self.second_gate = nn.Linear(config.n_embd, config.n_head, bias=False)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
-        second = rotate(self.second_query(inputs.x).view_as(inputs.q), inputs.rope).transpose(1, 2)
-        lam = wide(self.second_gate(inputs.x)).sigmoid().mT[..., None]  # (B, H, T, 1)
-        return self.softmax(q, k, v) - lam * self.softmax(second, k, v)
-
-    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
-        return {"lambda": self.second_gate(inputs.x).sigmoid().mean((0, 1))}
 
 
 ATTENTION: dict[str, type[Attention]] = {
@@ -296,33 +486,52 @@ ATTENTION: dict[str, type[Attention]] = {
     "diff": DifferentialAttention,
     "local": LocalAttention,
     "diff2": DifferentialAttention2,
+    "gate": GatedAttention,
+    "sink_logit": SinkLogitAttention,
+    "forget": ForgettingAttention,
+    "shaw": ShawAttention,
 }
 
 
 class MLP(nn.Module):
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.c_fc = nn.Linear(config.n_embd, 4 * config.n_embd, bias=config.bias)
+        self.kind = config.mlp
+        width = config.mlp_width or 4 * config.n_embd
+        self.c_fc = nn.Linear(config.n_embd, width, bias=config.bias)
+        if config.mlp == "swiglu":
+            self.c_gate = nn.Linear(config.n_embd, width, bias=config.bias)
         self.gelu = nn.GELU("tanh" if config.gelu == "tanh" else "none")
-        self.c_proj = nn.Linear(4 * config.n_embd, config.n_embd, bias=config.bias)
+        self.c_proj = nn.Linear(width, config.n_embd, bias=config.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.c_proj(self.gelu(self.c_fc(x)))
+        hidden = self.c_fc(x)
+        if self.kind == "swiglu":
+            hidden = F.silu(self.c_gate(x)) * hidden
+        elif self.kind == "relu2":
+            hidden = F.relu(hidden) * hidden
+        else:
+            hidden = self.gelu(hidden)
+        return self.c_proj(hidden)
 
 
 class Block(nn.Module):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
-        variant, layers = ATTENTION[config.attn_mode], config.attn_layers
-        chosen = layer in (variant.default_layers(config.n_layer) if layers is None else layers)
         self.p = config.dropout
-        self.ln_1 = nn.LayerNorm(config.n_embd, bias=config.bias)
-        self.attn = (variant if chosen else Attention)(config, layer)
-        self.ln_2 = nn.LayerNorm(config.n_embd, bias=config.bias)
+        self.ln_1 = make_norm(config)
+        self.attn = attention_for(config, layer, ATTENTION, Attention)(config, layer)
+        self.ln_2 = make_norm(config)
         self.mlp = MLP(config)
 
-    def forward(self, x: Tensor, rope: Tensor | None, cache: LayerCache | None = None) -> Tensor:
-        x = x + dropout(self.attn(self.ln_1(x), rope, cache), self.p, self)
+    def forward(
+        self,
+        x: Tensor,
+        rope: Tensor | None,
+        cache: LayerCache | None = None,
+        context: Context | None = None,
+    ) -> Tensor:
+        x = x + dropout(self.attn(self.ln_1(x), rope, cache, context), self.p, self)
         return x + dropout(self.mlp(self.ln_2(x)), self.p, self)
 
 
@@ -330,78 +539,85 @@ class GPT(nn.Module):
     def __init__(self, config: GPTConfig, seed: int | None = None) -> None:
         super().__init__()
         self.config = config
-        C, padded = config.n_embd, -(-config.vocab_size // 64) * 64
-        self.transformer: Any = nn.ModuleDict({"wte": (embedding := nn.Embedding(padded, C))})
-        if config.pos_emb == "learned":
-            self.transformer.wpe = nn.Embedding(config.n_sink + config.block_size, C)
-        norm = nn.LayerNorm if config.embed_norm else nn.Identity
-        self.transformer.ln_e = norm(C, bias=config.bias)
-        self.transformer.h = nn.ModuleList(Block(config, i) for i in range(config.n_layer))
-        self.transformer.ln_f = nn.LayerNorm(C, bias=config.bias)
-        self.sinks = nn.Parameter(torch.empty(config.n_sink, C)) if config.n_sink else None
-        self.lm_head = nn.Linear(C, padded, bias=False, device="meta")
-        self.lm_head.weight = embedding.weight
-        self.softmax_in_place: Any = softmax_in_place  # here, so that a trainer can compile it
-        self.logit_buffer = torch.empty(0)
-        if not self.lm_head.weight.is_meta:
-            self.init_weights(torch.initial_seed() if seed is None else seed)
+        self.head_loss = HeadLoss()
+        C = config.n_embd
+        padded_vocab = 64 * math.ceil(config.vocab_size / 64)  # for faster matmuls
+        with initialising(self, seed, self.initial_std):
+            self.transformer: Any = nn.ModuleDict()
+            self.transformer.wte = nn.Embedding(padded_vocab, C)
+            if config.pos_emb == "learned":
+                self.transformer.wpe = nn.Embedding(config.n_sink + config.block_size, C)
+            self.transformer.ln_e = make_norm(config) if config.embed_norm else nn.Identity()
+            self.transformer.h = nn.ModuleList(Block(config, i) for i in range(config.n_layer))
+            self.transformer.ln_f = make_norm(config)
+            self.sinks = nn.Parameter(torch.empty(config.n_sink, C)) if config.n_sink else None
+            self.lm_head = nn.Linear(C, padded_vocab, bias=False)
+            if config.tie_head:
+                self.lm_head.weight = self.transformer.wte.weight
 
-    @torch.no_grad()
-    def init_weights(self, seed: int) -> None:
-        """Draw each parameter from (seed, its name): a variant's extras shift no shared weight."""
-        for name, p in self.named_parameters():
-            owner, _, leaf = name.rpartition(".")
-            std = getattr(self.get_submodule(owner), "init_std", {}).get(leaf)
-            if std is None and p.dim() >= 2:
-                std = 0.02 / math.sqrt(2 * self.config.n_layer) if "c_proj" in name else 0.02
-            if std is not None:  # drawn on the CPU, so that every device starts from the same
-                generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-                p.copy_(torch.empty(p.shape, device="cpu").normal_(0, std, generator=generator))
-            elif leaf == "bias":
-                p.zero_()
+    def initial_std(self, name: str, matrix: Tensor) -> float:
+        """For each matrix that its module gave no value. It is drawn from (seed, name), so a
+        variant's extra weights shift none of those that it shares with the baseline."""
+        if "c_proj" in name:  # these add up along the residual stream
+            return 0.02 / math.sqrt(2 * self.config.n_layer)
+        return 0.02
 
     def new_cache(self) -> list[LayerCache]:
         return [LayerCache(self.config.n_sink + self.config.block_size) for _ in self.transformer.h]
 
-    def hidden(self, idx: Tensor, cache: list[LayerCache] | None = None) -> Tensor:
-        """Tokens (B, T), following those in `cache` -> what the head reads (B, T, C)."""
-        config, start = self.config, cache[0].length if cache else 0
+    def embed(self, idx: Tensor, start: int) -> tuple[Tensor, Tensor | None]:
+        """The first block's input, with any sinks in front, and RoPE's angles."""
+        config = self.config
         x = self.transformer.wte(idx)
         if self.sinks is not None and start == 0:
             x = torch.cat([self.sinks.expand(len(x), -1, -1), x], dim=1)
         end = start + x.size(1)
         if end - config.n_sink > config.block_size:
             raise ValueError(f"{end - config.n_sink} tokens exceed block_size={config.block_size}")
-        positions, rope = torch.arange(start, end, device=idx.device), None
+        positions = torch.arange(start, end, device=idx.device)
+        rope = None
         if config.pos_emb == "rope":
             rope = rope_angles(config, positions).to(torch.promote_types(x.dtype, torch.float32))
-        else:
+        elif config.pos_emb == "learned":
             x = x + self.transformer.wpe(positions)
-        x = dropout(self.transformer.ln_e(x), config.dropout, self)
+        return dropout(self.transformer.ln_e(x), config.dropout, self), rope
+
+    def visible_keys(self, idx: Tensor, cache: LayerCache | None) -> Mask:
+        config = self.config
+        if not config.document_mask:
+            return Mask(config.window, config.n_sink)
+        begins = idx == config.vocab_size - 1
+        if cache is None or cache.length == 0:
+            begins = F.pad(begins, (config.n_sink, 0))
+        if cache is not None:
+            begins = cache.history("document begins", begins)
+        positions = torch.arange(begins.size(1), device=idx.device)
+        document_starts = (positions * begins).cummax(dim=1).values
+        return Mask(config.window, config.n_sink, document_starts)
+
+    def hidden(self, idx: Tensor, cache: list[LayerCache] | None = None) -> Tensor:
+        """Tokens (B, T), following those in `cache` -> what the head reads (B, T, C)."""
+        x, rope = self.embed(idx, start=cache[0].length if cache else 0)
+        context = Context(self.visible_keys(idx, cache[0] if cache else None), shared={})
         for i, block in enumerate(self.transformer.h):
-            x = block(x, rope, cache[i] if cache else None)
+            x = block(x, rope, cache[i] if cache else None, context)
         for layer in cache or ():
-            layer.length = end
-        return self.transformer.ln_f(x[:, x.size(1) - idx.size(1) :])
+            layer.length += x.size(1)
+        sinks = x.size(1) - idx.size(1)
+        return self.transformer.ln_f(x[:, sinks:])
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self.lm_head(hidden)[..., : self.config.vocab_size]  # padding ids never leave
+        logits = self.lm_head(hidden)[..., : self.config.vocab_size]  # padding ids never leave
+        if cap := self.config.logit_cap:
+            logits = cap * torch.tanh(wide(logits) / cap)
+        return logits
 
     def forward(
         self, idx: Tensor, targets: Tensor | None = None, cache: list[LayerCache] | None = None
     ) -> tuple[Tensor | None, Tensor | None]:
-        """(logits (B, T, V), None), or with targets (None, mean loss). Target -1 is skipped."""
-        x, device = self.hidden(idx, cache), idx.device.type
+        """(logits (B, T, V), None), or with targets (None, mean loss). A target < 0 is skipped."""
+        hidden = self.hidden(idx, cache)
         if targets is None:
-            return self.logits(x), None
-        dtype = torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
-        x, weight = x.flatten(0, 1).to(dtype), self.lm_head.weight
-        shape = min(len(x), head_rows(device, len(weight))), len(weight)
-        buffer, softmax = self.logit_buffer, self.softmax_in_place
-        if not torch.is_grad_enabled():
-            buffer, softmax = x.new_empty(shape), None
-        elif (buffer.shape, buffer.dtype, buffer.device) != (shape, dtype, x.device):
-            buffer = self.logit_buffer = x.new_empty(shape)  # kept, or it would fragment the heap
-        with torch.autocast(device, enabled=False):
-            vocab = self.config.vocab_size
-            return None, HeadLoss.apply(x, weight, targets.flatten(), buffer, vocab, softmax)
+            return self.logits(hidden), None
+        # The cross-entropy of self.logits(hidden), taken a few hundred tokens at a time.
+        return None, self.head_loss(self.logits, hidden, targets)

@@ -20,10 +20,10 @@ from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, watching
 from xsagpt.model import GPT
-from xsagpt.ops import attention_blocks
 from xsagpt.weights.load import SavedModel
 
 RANKS = (1, 2, 3, 10, 100)
+NOT_MEASURABLE = ["not measurable", *[""] * len(RANKS)]
 OCTAVES, BINS = 32, 2**14  # a histogram from 2^-32 to 2^32: the median is right to 0.14%
 
 
@@ -48,11 +48,14 @@ class Magnitudes:
 
 def probe(model: GPT, tokens: torch.Tensor) -> dict[str, dict[str, float]]:
     logits, outputs = Magnitudes(), Magnitudes()
+    unseen: list[int] = []  # layers that compute their own weights
 
     def look(seen: Seen) -> None:
-        for q, k, _ in seen.maps:  # q.k / sqrt(D) of the pairs that causality allows
-            for _, _, block, _ in attention_blocks(q, k, []):
-                logits.add(block[block > -torch.inf])
+        if not seen.maps:
+            unseen.append(seen.layer)
+        for call in seen.maps:  # q.k / sqrt(D) of the pairs that the mask allows
+            for tile, block, _ in call.tiles():
+                logits.add(block.masked_select(call.rules.mask.sees(*tile.indices)))
 
     hooks = [b.register_forward_hook(lambda _, __, x: outputs.add(x)) for b in model.transformer.h]
     with watching(model, look):
@@ -60,7 +63,10 @@ def probe(model: GPT, tokens: torch.Tensor) -> dict[str, dict[str, float]]:
             model.hidden(row.to(model.lm_head.weight.device))
     for hook in hooks:
         hook.remove()
-    return {"attention logits": logits.summary(), "layer outputs": outputs.summary()}
+    return {
+        "attention logits": {} if unseen else logits.summary(),
+        "layer outputs": outputs.summary(),
+    }
 
 
 def main(argv: Sequence[str]) -> None:
@@ -74,7 +80,7 @@ def main(argv: Sequence[str]) -> None:
     results = models.each(sources, s, measure)
     save_json(s.json, results)
     rows = [
-        [kind, label, *(f"{value:,.2f}" for value in result[kind].values())]
+        [kind, label, *([f"{value:,.2f}" for value in result[kind].values()] or NOT_MEASURABLE)]
         for kind in ("attention logits", "layer outputs")
         for label, result in results.items()
     ]

@@ -71,6 +71,12 @@ def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
                 ]
                 rows.append([label, layer, "mean" if head is None else head, *cells])
     print(table(["model", "layer", "head", *names], rows))
+    for label, heads in results.items():
+        if unseen := sorted(heads["cos_v_v"].keys() - heads.get("self_weight", {}).keys()):
+            print(
+                f"{label}: the attention weights are not measurable in layers {unseen}, which "
+                "compute them without Attention.softmax."
+            )
     with plots.panels(s.plot, len(names)) as axes:
         for ax, name in zip(axes, names, strict=True):
             for i, (label, heads) in enumerate(results.items()):

@@ -1,7 +1,12 @@
 """Small networks whose weights are large enough for every term to matter."""
 
+import re
+from pathlib import Path
+
+import pytest
 import torch
 
+from xsagpt import model as network
 from xsagpt.model import ATTENTION, GPT, GPTConfig
 
 VARIANTS = {mode: {"attn_mode": mode} for mode in ATTENTION}
@@ -10,6 +15,25 @@ VARIANTS |= {
     f"local-{window}": {"attn_mode": "local", "local_window": window}
     for window in ("layer", "head", "fixed")
 }
+BACKBONE = {"norm": "rms", "mlp": "swiglu", "mlp_width": 40, "n_kv_head": 1, "qk_norm": True}
+BACKBONE |= {"value_residual": True, "tie_head": False, "window": 11, "document_mask": True}
+VARIANTS |= {mode: {"attn_mode": mode} for mode in ("xsa+diff", "xsa+local")}
+VARIANTS["backbone"] = BACKBONE | {"attn_mode": "xsa+gate", "logit_cap": 3.0}
+
+PAGE = (Path(__file__).parent.parent / "docs/new-variant.md").read_text()
+EXAMPLE_CODE = "\n\n".join(re.findall(r"```python\n(class .*?)```", PAGE, re.DOTALL))
+EXAMPLES = {"alibi": "Alibi", "softcap": "SoftCap", "sigmoid": "SigmoidAttention"}
+EXAMPLES |= {"conv": "ValueConvolution", "neighbours": "Neighbours", "shared_keys": "SharedKeys"}
+WITH_EXAMPLES = VARIANTS | {mode: {"attn_mode": mode} for mode in EXAMPLES}
+_classes = dict(vars(network))
+exec(EXAMPLE_CODE, _classes)
+
+
+@pytest.fixture(autouse=True)
+def examples(monkeypatch):
+    """In a test file that imports this, the docs' examples are entries of ATTENTION."""
+    for mode, name in EXAMPLES.items():
+        monkeypatch.setitem(ATTENTION, mode, ATTENTION.get(mode) or _classes[name])
 
 
 def lively(dtype=torch.float64, **settings):
@@ -23,4 +47,7 @@ def lively(dtype=torch.float64, **settings):
 
 
 def tokens(*shape, vocab=70, seed=2):
-    return torch.randint(vocab, shape, generator=torch.Generator().manual_seed(seed))
+    """About one in twenty is the last id, which begins a document."""
+    generator = torch.Generator().manual_seed(seed)
+    drawn = torch.randint(vocab, shape, generator=generator)
+    return drawn.masked_fill(torch.rand(shape, generator=generator) < 0.04, vocab - 1)

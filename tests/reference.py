@@ -1,6 +1,7 @@
 """The network in dense float64, a head at a time, sharing no code with model.py."""
 
 import math
+from types import SimpleNamespace
 
 import torch
 
@@ -9,10 +10,17 @@ def linear(w, name, x):
     return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
 
 
-def layer_norm(w, name, x):
-    centred = x - x.mean(-1, keepdim=True)
-    scaled = centred / (centred.square().mean(-1, keepdim=True) + 1e-5).sqrt()
-    return scaled * w[f"{name}.weight"] + w.get(f"{name}.bias", 0)
+def rms_norm(w, name, x, eps):
+    return x / (x.square().mean(-1, keepdim=True) + eps).sqrt() * w[f"{name}.weight"]
+
+
+def norm(c, w, name, x):
+    x = x if c.norm == "rms" else x - x.mean(-1, keepdim=True)
+    return rms_norm(w, name, x, c.norm_eps) + w.get(f"{name}.bias", 0)
+
+
+def count(x):
+    return torch.arange(len(x), dtype=torch.float64)
 
 
 def turned(c, x):
@@ -25,97 +33,174 @@ def turned(c, x):
     return torch.cat([z.real, z.imag], 1)
 
 
-def count(x):
-    return torch.arange(len(x), dtype=torch.float64)
+def visible(c, tokens):
+    """(S, S) each: the query's own document so far; with the sinks; and within the window."""
+    ends = (tokens == c.vocab_size - 1) & c.document_mask
+    document = torch.cat([torch.zeros(c.n_sink), ends.cumsum(0)])
+    i, j = count(document)[:, None], count(document)
+    own, sink = (j <= i) & (document[:, None] == document), (j <= i) & (j < c.n_sink)
+    return own, own | sink, (own & (i - j < (c.window or math.inf))) | sink
 
 
-def weights(c, q, k, bias=0):
-    scores = turned(c, q) @ turned(c, k).T / math.sqrt(q.shape[1]) + bias
-    return scores.masked_fill(count(q)[None] > count(q)[:, None], -math.inf).softmax(1)
-
-
-def sa(c, w, layer, x, q, k, v):
-    return [weights(c, q[h], k[h]) @ v[h] for h in range(c.n_head)]
-
-
-def xsa(c, w, layer, x, q, k, v):
-    out = []
-    for h, y in enumerate(sa(c, w, layer, x, q, k, v)):
-        gate = w["attn.xsa_alpha"][h].tanh() if c.xsa_gate else 1
-        share = torch.einsum("td,td->t", y, v[h]) / v[h].square().sum(1).clamp_min(1e-12)
-        out.append(y - gate * share[:, None] * v[h])
-    return out
-
-
-def diff(c, w, layer, x, q, k, v):
-    start = 0.8 - 0.6 * math.exp(-0.3 * layer)
-    one, two = (torch.dot(w[f"attn.lambda_q{i}"], w[f"attn.lambda_k{i}"]).exp() for i in (1, 2))
-    out = []
-    for h in range(0, c.n_head, 2):
-        both = weights(c, q[h], k[h]) - (one - two + start) * weights(c, q[h + 1], k[h + 1])
-        y = both @ torch.cat([v[h], v[h + 1]], 1)
-        out.append(y / (y.square().mean(1, keepdim=True) + 1e-5).sqrt() * (1 - start))
-    return out
-
-
-def window(c, w, q, k):
-    """Centres and widths (T, H)."""
-    n = count(q[0])[:, None] + 1
-    hidden = linear(w, "attn.local_hidden", torch.cat(q, 1)).tanh()
+def window(L):
+    """local's centres and widths (T, H)."""
+    c, w, n = L.c, L.w, L.seen.sum(1, keepdim=True)
+    hidden = linear(w, "attn.local_hidden", torch.cat(L.q, 1)).tanh()
     centre = (n - 1) * linear(w, "attn.local_centre", hidden).sigmoid()
     if c.local_window == "fixed":
         return centre, 10 + 0 * centre
     if c.local_window == "head":
         return centre, 50 * w["attn.local_z"].sigmoid() + 0.1 + 0 * centre
     if c.local_window == "layer":
-        keys = torch.cat(k, 1)
-        means = torch.stack([keys[: i + 1].mean(0) for i in range(len(keys))])
+        means = L.prefix.double() @ torch.cat(L.k, 1) / L.prefix.sum(1, keepdim=True)
         hidden = linear(w, "attn.local_key_hidden", means).tanh()
     return centre, n * linear(w, "attn.local_width", hidden).sigmoid() + 0.1
 
 
-def local(c, w, layer, x, q, k, v):
-    centre, width = window(c, w, q, k)
-    return [
-        weights(c, q[h], k[h], -2 * ((count(x) - centre[:, [h]]) / width[:, [h]]) ** 2) @ v[h]
-        for h in range(c.n_head)
+def local(L, h, s):
+    centre, width = window(L)
+    return s - 2 * ((L.seen.cumsum(1) - 1 - centre[:, [h]]) / width[:, [h]]) ** 2
+
+
+def forget(L, h, s):
+    total = L.prefix.double() @ linear(L.w, "attn.forget_gate", L.x)[:, h].sigmoid().log()
+    return s + total[:, None] - total
+
+
+def shaw(L, h, s):
+    r = (count(s) - count(s)[:, None]).clamp(-16, 16).long() + 16
+    keys = L.w["attn.distance_keys.weight"][r]
+    return s + torch.einsum("id,ijd->ij", L.q[h], keys) / math.sqrt(keys.shape[2])
+
+
+def alibi(L, h, s):
+    slope = torch.tensor(2 ** (-8 * (h + 1) / L.c.n_head))  # rounded to float32, as the buffer is
+    assert torch.isclose(slope.double(), L.w["attn.slopes"][h])
+    return s - L.w["attn.slopes"][h] * (count(s)[:, None] - count(s))
+
+
+LOGITS = {"local": local, "forget": forget, "shaw": shaw, "alibi": alibi}
+LOGITS["softcap"] = lambda L, h, s: 30 * (s / 30).tanh()
+
+
+def weights(L, h, q=None):
+    """Head h's map (S, S)."""
+    q = L.q[h] if q is None else q
+    s, seen = turned(L.c, q) @ turned(L.c, L.k[h]).T / math.sqrt(q.shape[1]), L.seen
+    for part in L.parts:
+        s = LOGITS[part](L, h, s) if part in LOGITS else s
+    if "neighbours" in L.parts:
+        back = count(s)[:, None] - count(s)
+        seen = seen & ((back < 8) | (count(s) < L.c.n_sink)) & (back != 0)
+    if "sigmoid" in L.parts:
+        return seen / (1 + L.c.block_size * (-s.clamp_min(-300)).exp())
+    extra = L.w["attn.sink_logit"][h] if "sink_logit" in L.parts else s.new_tensor(-1e200)
+    return torch.cat([s.masked_fill(~seen, -math.inf), extra.expand(len(s), 1)], 1).softmax(1)[
+        :, :-1
     ]
 
 
-def diff2(c, w, layer, x, q, k, v):
-    odd = linear(w, "attn.second_query", x).chunk(c.n_head, 1)
-    lam = linear(w, "attn.second_gate", x).sigmoid()
-    return [
-        (weights(c, q[h], k[h]) - lam[:, [h]] * weights(c, odd[h], k[h])) @ v[h]
-        for h in range(c.n_head)
+def diff(L):
+    start = 0.8 - 0.6 * math.exp(-0.3 * L.layer)
+    one, two = (torch.dot(L.w[f"attn.lambda_q{i}"], L.w[f"attn.lambda_k{i}"]).exp() for i in (1, 2))
+    for h in range(0, L.c.n_head, 2):
+        own = torch.cat([L.v[h], L.v[h + 1]], 1)
+        y = (weights(L, h) - (one - two + start) * weights(L, h + 1)) @ own
+        yield y / (y.square().mean(1, keepdim=True) + 1e-5).sqrt() * (1 - start), own
+
+
+def diff2(L):
+    lam = linear(L.w, "attn.second_gate", L.x).sigmoid()
+    for h, odd in enumerate(linear(L.w, "attn.second_query", L.x).chunk(L.c.n_head, 1)):
+        odd = rms_norm(L.w, "attn.q_norm", odd, L.c.norm_eps) if L.c.qk_norm else odd
+        yield (weights(L, h) - lam[:, [h]] * weights(L, h, odd)) @ L.v[h], L.v[h]
+
+
+def xsa(L, h, y, own):
+    gate = L.w["attn.xsa_alpha"][h].tanh() if L.c.xsa_gate else 1
+    share = torch.einsum("td,td->t", y, own) / own.square().sum(1).clamp_min(1e-12)
+    return y - gate * share[:, None] * own
+
+
+WHOLE = {"diff": diff, "diff2": diff2}
+OUTPUTS = {"xsa": xsa}
+OUTPUTS["gate"] = lambda L, h, y, own: y * linear(L.w, "attn.output_gate", L.x)[:, [h]].sigmoid()
+KNOWN = {"sa", "sink_logit", "sigmoid", "conv", "neighbours", "shared_keys"}
+KNOWN |= {*LOGITS, *WHOLE, *OUTPUTS}
+
+
+def layer_inputs(c, w, layer, x, tokens, earlier):
+    """All that one layer's formulas need. `earlier` collects the first layer's keys and values."""
+    default = {"local": range(max(1, c.n_layer // 2)), "neighbours": range(0, c.n_layer, 2)}
+    parts = [
+        part
+        for part in c.attn_mode.split("+")
+        if layer in (default.get(part, [layer]) if c.attn_layers is None else c.attn_layers)
     ]
+    own, prefix, seen = visible(c, tokens)
+    H, G = c.n_head, c.n_kv_head or c.n_head
+    heads = linear(w, "attn.c_attn", x).chunk(H + 2 * G, 1)
+    q, k, v = (torch.stack(t) for t in (heads[:H], heads[H : H + G], heads[H + G :]))
+    if "conv" in parts:
+        back = count(x)[:, None] - count(x)
+        v = v + sum(
+            w["attn.taps"][n, :, None] * ((own & (back == n)).double() @ v) for n in range(3)
+        )
+    if "shared_keys" in parts:
+        k = k + earlier.setdefault("k", k)
+    if c.qk_norm:
+        q, k = rms_norm(w, "attn.q_norm", q, c.norm_eps), rms_norm(w, "attn.k_norm", k, c.norm_eps)
+    if c.value_residual and layer:
+        v = (1 - w["attn.first_value_share"]) * v + w["attn.first_value_share"] * earlier["v"]
+    earlier.setdefault("v", v)
+    k, v = ([t[h // (H // G)] for h in range(H)] for t in (k, v))
+    return SimpleNamespace(
+        c=c, w=w, layer=layer, parts=parts, x=x, q=list(q), k=k, v=v, prefix=prefix, seen=seen
+    )
 
 
-HEADS = {"sa": sa, "xsa": xsa, "diff": diff, "local": local, "diff2": diff2}
+def attention(L):
+    heads = ((weights(L, h) @ L.v[h], L.v[h]) for h in range(L.c.n_head))
+    heads = next((WHOLE[part](L) for part in L.parts if part in WHOLE), heads)
+    out = []
+    for h, (y, own) in enumerate(heads):
+        for part in L.parts:
+            y = OUTPUTS[part](L, h, y, own) if part in OUTPUTS else y
+        out.append(y)
+    return linear(L.w, "attn.c_proj", torch.cat(out, 1))
 
 
-def logits(c, parameters, tokens):
-    """One sequence (T,) -> (T, vocab_size)."""
+def mlp(c, w, x):
+    u = linear(w, "mlp.c_fc", x)
+    if c.mlp == "swiglu":
+        gate = linear(w, "mlp.c_gate", x)
+        u = u * gate / (1 + (-gate).exp())
+    elif c.mlp == "relu2":
+        u = u.clamp_min(0) ** 2
+    elif c.gelu == "tanh":
+        u = u * (1 + torch.tanh(math.sqrt(2 / math.pi) * (u + 0.044715 * u**3))) / 2
+    else:
+        u = u * (1 + torch.erf(u / math.sqrt(2))) / 2
+    return linear(w, "mlp.c_proj", u)
+
+
+def logits(c, parameters, tokens, layers=None):
+    """One sequence (T,) -> (T, vocab_size). Each layer's inputs are appended to `layers`."""
     w = {name.removeprefix("transformer."): p for name, p in parameters.items()}
-    x = w["wte.weight"][tokens]
+    x, earlier = w["wte.weight"][tokens], {}
     if c.n_sink:
         x = torch.cat([w["sinks"], x])
     if c.pos_emb == "learned":
         x = x + w["wpe.weight"][: len(x)]
     if c.embed_norm:
-        x = layer_norm(w, "ln_e", x)
-    default = range(max(1, c.n_layer // 2) if c.attn_mode == "local" else c.n_layer)
+        x = norm(c, w, "ln_e", x)
     for i in range(c.n_layer):
         own = {name.removeprefix(f"h.{i}."): p for name, p in w.items()}
-        chosen = i in (default if c.attn_layers is None else c.attn_layers)
-        normed = layer_norm(own, "ln_1", x)
-        q, k, v = (t.chunk(c.n_head, 1) for t in linear(own, "attn.c_attn", normed).chunk(3, 1))
-        heads = HEADS[c.attn_mode if chosen else "sa"](c, own, i, normed, q, k, v)
-        x = x + linear(own, "attn.c_proj", torch.cat(heads, 1))
-        u = linear(own, "mlp.c_fc", layer_norm(own, "ln_2", x))
-        if c.gelu == "tanh":
-            gate = torch.tanh(math.sqrt(2 / math.pi) * (u + 0.044715 * u**3))
-        else:
-            gate = torch.erf(u / math.sqrt(2))
-        x = x + linear(own, "mlp.c_proj", u * (1 + gate) / 2)
-    return layer_norm(w, "ln_f", x[c.n_sink :]) @ w["wte.weight"][: c.vocab_size].T
+        L = layer_inputs(c, own, i, norm(c, own, "ln_1", x), tokens, earlier)
+        if layers is not None:
+            layers.append(L)
+        x = x + attention(L)
+        x = x + mlp(c, own, norm(c, own, "ln_2", x))
+    head = w["wte.weight" if c.tie_head else "lm_head.weight"][: c.vocab_size]
+    z = norm(c, w, "ln_f", x[c.n_sink :]) @ head.T
+    return c.logit_cap * (z / c.logit_cap).tanh() if c.logit_cap else z

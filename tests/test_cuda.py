@@ -9,12 +9,16 @@ import torch
 from torch.testing import assert_close
 
 from tests import runs
-from tests.models import VARIANTS, lively, tokens
+from tests.models import VARIANTS, examples, lively, tokens  # noqa: F401
 from tests.runs import column, train
-from xsagpt import kernels, sample
+from xsagpt import sample
+from xsagpt.configurator import Settings
 from xsagpt.eval import needles, outliers, positions, similarity
+from xsagpt.kernels import choose, flex
 from xsagpt.measure import scoring
-from xsagpt.model import ATTENTION, LocalAttention
+from xsagpt.model import ATTENTION, Gaussian
+from xsagpt.training.compile import parallelise
+from xsagpt.training.parallel import World
 
 pytestmark = pytest.mark.gpu
 modes = pytest.mark.parametrize("mode", ATTENTION)
@@ -49,7 +53,7 @@ def test_gradients_match_float64(variant, dtype, tolerance):
     ],
 )
 def test_the_fused_kernel_matches_the_dense_formula_and_repeats(head_dim, length, dtype, tolerance):
-    from xsagpt.kernels.operators import gaussian_attention
+    from xsagpt.kernels.gaussian_op import gaussian_attention
 
     j = torch.arange(length)
     q, k, v, dy = torch.randn(4, 2, 3, length, head_dim).to(dtype)
@@ -76,16 +80,43 @@ def test_the_fused_kernel_matches_the_dense_formula_and_repeats(head_dim, length
 
 
 def test_an_edited_formula_turns_the_fused_kernel_off(monkeypatch, capsys):
-    def kernel(**settings):
+    def backend(**settings):
         model = lively(torch.float32, attn_mode="local", head_dim=16, **settings).cuda()
-        kernels.fuse(model, torch.bfloat16)
-        return model.transformer.h[0].attn.fused
+        choose.choose_backends(model, torch.bfloat16, compiled=True)
+        return model.transformer.h[0].attn.softmax_backend
 
-    assert kernel() and not capsys.readouterr().err
-    assert not kernel(dropout=0.1) and "it has no dropout" in capsys.readouterr().err
-    own = LocalAttention.softmax
-    monkeypatch.setattr(LocalAttention, "softmax", lambda *a: own(*a[:-1], 1.2 * a[-1]))
-    assert not kernel() and "differs from model.py" in capsys.readouterr().err
+    assert backend() is choose.in_triton and not capsys.readouterr().err
+    assert backend(dropout=0.1) is choose.by_hand and "no dropout" in capsys.readouterr().err
+    own = Gaussian.__call__
+    monkeypatch.setattr(Gaussian, "__call__", lambda *a: 0.99 * own(*a))
+    assert backend() is flex.attention and "differs from model.py" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        *({"attn_mode": m} for m in ("sink_logit", "forget", "shaw", "alibi", "softcap")),
+        {"attn_mode": "neighbours"},
+        {"attn_mode": "diff+local", "window": 140},
+        VARIANTS["backbone"] | {"window": 200},
+    ],
+    ids=lambda settings: settings["attn_mode"],
+)
+def test_flex_attention_matches_float64(settings, capsys):
+    torch.compiler.reset()
+    settings, idx = settings | {"head_dim": 16, "block_size": 400, "n_sink": 1}, tokens(2, 401)
+    results = []
+    for device, kind in (("cuda", torch.float32), ("cpu", torch.float64)):
+        model = lively(kind, **settings).to(device)
+        if device == "cuda":
+            parallelise(model, Settings(), World(torch.device("cuda", 0), torch.float16))
+            assert model.transformer.h[0].attn.softmax_backend is flex.attention, (
+                capsys.readouterr()
+            )
+        with torch.autocast("cuda", torch.float16):
+            (100 * model(idx[:, :-1].to(device), idx[:, 1:].to(device))[1]).backward()
+        results.append([p.grad for p in model.parameters()])
+    assert max(map(error, *results)) < 0.05
 
 
 @modes
@@ -96,7 +127,7 @@ def test_trains_compiled_resumes_and_samples(mode, dtype, capsys):
     for steps in (3, 6):
         train(**settings, device="cuda", dtype=dtype, compile=True, max_iters=steps)
     said = capsys.readouterr().err
-    assert "eager mode" not in said and "fused kernel" not in said
+    assert "eager mode" not in said and "is not used" not in said, said
     expected = train("cpu", **settings)
     assert column("out", "loss") == pytest.approx(column(expected, "loss"), abs=0.02)
     assert column("out", "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=0.1)

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 
 import xsagpt
 from tests import reference, runs
-from tests.models import lively, tokens
+from tests.models import examples, lively, tokens  # noqa: F401
 from tests.runs import train
 from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, outliers, positions, similarity, tasks
@@ -113,34 +113,35 @@ def test_one_clear_message(monkeypatch):
 
 
 def first_layer(model, idx):
-    """The reference's weights, and its q, k, v by head."""
-    w = {name.removeprefix("transformer."): p.detach() for name, p in model.named_parameters()}
-    x = torch.cat([w.get("sinks", w["wte.weight"][:0]), w["wte.weight"][idx[0]]])
-    x = reference.layer_norm(w, "h.0.ln_1", reference.layer_norm(w, "ln_e", x))
-    heads = [t.chunk(4, 1) for t in reference.linear(w, "h.0.attn.c_attn", x).chunk(3, 1)]
-    return {name.removeprefix("h.0."): p for name, p in w.items()}, *heads
+    """What the reference's formulas get in layer 0."""
+    layers, weights = [], model.state_dict()
+    reference.logits(model.config, weights, idx[0], layers)
+    return layers[0]
 
 
-@pytest.mark.parametrize("mode", ["sa", "xsa", "local"])
-def test_figure_1_against_dense_formulas(mode):
-    model, idx = lively(attn_mode=mode, n_sink=2), tokens(1, 80)
+@pytest.mark.parametrize(
+    "mode", ["sa", "xsa", "local", "sink_logit", "forget", "shaw", "alibi", "sigmoid", "conv"]
+)
+@pytest.mark.parametrize("masks", [{}, {"window": 9, "document_mask": True, "n_kv_head": 2}])
+def test_figure_1_against_dense_formulas(mode, masks):
+    model, idx = lively(attn_mode=mode, n_sink=2, **masks), tokens(1, 80)
     with torch.no_grad():
         before, found = model(idx)[0], similarity.probe(model, idx)
     assert model(idx)[0].equal(before)
-    w, q, k, v = first_layer(model, idx)
-    for h in range(4):
-        bias, expected = 0, {}
-        if mode == "local":
-            centre, width = (t[:, [h]] for t in reference.window(model.config, w, q, k))
-            bias, expected = -2 * ((torch.arange(82) - centre) / width) ** 2, {"window": width[3:]}
-        a, unit = reference.weights(model.config, q[h], k[h], bias), F.normalize(v[h][2:])
-        expected |= {
+    layer = first_layer(model, idx)
+    for h, v in enumerate(layer.v):
+        a, unit = reference.weights(layer, h), F.normalize(v[2:])
+        expected = {
             "cos_v_v": (unit @ unit.T)[tuple(torch.triu_indices(80, 80, 1))],
             "self_weight": a.diagonal()[3:],
-            "cos_y_v": F.cosine_similarity(a @ v[h], v[h])[3:],
+            "cos_y_v": F.cosine_similarity(a @ v, v)[3:],
+            "first_token": a[3:, 2],
             "sinks": a[3:, :2].sum(1),
         }
         expected["cos_out_v"] = expected["cos_y_v"] * (mode != "xsa")
+        if mode == "local":
+            centre, width = (t[3:, h] for t in reference.window(layer))
+            expected |= {"window": width, "centre_behind": layer.seen.sum(1)[3:] - 1 - centre}
         for name, values in expected.items():
             assert found[name][0][h] == pytest.approx(values.mean().item(), abs=1e-9), name
 
@@ -155,8 +156,7 @@ def test_attention_shares_use_diffs_own_map():
         ):
             model(idx[:, -1:], cache=cache)
         lam = model.transformer.h[0].attn.lambdas()[0]
-    _, q, k, _ = first_layer(model, idx)
-    maps = torch.stack([reference.weights(model.config, q[h], k[h])[-1] for h in range(4)])
+    maps = torch.stack([reference.weights(first_layer(model, idx), h)[-1] for h in range(4)])
     mixed = ((maps[0::2] - lam * maps[1::2]) / (1 - lam)).mean(0)
     assert_close(shares[0], torch.stack([mixed[spans == kind].sum() for kind in (0, 1)]))
 
@@ -183,6 +183,28 @@ def test_needles_lie_whole_at_their_depth(depth, seed):
         tuple(needles.outcome(r, "Oslo", numbers, text + " 77") for r in replies)
         == needles.OUTCOMES
     )
+
+
+@pytest.mark.parametrize("shift", [0, 1])
+def test_needles_are_scored_by_what_the_model_answers(shift, monkeypatch):
+    """A stand-in that reads the number from its context, and one that is off by a digit."""
+    fed, codec, real = [], Tokenizer("bytes"), needles.next_logits
+
+    def reader(model, new, cache):
+        fed[cache[0].length :] = new
+        real(model, new, cache)
+        context, _, question = codec.decode(fed).rpartition("\n")
+        following = context.partition(question)[2] if question else ""
+        letter = following[:1] or "."
+        wrong = shift and question.endswith("is ")
+        return F.one_hot(torch.tensor(ord("0" if wrong else letter)), 257)
+
+    monkeypatch.setattr(needles, "next_logits", reader)
+    model = lively(block_size=200, vocab_size=257)
+    options = needles.NeedleOptions(needles=3, asked=2)
+    with torch.no_grad():
+        found = needles.trial(model, codec, [ord("~")] * 200, 50, options, random.Random(0))
+        assert [verdict for verdict, _ in found] == ["nowhere" if shift else "right"] * 2
 
 
 def test_constrained_decoding_is_greedy_among_the_labels():
@@ -222,5 +244,6 @@ def test_every_measurement_runs_on_every_mode(mode):
     assert sum(found[positions]["out"]) / 128 == pytest.approx(
         runs.column("out", "val_loss")[-1], abs=0.1
     )
-    assert [sum(cell[k] for k in needles.OUTCOMES) for cell in found[needles]["out"]] == [1] * 5
+    for cell in found[needles]["out"]:  # two steps teach no retrieval
+        assert cell["right"] == 0 < abs(cell["attention on answer"]) + abs(cell["on filler"])
     assert found[manyshot]["models"]["out"]["shots"] == [1, 2, 4]

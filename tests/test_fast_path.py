@@ -6,34 +6,90 @@ from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
+from hypothesis import given
+from hypothesis import strategies as st
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import BlockMask
 from torch.testing import assert_close
+from torch.utils.flop_counter import FlopCounterMode
 
-import xsagpt
 from tests import runs
-from tests.models import VARIANTS, lively, tokens
+from tests.models import BACKBONE, WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
 from tests.runs import column, train
 from xsagpt import bench, sample
+from xsagpt import device as devices
 from xsagpt.benchmark import peers
 from xsagpt.benchmark.race import Contender, Result
 from xsagpt.configurator import Settings
 from xsagpt.generate import generate, threaded_linear
+from xsagpt.kernels import flex
 from xsagpt.model import ATTENTION, GPT
+from xsagpt.rules import Mask
+from xsagpt.training import costs
+from xsagpt.training.compile import parallelise
+from xsagpt.training.parallel import World
 
 modes = pytest.mark.parametrize("mode", ATTENTION)
+WHOLE_GRAPH = {"sa", "xsa", "diff", "local", "diff2", "gate", "sink_logit", "conv", "shared_keys"}
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_no_graph_breaks_and_no_recompiles(variant, monkeypatch):
-    settings = VARIANTS[variant] | {"n_layer": 4, "n_sink": 1, "max_iters": 2, "eval_interval": 1}
-    settings |= {"block_size": 256, "tokens_per_step": 1024, "eval_tokens": 768}
+@pytest.mark.parametrize("variant", WITH_EXAMPLES)
+def test_compiling_changes_nothing_and_layers_share_their_graphs(variant, monkeypatch):
+    settings = WITH_EXAMPLES[variant] | {"n_sink": 1, "block_size": 256, "n_head": 2}
+    portable = not set(settings["attn_mode"].split("+")) <= WHOLE_GRAPH  # it runs between graphs
     counter = CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
-    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
-    train(**settings, compile=True)
-    kinds = {type(block.attn) for block in xsagpt.load("out").transformer.h}
-    assert counter.frame_count == len(kinds) + 2  # with the head's softmax and the compiler probe
-    assert column("out", "loss") == pytest.approx(column(train("eager", **settings), "loss"))
+    compile_ = partial(torch.compile, backend=counter, fullgraph=not portable)
+    monkeypatch.setattr(torch, "compile", compile_)
+    monkeypatch.setattr(devices, "can_compile", lambda _: True)
+    model, idx = lively(torch.float32, **settings | {"n_layer": 4}), tokens(2, 257)
+
+    def gradients():
+        loss = model(idx[:, :-1], idx[:, 1:])[1]
+        return loss, torch.autograd.grad(loss, list(model.parameters()))
+
+    expected = gradients()
+    parallelise(model, Settings(), World(torch.device("cpu"), torch.float32))
+    assert_close(gradients(), expected, rtol=1e-3, atol=1e-5)
+    graphs = counter.frame_count
+    kinds = len({type(block.attn) for block in model.transformer.h})
+    kinds += variant in ("backbone", "shared_keys")  # the first layer fills inputs.shared
+    assert graphs == kinds + 1 or (portable and graphs <= 5 * kinds + 1)  # and one for the head
+    gradients()
+    assert counter.frame_count == graphs
+
+
+@given(
+    length=st.integers(1, 700),
+    window=st.sampled_from([None, 1, 100, 128, 300]),
+    n_sink=st.sampled_from([0, 1, 130]),
+    ends=st.sets(st.integers(0, 699), max_size=4),
+)
+def test_flex_attentions_blocks_cover_the_mask(length, window, n_sink, ends):
+    i = torch.arange(length)
+    starts = torch.stack([(i * torch.isin(i, torch.tensor([*ends]))).cummax(0).values, 0 * i])
+    mask = Mask(window, n_sink, starts)
+    seen = mask.sees(torch.arange(2)[:, None, None], None, i[:, None], i)
+    blocks = flex.block_mask(mask, length, torch.device("cpu"))
+    whole = BlockMask.from_kv_blocks(blocks.full_kv_num_blocks, blocks.full_kv_indices)
+    needed, whole = (
+        b.to_dense()[:, 0][:, i[:, None] // 128, i // 128] > 0 for b in (blocks, whole)
+    )
+    assert not (seen & ~needed).any() and not (whole & ~seen).any()
+    grid = F.max_pool2d(seen.float(), 128, ceil_mode=True) > 0
+    assert grid.equal(blocks.to_dense()[:, 0] > 0)
+
+
+def test_the_flops_are_those_that_torch_counts():
+    s = Settings(**runs.TINY | BACKBONE | {"window": None, "document_mask": False})
+    model, idx = GPT(s.model_config(256)), tokens(1, 16)
+    with FlopCounterMode(display=False) as counter, sdpa_kernel(SDPBackend.MATH):
+        model(idx)[0].sum().backward()
+    counts = counter.get_flop_counts()["Global"]
+    dense = counts[torch.ops.aten.mm] + counts[torch.ops.aten.bmm] / 2  # the causal half
+    assert 16 * costs.size_of(model).flops_per_token == dense
 
 
 def test_a_compiled_run_resumes_bit_for_bit():
@@ -69,6 +125,7 @@ def test_temperature_and_top_k():
     drawn = next(generate(model, idx.expand(4000, -1), 1, temperature=0.5, top_k=3))
     shares = (drawn == ids).double().mean(0)
     assert shares.sum() == pytest.approx(1)
+    assert next(generate(model, idx, 1, temperature=1e-300)) == ids[0]
     assert_close(shares, (best / 0.5).softmax(0), atol=0.03, rtol=0)
 
 

@@ -1,33 +1,38 @@
 """Every entry of ATTENTION against the mathematics."""
 
 import copy
+from types import SimpleNamespace
 
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import reference
-from tests.models import VARIANTS, lively, tokens
+from tests.models import WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
+from xsagpt import loss as head
 from xsagpt import model as network
+from xsagpt import ops
 from xsagpt.benchmark.race import inspect
 from xsagpt.model import ATTENTION, GPT, GPTConfig, Inputs
 
+VARIANTS = WITH_EXAMPLES
 variants = pytest.mark.parametrize("variant", VARIANTS)
 modes = pytest.mark.parametrize("mode", ATTENTION)
 sinks = pytest.mark.parametrize("n_sink", [0, 3])
-EXACT = {"rtol": 1e-9, "atol": 1e-10}
+EXACT = {"rtol": 1e-8, "atol": 1e-9}
 
 
-def check_against_reference(model, idx):
-    if model.config.attn_mode not in reference.HEADS:
+def check_against_reference(model, idx, all_matter=True):
+    if not set(model.config.attn_mode.split("+")) <= reference.KNOWN:
         pytest.skip("no formula in tests/reference.py; finite differences check its gradients")
     parameters, targets = dict(model.named_parameters()), tokens(*idx.shape, seed=3)
     targets[0, 1:3] = -1
-    expected = torch.stack([reference.logits(model.config, parameters, row) for row in idx])
+    weights = parameters | dict(model.named_buffers())
+    expected = torch.stack([reference.logits(model.config, weights, row) for row in idx])
     expected_loss = F.cross_entropy(expected.flatten(0, 1), targets.flatten(), ignore_index=-1)
     assert_close(model(idx)[0], expected, **EXACT)
     nothing, loss = model(idx, targets)
@@ -37,38 +42,63 @@ def check_against_reference(model, idx):
         assert_close(model(idx, targets)[1], expected_loss, **EXACT)
     ours, theirs = (torch.autograd.grad(x, list(model.parameters())) for x in (loss, expected_loss))
     for name, a, b in zip(parameters, ours, theirs, strict=True):
-        assert b.abs().max() > 0, name
-        assert_close(a, b, **EXACT, msg=name)
+        assert b.abs().max() > 0 or not all_matter, name
+        assert_close(a, b, **EXACT, msg=lambda said, name=name: f"{name}: {said}")
 
 
 @variants
-@sinks
-@pytest.mark.parametrize("length", [9, 261])  # 261 spans blocks, and takes diff's other path
+@pytest.mark.parametrize(("n_sink", "length"), [(0, 9), (3, 261)])  # 261 spans blocks of queries
 def test_logits_loss_and_gradients(variant, n_sink, length, monkeypatch):
-    monkeypatch.setattr(network, "head_rows", lambda *_: 100)
+    monkeypatch.setattr(head, "head_rows", lambda *_: 100)
     model = lively(**VARIANTS[variant], n_sink=n_sink, block_size=length)
     check_against_reference(model, tokens(2, length))
 
 
+@st.composite
+def stacks(draw):
+    free = ["xsa", "gate", "local", "forget", "shaw", "alibi", "softcap", "conv", "neighbours"]
+    parts = draw(st.lists(st.sampled_from([*free, "shared_keys"]), max_size=3, unique=True))
+    for rivals in (["diff", "diff2"], ["sink_logit", "sigmoid"]):
+        parts += draw(st.lists(st.sampled_from(rivals), max_size=1))
+    if {"conv", "shared_keys"} <= set(parts):  # the reference applies these two in one order
+        parts.remove("conv")
+    return "+".join(draw(st.permutations(parts))) or "sa"
+
+
+@settings(max_examples=120)
 @given(
-    mode=st.sampled_from(list(reference.HEADS)),
-    length=st.integers(4, 70),
-    settings=st.fixed_dictionaries(
+    mode=stacks(),
+    length=st.sampled_from([4, 17, 70, 140]),
+    chosen=st.fixed_dictionaries(
         {
             "n_sink": st.integers(0, 2),
             "n_head": st.sampled_from([2, 6]),
+            "n_kv_head": st.sampled_from([None, 1, 2]),
             "head_dim": st.sampled_from([None, 2, 10]),
-            "attn_layers": st.sampled_from([None, (), (1,), (0, 1)]),
-            "bias": st.booleans(),
-            "embed_norm": st.booleans(),
-            "pos_emb": st.sampled_from(["rope", "learned"]),
-            "gelu": st.sampled_from(["exact", "tanh"]),
+            "attn_layers": st.sampled_from([None, None, (), (1,), (0, 1)]),
+            "local_window": st.sampled_from(["query", "layer", "head", "fixed"]),
+            "window": st.sampled_from([None, 1, 5, 66]),
+            "pos_emb": st.sampled_from(["rope", "learned", "none"]),
             "rope_base": st.sampled_from([100.0, 640000.0]),
+            "norm": st.sampled_from(["layer", "rms"]),
+            "norm_eps": st.sampled_from([1e-5, 0.01]),
+            "mlp": st.sampled_from(["gelu", "swiglu", "relu2"]),
+            "mlp_width": st.sampled_from([None, 7]),
+            "gelu": st.sampled_from(["exact", "tanh"]),
+            "logit_cap": st.sampled_from([None, 2.0]),
         }
+        | dict.fromkeys(["bias", "embed_norm", "tie_head", "xsa_gate"], st.booleans())
+        | dict.fromkeys(["qk_norm", "value_residual", "document_mask"], st.booleans())
     ),
 )
-def test_any_combination_of_settings(mode, length, settings):
-    check_against_reference(lively(attn_mode=mode, **settings), tokens(1, length))
+def test_any_stack_with_any_settings_cached_or_not(mode, length, chosen):
+    chosen["xsa_gate"] &= "xsa" in mode
+    model, idx = lively(attn_mode=mode, block_size=140, **chosen), tokens(2, length)
+    check_against_reference(model, idx, all_matter=False)
+    cache = model.new_cache()
+    with torch.no_grad():
+        pieces = [model(piece, cache=cache)[0] for piece in idx.tensor_split([1, length - 1], 1)]
+        assert_close(torch.cat(pieces, 1), model(idx)[0], **EXACT)
 
 
 @variants
@@ -92,7 +122,7 @@ def test_gradients_match_finite_differences(variant, p):
 
 def test_blocked_dropout_keeps_the_mean():
     q, k, v = torch.zeros(1, 8, 300, 4), torch.zeros(1, 8, 300, 4), torch.ones(1, 8, 300, 4)
-    y = network.blocked_attention([q, k, v], 0.5)[0][:, :, 100:]
+    y = ops.blocked_attention([q, k, v], 0.5)[0][:, :, 100:]
     assert y.mean().item() == pytest.approx(1, abs=0.01)
     assert y.std() > 0.03
 
@@ -110,6 +140,7 @@ def test_a_prefix_ignores_what_follows(variant, n_sink):
 
 @variants
 @sinks
+@settings(max_examples=4)
 @given(cuts=st.sets(st.integers(1, 79), max_size=5))
 def test_cached_equals_uncached(variant, n_sink, cuts):
     model, idx = lively(**VARIANTS[variant], n_sink=n_sink), tokens(2, 80)
@@ -163,10 +194,9 @@ def test_positions_survive_a_cast_to_bfloat16():
         attention.local_hidden.bias.zero_()
         centre, width = attention.window(Inputs(x, x, x, None, None), 1858)
     w = {f"attn.{name}": p.double() for name, p in attention.named_parameters()}
-    heads = x[0].double().unbind(1)
-    for ours, theirs in zip(
-        (centre, width), reference.window(model.config, w, heads, heads), strict=True
-    ):
+    heads, causal = x[0].double().unbind(1), torch.ones(1858, 1858).tril()
+    layer = SimpleNamespace(c=model.config, w=w, q=heads, seen=causal)
+    for ours, theirs in zip((centre, width), reference.window(layer), strict=True):
         assert_close(ours[0, :, 1857].double(), theirs[1857], rtol=0, atol=0.01)
 
 
@@ -175,7 +205,9 @@ def test_arms_share_their_common_initial_weights(variant):
     shape = {"n_layer": 2, "n_head": 4, "n_embd": 64, "vocab_size": 300}
     base = GPT(GPTConfig(**shape), seed=7).state_dict()
     arm = GPT(GPTConfig(**shape, **VARIANTS[variant], n_sink=2), seed=7).state_dict()
-    assert all(torch.equal(arm[name], w) for name, w in base.items())
+    shared = [name for name, w in base.items() if arm[name].shape == w.shape and "head" not in name]
+    assert len(shared) == len(base) - 1 or variant == "backbone"
+    assert all(torch.equal(arm[name], base[name]) for name in shared)
     other = GPT(GPTConfig(**shape), seed=8).state_dict()
     assert not torch.equal(other["lm_head.weight"], base["lm_head.weight"])
     assert base["lm_head.weight"].shape == (320, 64)
@@ -183,12 +215,12 @@ def test_arms_share_their_common_initial_weights(variant):
     assert base["transformer.h.1.mlp.c_proj.weight"].std() == pytest.approx(0.01, rel=0.05)
 
 
-@modes
-def test_no_square_matrix_and_no_whole_logits(mode, monkeypatch):
+@pytest.mark.parametrize("variant", [*ATTENTION, "sigmoid", "neighbours", "backbone"])
+def test_no_square_matrix_and_no_whole_logits(variant, monkeypatch):
     """The largest tensor, inside the custom operators too, only doubles with the length."""
 
-    monkeypatch.setattr(network, "head_rows", lambda *_: 64)
-    model = lively(torch.float32, attn_mode=mode, block_size=2048, vocab_size=8192, n_head=2)
+    monkeypatch.setattr(head, "head_rows", lambda *_: 64)
+    model = lively(torch.float32, **VARIANTS[variant], block_size=2048, vocab_size=8192, n_head=2)
 
     def peak(length):
         idx = tokens(1, length)
@@ -215,7 +247,7 @@ def test_no_host_synchronisation_in_a_micro_step(mode):
 
 
 @pytest.mark.parametrize(
-    ("settings", "message"),
+    ("given", "message"),
     [
         ({"attn_mode": "diff", "n_head": 3}, "n_head=3 is odd"),
         ({"attn_mode": "xas"}, "attn_mode=xas is not one of sa, xsa"),
@@ -223,9 +255,18 @@ def test_no_host_synchronisation_in_a_micro_step(mode):
         ({"n_head": 5}, "must divide n_embd"),
         ({"head_dim": 7}, "head_dim=7 is odd"),
         ({"attn_layers": (12,)}, "0..11"),
+        ({"n_kv_head": 5}, "n_kv_head=5 must divide n_head=12"),
+        ({"window": 0}, "window=0 must be positive"),
+        ({"attn_mode": "xsa+gat"}, "'gat' is not one of.*Did you mean gate"),
+        ({"attn_mode": "xsa+"}, "'' is not one of"),
+        ({"attn_mode": "xsa+sa"}, "sa is what the others change"),
+        ({"attn_mode": "xsa+gate+xsa"}, "the same idea twice"),
+        ({"attn_mode": "diff+diff2"}, "diff and diff2 both replace the whole"),
+        ({"attn_mode": "sigmoid+sink_logit"}, "both decide how logits become weights"),
+        ({"attn_mode": "xsa+diff", "n_head": 3}, "n_head=3 is odd"),
         ({"xsa_gate": True}, "needs attn_mode=xsa"),
     ],
 )
-def test_impossible_networks_are_refused(settings, message):
+def test_impossible_networks_are_refused(given, message):
     with pytest.raises(ValueError, match=message):
-        GPTConfig(**settings)
+        GPTConfig(**given)

@@ -139,12 +139,17 @@ def test_an_exported_tokenizer_gives_the_same_ids(name, vocabulary):
     assert theirs(["a", "b c d"], padding=True).input_ids[0][0] == Tokenizer(name).eot
 
 
+@pytest.mark.slow
 def test_an_export_needs_no_xsagpt_and_overwrites_nothing():
-    export.main([str(train(attn_mode="local")), "exported"])
+    export.main([str(train(attn_mode="xsa+local", window=4)), "exported"])
     code = "import sys; sys.modules['xsagpt'] = None\nfrom transformers import pipeline\n"
     code += "go = pipeline('text-generation', 'exported', trust_remote_code=True)\n"
-    code += "print(len(go('No.', max_new_tokens=5, min_new_tokens=5)[0]['generated_text']) > 3)"
-    assert "True" in runs.execute([sys.executable, "-c", code])
+    code += "text = go('No.', max_new_tokens=5, do_sample=False)[0]['generated_text']\n"
+    code += "print('said', ascii(text))"
+    ours = xsagpt.load("out")
+    new = torch.cat(list(generate(ours, torch.tensor([list(b"No.")]), 5, temperature=0)), 1)
+    expected = "No." + Tokenizer("bytes").decode(new[0])
+    assert f"said {expected!a}" in runs.execute([sys.executable, "-c", code]).splitlines()
     with pytest.raises(UserError, match="not an empty folder"):
         export.main(["out", "exported"])
     with pytest.raises(UserError, match="holds no model"):

@@ -52,7 +52,7 @@ def test_values_take_their_declared_type(argv, name, value):
     ("argument", "message"),
     [
         ("--n_layer=2.5", "n_layer=2.5.*2 and 3"),
-        ("--attn_mode=xas", "attn_mode=xas"),
+        ("--attn_mode=xas", "attn_mode=xas.*mean xsa"),
         ("--learning_rte=1", "learning_rte.*mean learning_rate"),
         ("typo.py", "typo.py: learning_rte.*mean learning_rate"),
         ("broken.py", "broken.py: SyntaxError"),

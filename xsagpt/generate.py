@@ -19,6 +19,7 @@ def pick(
     if temperature == 0:
         return logits.argmax(-1, keepdim=True)
     best, ids = logits.float().topk(min(top_k or logits.size(-1), logits.size(-1)))
+    temperature = max(temperature, torch.finfo(best.dtype).tiny)  # or it would round to 0
     weights = ((best - best[:, :1]).cpu() / temperature).softmax(-1)
     return ids.gather(1, torch.multinomial(weights, 1, generator=generator).to(ids.device))
 
@@ -56,7 +57,7 @@ def generate(
 ) -> Iterator[Tensor]:
     """Continue idx (B, T), yielding (B, 1) at a time. Temperature 0 is greedy; top_k 0 is off."""
     block_size, cache, new = model.config.block_size, model.new_cache(), idx
-    linears = [m for m in model.modules() if isinstance(m, nn.Linear)]
+    linears = [m for m in model.modules() if type(m) is nn.Linear]
     large = [m for m in linears if idx.is_cpu and m.weight.numel() >= 2**18]
     for _ in range(max_new_tokens):
         with threaded(large):

@@ -21,7 +21,7 @@ from xsagpt.console import UserError
 Work = Callable[[], object]
 Setup = Callable[[], Work]  # picklable; it runs in the contender's process
 KERNEL = re.compile(
-    r"aten::_scaled_dot_product_(\w+?)(?<!_backward)$|\w+::(blocked_attention|fused_gaussian)$"
+    r"aten::_scaled_dot_product_(\w+?)(?<!_backward)$|\w+::(blocked_attention|fused_gaussian)$|(Portable)$"
 )
 TURN_SECONDS = 1.0  # quicker work is repeated, so that a turn outlasts the timer's noise
 
@@ -64,7 +64,9 @@ def inspect(work: Work, device: torch.device) -> tuple[int, str]:
         for e in events
         if e.name() == "[memory]" and e.device_type().name.lower() == device.type
     ]
-    kernels = {found[1] or found[2] for e in events if (found := KERNEL.match(e.name()))}
+    kernels = {
+        found[found.lastindex or 0].lower() for e in events if (found := KERNEL.match(e.name()))
+    }
     return max(accumulate(changes, initial=0)), " + ".join(sorted(kernels)) or "unfused"
 
 
@@ -130,9 +132,12 @@ def race(setups: dict[str, Setup], rounds: int, device: str, resident: bool) -> 
             return new
 
         running: dict[str, Contender] = {}
-        for i in range(0, len(names), 2):  # in pairs: compiling leaves cores idle, and is not timed
-            running |= start(names[i : i + 2]) if resident else {}
-            bar.update(len(names[i : i + 2]))
+        at_once = max(
+            2, (os.cpu_count() or 1) // 2
+        )  # compiling is not timed, and leaves cores idle
+        for i in range(0, len(names), at_once):
+            running |= start(names[i : i + at_once]) if resident else {}
+            bar.update(len(names[i : i + at_once]))
         for turn in range(rounds):
             shift = turn % len(names)  # nobody always runs first
             for name in names[shift:] + names[:shift]:

@@ -18,7 +18,7 @@ from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
 from xsagpt.generate import generate
-from xsagpt.model import GPT, rope_angles
+from xsagpt.model import GPT, Context, rope_angles
 from xsagpt.tokenizer import gpt2_vocabulary, vocab_size
 from xsagpt.training.compile import parallelise
 from xsagpt.training.parallel import World
@@ -42,14 +42,16 @@ def block(s: Settings) -> Work:
     """Forward and backward through one block of the variant, on one sequence."""
     world = alone(s)
     with world.device:
-        model = GPT(replace(s, n_layer=1, attn_layers=(0,)).model_config(1))
+        model = GPT(replace(s, n_layer=1, attn_layers=(0,), n_sink=0).model_config(2))
         x = torch.randn(1, s.block_size, s.n_embd, requires_grad=True)
-        rope = rope_angles(model.config, torch.arange(s.block_size)).float()
+        angles = rope_angles(model.config, torch.arange(s.block_size)).float()
+        rope = angles if s.pos_emb == "rope" else None
+        mask = model.visible_keys(torch.zeros(1, s.block_size, dtype=torch.long), None)
     layer = parallelise(model, s, world).get_submodule("transformer.h.0")
 
     def work() -> None:
         with world.autocast():
-            y = layer(x, rope)
+            y = layer(x, rope, None, Context(mask, {}))
         torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
 
     return work

@@ -2,15 +2,36 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xsagpt import ops
 from xsagpt.model import GPT, Attention, Inputs, wide
-from xsagpt.ops import attention_blocks
+from xsagpt.rules import Rules
+
+
+class Map(NamedTuple):
+    """One call of `Attention.softmax`."""
+
+    q: Tensor
+    k: Tensor
+    rules: Rules
+
+    def tiles(self) -> Iterator[tuple[ops.Tile, Tensor, Tensor]]:
+        """For each block of queries: q.k / sqrt(D), and the weights that every hook leaves."""
+        q, k, rules = self
+        shares = q.new_ones(q.shape[:3])
+        if rules.kept_share is not None:
+            shares = rules.kept_share(ops.portable(q, k, k, rules, 0)[1])
+        for tile in ops.tiles(q, k.size(2), rules.mask, ops.block_rows(q)):
+            logits = ops.tile_logits(q, k, tile)
+            weights, _ = ops.tile_weights(logits, tile, rules)
+            yield tile, logits, weights * shares[:, :, tile.rows, None]
 
 
 class Seen(NamedTuple):
@@ -23,7 +44,20 @@ class Seen(NamedTuple):
     v: Tensor
     inputs: Inputs
     out: Tensor  # (B, H, T, D), the heads lined up with those of v
-    maps: list[tuple[Tensor, Tensor, list[Tensor]]]  # (q, k, Gaussian) of each softmax taken
+    maps: list[Map]  # none, if the variant computes its weights itself
+
+
+@dataclass
+class GivenGaussian:
+    """The score function of a variant that hands `softmax` a centre and a width."""
+
+    centre: Tensor
+    width: Tensor
+    start: int
+
+    def __call__(self, logit: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        row = b, h, i - self.start
+        return logit - 2 * ((j - self.centre[row]) / self.width[row]) ** 2
 
 
 @contextmanager
@@ -33,18 +67,23 @@ def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
     def attend(
         layer: int, attention: Attention, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs
     ) -> Tensor:
-        maps = []
+        maps, backend, positions = [], attention.softmax_backend, (q.size(2), k.size(2))
 
-        def softmax(q: Tensor, k: Tensor, v: Tensor, *gaussian: Tensor) -> Tensor:
-            maps.append((wide(q), wide(k), list(gaussian)))
-            del vars(attention)["softmax"]  # it may call itself
-            y = attention.softmax(q, k, v, *gaussian)
-            vars(attention)["softmax"] = softmax
-            return y
+        def noting(
+            q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor
+        ) -> Tensor:
+            applied = rules
+            if gaussian:
+                applied = Rules(score=GivenGaussian(gaussian[0], gaussian[1], inputs.start))
+            if (q.size(2), k.size(2)) == positions:  # not over chunks or summaries of them
+                maps.append(Map(wide(q), wide(k), applied))
+            return backend(q, k, v, rules, p, *gaussian)
 
-        vars(attention)["softmax"] = softmax
-        y = type(attention).attend(attention, q, k, v, inputs)
-        del vars(attention)["softmax"]
+        attention.softmax_backend = noting
+        try:
+            y = type(attention).attend(attention, q, k, v, inputs)
+        finally:
+            attention.softmax_backend = backend
         out = y.transpose(1, 2).reshape(inputs.q.shape).transpose(1, 2)
         with torch.autocast(q.device.type, enabled=False):
             look(Seen(layer, attention, q, k, v, inputs, wide(out), maps))
@@ -58,36 +97,43 @@ def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
     finally:
         for attention in layers:
             del vars(attention)["attend"]
-            vars(attention).pop("softmax", None)
+
+
+def weight_statistics(first: Map, v: Tensor, sinks: int) -> dict[str, Tensor]:
+    """(B, H, T) each."""
+    blocks = []
+    for tile, _, weights in first.tiles():
+        _, _, i, j = tile.indices
+        places = [j == i, j == sinks, j < sinks]
+        cosine = F.cosine_similarity(weights @ v[:, :, tile.keys], v[:, :, tile.rows], dim=-1)
+        blocks.append(torch.stack([cosine, *((weights * place).sum(-1) for place in places)]))
+    names = ("cos_y_v", "self_weight", "first_token", "sinks")
+    found = dict(zip(names, torch.cat(blocks, dim=-1), strict=True))
+    if not sinks:
+        del found["sinks"]
+    gaussian: Any = first.rules.score
+    if hasattr(gaussian, "centre"):
+        own_place = first.rules.mask.keys_seen(torch.arange(v.size(2), device=v.device)) - 1
+        found |= {"centre_behind": own_place[:, None] - gaussian.centre, "window": gaussian.width}
+    return found
 
 
 def head_statistics(seen: Seen) -> dict[str, Tensor]:
-    """(H,) each, over an uncached pass. Sinks and the first token are not counted as queries."""
+    """(H,) each, over an uncached pass. Sinks and the first token are not counted as queries.
+    What needs the weights is left out if they cannot be seen."""
     sinks, v = seen.attention.config.n_sink, wide(seen.v)
-    q, k, gaussian = seen.maps[0] if seen.maps else (wide(seen.q), wide(seen.k), [])
+    heads = v.size(1)
     # The mean of cos(v_i, v_j) over i < j follows from the norm of the sum of the unit values.
     unit, n = F.normalize(v[:, :, sinks:], dim=-1), v.size(2) - sinks
     pairs = unit.sum(2).square().sum(-1) - unit.square().sum((2, 3))
-    names = ("self_weight", "cos_y_v", "first_token", "sinks")
-    blocks = []
-    for rows, keys, logits, _ in attention_blocks(q, k, gaussian):
-        weights = logits.softmax(-1)
-        own = weights[..., rows].diagonal(dim1=2, dim2=3)
-        cosine = F.cosine_similarity(weights @ v[:, :, keys], v[:, :, rows], dim=-1)
-        first, on_sinks = weights[..., sinks : sinks + 1].sum(-1), weights[..., :sinks].sum(-1)
-        blocks.append(torch.stack([own, cosine, first, on_sinks]))
-    by_query = dict(zip(names, torch.cat(blocks, dim=-1), strict=True))  # (B, H, T) each
-    by_query["cos_out_v"] = F.cosine_similarity(seen.out, v, dim=-1)
-    if gaussian:
-        behind = torch.arange(v.size(2), device=v.device) - gaussian[0]
-        by_query |= {"centre_behind": behind, "window": gaussian[1]}
-    if not sinks:
-        del by_query["sinks"]
+    by_query = {"cos_out_v": F.cosine_similarity(seen.out, v, dim=-1)}
+    if seen.maps and seen.maps[0].q.size(1) == heads:
+        by_query |= weight_statistics(seen.maps[0], v, sinks)
     readings = seen.attention.readings(seen.inputs)
     return (
         {"cos_v_v": pairs.mean(0) / (n * (n - 1))}
         | {name: value[:, :, sinks + 1 :].mean((0, 2)) for name, value in by_query.items()}
-        | {name: wide(value).expand(v.size(1)) for name, value in readings.items()}
+        | {name: wide(x).repeat_interleave(heads // x.numel()) for name, x in readings.items()}
     )
 
 

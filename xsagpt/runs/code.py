@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from xsagpt import model, ops
+from xsagpt import assembly, loss, model, ops, rules
 
 
 def network_files() -> list[Path]:
     """model.py first. They import one another relatively, and otherwise only torch."""
-    return [Path(module.__file__ or "") for module in (model, ops)]
+    return [Path(module.__file__ or "") for module in (model, assembly, loss, ops, rules)]

@@ -1,36 +1,55 @@
 """From the model to what a step calls: compiled, recomputed, and under DDP or FSDP."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.kernels import fuse
-from xsagpt.model import GPT
+from xsagpt.kernels.choose import choose_backends
+from xsagpt.model import GPT, Context, LayerCache
 from xsagpt.training.parallel import World
+
+
+def recomputing(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """A block that keeps only its input, and runs again in the backward pass."""
+
+    def run(x: Tensor, rope: Tensor | None, cache: LayerCache | None, context: Context) -> Tensor:
+        before = dict(context.shared)  # the second run must not see what came after the first
+
+        def once(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            own = Context(context.mask, dict(before))
+            return forward(x, rope, cache, own), own.shared
+
+        y, context.shared = checkpoint(once, x, use_reentrant=False)
+        return y
+
+    return run
 
 
 def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     """What a training step calls. Parameters keep their names on `model` in every layout."""
     compiled = s.compile and devices.can_compile(world.device)
-    if compiled and world.device.type == "cuda":
-        fuse(model, world.dtype)
+    choose_backends(model, world.dtype, compiled)
+    compile_static = partial(torch.compile, dynamic=False)
     if compiled:
         torch._dynamo.config.optimize_ddp = False  # blocks are already separate graphs
-        model.softmax_in_place = torch.compile(model.softmax_in_place, dynamic=False)
+        # A stack's kinds of layer each need a graph. Past this limit the rest would run eagerly.
+        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+        model.head_loss.softmax_in_place = compile_static(model.head_loss.softmax_in_place)
+        model.head_loss.summed_loss = compile_static(model.head_loss.summed_loss)
     for block in model.transformer.h:
         if compiled:  # blocks of one kind share a graph, so start-up does not grow with depth
-            block.forward = torch.compile(block.forward, dynamic=False)
+            block.forward = compile_static(block.forward)
         if s.activation_checkpointing:
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            block.forward = recomputing(block.forward)
     if world.size == 1:
         return model
     if s.parallel == "ddp":

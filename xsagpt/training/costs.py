@@ -1,5 +1,6 @@
 """What a run will cost, worked out with no allocation: parameters, FLOPs and memory."""
 
+import itertools
 import os
 from dataclasses import dataclass, replace
 
@@ -9,9 +10,9 @@ from torch._subclasses import FakeTensorMode
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
-from xsagpt.model import GPT, Block, GPTConfig, rope_angles
-from xsagpt.ops import head_rows
+from xsagpt.console import UserError, notice
+from xsagpt.loss import head_rows
+from xsagpt.model import GPT, GPTConfig
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training.parallel import World
 
@@ -32,50 +33,65 @@ def skeleton(s: Settings) -> GPT:
 
 
 def size_of(model: GPT) -> Size:
-    """FLOPs: 6 per weight of each matmul, the head's too, and the causal half of attention."""
+    """FLOPs: 6 per weight of each matmul, the head's too, and the causal part of attention."""
     c, blocks = model.config, model.transformer.h
-    norms = sum(
-        p.numel() for m in blocks.modules() if isinstance(m, nn.LayerNorm) for p in m.parameters()
-    )
-    matrices = sum(p.numel() for p in blocks.parameters() if p.dim() >= 2)
-    attention = c.n_layer * c.n_head * c.head_size * c.block_size
+
+    def count(kinds: tuple[type[nn.Module], ...]) -> int:
+        return sum(
+            p.numel() for m in blocks.modules() if isinstance(m, kinds) for p in m.parameters()
+        )
+
+    matrices = sum(p.numel() for p in blocks.parameters() if p.dim() >= 2) - count((nn.Embedding,))
+    window = min(c.window or c.block_size, c.block_size)
+    keys_seen = window - window**2 / (2 * c.block_size)  # by the average query
+    attention = round(2 * c.n_layer * c.n_head * c.head_size * keys_seen)
     return Size(
         total=sum(p.numel() for p in model.parameters()),
-        non_embedding=sum(p.numel() for p in blocks.parameters()) - norms,
+        non_embedding=sum(p.numel() for p in blocks.parameters())
+        - count((nn.LayerNorm, nn.RMSNorm)),
         flops_per_token=6 * (matrices + c.vocab_size * c.n_embd + attention),
     )
 
 
-def block_bytes(config: GPTConfig, layer: int, batch: int, dtype: torch.dtype) -> int:
-    """What one block keeps for its backward pass. Traced, so a new variant needs no formula."""
+def block_bytes(config: GPTConfig, batch: int, dtype: torch.dtype) -> list[int]:
+    """What each block keeps for its backward pass. Traced, so a new variant needs no formula."""
+    with torch.device("meta"):
+        model = GPT(config)
     kept: dict[int, torch.UntypedStorage] = {}
+    totals = []
 
     def keep(tensor: torch.Tensor) -> torch.Tensor:
-        kept[id(tensor.untyped_storage())] = tensor.untyped_storage()
+        if id(storage := tensor.untyped_storage()) not in weights:
+            kept[id(storage)] = storage
         return tensor
 
-    with FakeTensorMode():
-        block, length = Block(config, layer), config.n_sink + config.block_size
-        x = torch.empty(batch, length, config.n_embd, requires_grad=True)
-        rope = (
-            rope_angles(config, torch.arange(length)).float() if config.pos_emb == "rope" else None
-        )
+    def note_total(*_: object) -> None:
+        totals.append(sum(storage.nbytes() for storage in kept.values()))
+
+    model.transformer.h[0].register_forward_pre_hook(note_total)
+    for block in model.transformer.h:
+        block.register_forward_hook(note_total)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
+        weights = {id(p.untyped_storage()) for p in model.parameters()}
         with (
             torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t),
-            devices.autocast(x.device, dtype),
+            devices.autocast(torch.device("cpu"), dtype),
         ):
-            block(x, rope)
-        own = {id(p.untyped_storage()) for p in block.parameters()}
-    return sum(storage.nbytes() for key, storage in kept.items() if key not in own)
+            model.hidden(torch.zeros(batch, config.block_size, dtype=torch.long))
+    return [after - before for before, after in itertools.pairwise(totals)]
 
 
 def memory(s: Settings, device: str, dtype: torch.dtype, processes: int) -> dict[str, float]:
     """Estimated peak bytes of one process, by what they hold."""
     model = skeleton(s)
     config = replace(model.config, dropout=0.0) if device == "cuda" else model.config  # stays fused
-    layers = {type(block.attn): i for i, block in enumerate(model.transformer.h)}
-    by_kind = {kind: block_bytes(config, i, s.batch_size, dtype) for kind, i in layers.items()}
-    blocks = [by_kind[type(block.attn)] for block in model.transformer.h]
+    try:
+        blocks = block_bytes(config, s.batch_size, dtype)
+    except RuntimeError as error:  # a variant that branches on the values in its tensors
+        reason = f"{type(error).__name__}: {error}".splitlines()[0][:150]
+        notice(f"{s.attn_mode} cannot be traced ({reason}), so memory is estimated as for sa")
+        blocks = block_bytes(replace(config, attn_mode="sa", xsa_gate=False), s.batch_size, dtype)
     tokens, (vocab, width) = s.batch_size * s.block_size, model.lm_head.weight.shape
     stream = 4 * tokens * width
     activations = s.n_layer * stream + max(blocks) if s.activation_checkpointing else sum(blocks)

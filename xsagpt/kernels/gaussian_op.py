@@ -64,7 +64,5 @@ forward.register_autograd(
 
 def gaussian_attention(q: Tensor, k: Tensor, v: Tensor, centre: Tensor, width: Tensor) -> Tensor:
     """As `Attention.softmax`, in a 16-bit dtype, with no cache and no dropout."""
-    if q.shape != k.shape:
-        raise ValueError("the fused kernel is for training, and takes no cache")
     inputs = [t.transpose(1, 2) for t in (q, k, v)] + [centre, width]
     return forward([t.contiguous() for t in inputs])[0].transpose(1, 2)

@@ -1,0 +1,196 @@
+"""Giving each layer the fastest back end that agrees with what model.py says."""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from xsagpt import device as devices
+from xsagpt import model as network
+from xsagpt import ops
+from xsagpt.console import notice
+from xsagpt.model import GPT, Attention, Context, rope_angles
+from xsagpt.rules import Rules
+
+Backend = Callable[..., Tensor]  # as ops.attention
+# Relative. Rounding to bfloat16 gives about 0.01.
+TOLERANCE = {torch.float64: 1e-8, torch.float32: 5e-3, torch.bfloat16: 0.04, torch.float16: 0.01}
+GAUSSIAN = getattr(network, "Gaussian", None)  # a user may have deleted local
+
+
+class Unsuited(Exception):
+    """A back end cannot do what a layer asks."""
+
+
+def only_gaussian(rules: Rules) -> bool:
+    rest = Rules(rules.mask, None, rules.weigh, rules.kept_share)
+    return type(rules.score) is GAUSSIAN and rest.are_plain()
+
+
+def by_hand(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
+    """local's Gaussian, with its derivatives written out."""
+    if not only_gaussian(rules):  # another layer of the class that was tried may ask for more
+        return ops.attention(q, k, v, rules, p)
+    score: Any = rules.score
+    rules.followed = True
+    return ops.causal_in_blocks(q, k, v, p, score.centre, score.width)
+
+
+def in_triton(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
+    from xsagpt.kernels.gaussian_op import gaussian_attention
+
+    if q.shape != k.shape or not only_gaussian(rules):  # the kernel takes no cache
+        return by_hand(q, k, v, rules, p)
+    score: Any = rules.score
+    rules.followed = True
+    ys = [
+        gaussian_attention(q, k, part, score.centre, score.width) for part in v.split(q.size(3), 3)
+    ]
+    return torch.cat(ys, dim=3) if len(ys) > 1 else ys[0]
+
+
+class Trial:
+    """A disturbed copy of one layer, and random input of the run's own length."""
+
+    def __init__(self, model: GPT, layer: Attention) -> None:
+        config, self.device = model.config, layer.c_attn.weight.device
+        generator = torch.Generator().manual_seed(0)
+        self.layer = copy.deepcopy(layer).eval()
+        for p in self.layer.parameters():
+            spread = p[0].numel() ** -0.5 if p.dim() > 1 else 0.1
+            p.data.add_(spread * torch.randn(p.shape, generator=generator).to(p))
+        length = config.n_sink + config.block_size
+        self.x, self.dy = torch.randn(2, 2, length, config.n_embd, generator=generator)
+        self.rope = None
+        if config.pos_emb == "rope":
+            self.rope = rope_angles(config, torch.arange(length)).float().to(self.device)
+        ends = torch.rand(2, config.block_size, generator=generator) < 3 / config.block_size
+        self.mask = model.visible_keys((ends * (config.vocab_size - 1)).to(self.device), None)
+        self.shared = shared_before(model, layer, (ends * 0).to(self.device))
+
+    def rules(self) -> list[Rules]:
+        """Those of each softmax that the layer takes."""
+        found = []
+
+        def note(q: Tensor, k: Tensor, v: Tensor, rules: Rules, *rest: Any) -> Tensor:
+            rules.followed = True
+            found.append(Rules() if len(rest) > 1 else rules)  # it brings a Gaussian of its own
+            return v[:, :, -q.size(2) :]
+
+        with torch.no_grad():
+            self.output(note, torch.float32)
+        return found
+
+    def output(self, backend: Backend, dtype: torch.dtype, compiled: bool = False) -> Tensor:
+        precise = dtype if dtype == torch.float64 else torch.float32
+        layer = self.layer.to(precise)
+        layer.softmax_backend = backend
+        self.x = self.x.detach().to(self.device, precise).requires_grad_()
+        context = Context(self.mask, {name: t.to(precise) for name, t in self.shared.items()})
+        forward = torch.compile(layer.forward, dynamic=False) if compiled else layer.forward
+        with devices.autocast(self.device, torch.float32 if dtype == precise else dtype):
+            return forward(self.x, self.rope, None, context)
+
+    def require_agreement(self, backend: Backend, dtype: torch.dtype, compiled: bool) -> None:
+        """In the output and in every gradient, with the portable path."""
+        results = []
+        for run in (
+            partial(self.output, backend, compiled=compiled),
+            partial(self.output, ops.attention),
+        ):
+            y = run(dtype)
+            inputs = [self.x, *(p for p in self.layer.parameters() if p.requires_grad)]
+            grads = torch.autograd.grad(y, inputs, self.dy.to(y), materialize_grads=True)
+            results.append([ops.wide(t.detach()) for t in (y, *grads)])
+        # A gradient that nearly cancels is mostly rounding, so it is judged beside the others.
+        floor = 0.05 * max(t.norm() for t in results[1][1:])
+        errors = [(a - b).norm() / b.norm().clamp_min(floor) for a, b in zip(*results, strict=True)]
+        errors.append((results[0][0] - results[1][0]).norm() / results[1][0].norm())
+        error = torch.stack(errors).max().item()
+        if not error < TOLERANCE[dtype]:
+            raise Unsuited(f"it differs from model.py by {100 * error:.2g}%")
+
+
+class Reached(Exception):
+    pass
+
+
+@torch.no_grad()
+def shared_before(model: GPT, layer: Attention, idx: Tensor) -> dict[str, Tensor]:
+    """What the earlier layers leave in `inputs.shared` for this one."""
+
+    def stop(_: Any, arguments: tuple[Any, ...]) -> None:
+        raise Reached(arguments[3].shared)
+
+    with layer.register_forward_pre_hook(stop):
+        try:
+            model.hidden(idx)
+        except Reached as reached:
+            return reached.args[0]
+    return {}
+
+
+def candidates(
+    trial: Trial, dtype: torch.dtype, compiled: bool
+) -> Iterator[tuple[str, Backend, Callable[[], None]]]:
+    """The back ends worth trying, fastest first: each with its name and its test."""
+    calls, config = trial.rules(), trial.layer.config
+    if all(rules.are_plain() for rules in calls):
+        return
+    gaussian = all(map(only_gaussian, calls))
+
+    def same_formula() -> None:
+        exact = torch.float32 if trial.device.type == "mps" else torch.float64
+        trial.require_agreement(by_hand, exact, compiled=False)
+
+    def triton_test() -> None:
+        if dtype == torch.float32 or config.dropout:
+            raise Unsuited("it needs bfloat16 or float16, and no dropout")
+        if config.head_size not in (16, 32, 64, 128, 256):
+            raise Unsuited("it needs a head_dim of 16, 32, 64, 128 or 256")
+        same_formula()
+        trial.require_agreement(in_triton, dtype, compiled=False)
+
+    def flex_test() -> None:
+        if config.dropout or any(rules.weigh for rules in calls):
+            raise Unsuited("it takes neither dropout nor weigh_logits")
+        trial.require_agreement(flex.attention, dtype, compiled=True)
+
+    if compiled and trial.device.type == "cuda":
+        from xsagpt.kernels import flex
+
+        if gaussian:
+            yield "local's fused kernel", in_triton, triton_test
+        yield "FlexAttention", flex.attention, flex_test
+    if gaussian:
+        yield "local's hand-written gradient", by_hand, same_formula
+
+
+def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
+    """The first layer of each class is tried, and stands for the others."""
+    chosen: dict[type, Backend] = {}
+    device = model.lm_head.weight.device
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        for block in model.transformer.h:
+            layer = block.attn
+            if type(layer) not in chosen:
+                chosen[type(layer)] = choose(model, layer, dtype, compiled)
+            layer.softmax_backend = chosen[type(layer)]
+
+
+def choose(model: GPT, layer: Attention, dtype: torch.dtype, compiled: bool) -> Backend:
+    on_offer = compiled and layer.c_attn.weight.is_cuda
+    if not (on_offer or isinstance(layer, getattr(network, "LocalAttention", ()))):
+        return ops.attention
+    for name, backend, test in candidates(Trial(model, layer), dtype, compiled):
+        try:
+            test()
+        except Exception as failure:  # also no Triton, or a GPU with too little shared memory
+            reason = str(failure).strip().split("\n")[0][:200] or type(failure).__name__
+            notice(f"{name} is not used ({reason}); attention is slower without it", True)
+        else:
+            return backend
+    return ops.attention

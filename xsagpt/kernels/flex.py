@@ -1,0 +1,52 @@
+"""Score functions, masks and the log-sum-exp through FlexAttention, inside a compiled block."""
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
+
+from xsagpt import ops
+from xsagpt.rules import Mask, Rules
+
+BLOCK = 128  # queries and keys in a block of the mask
+
+
+def block_mask(mask: Mask, T: int, device: torch.device) -> BlockMask:
+    """Which blocks are skipped, masked, or seen whole. Their corners tell, with no T x T matrix."""
+    low = torch.arange(0, T, BLOCK, device=device)
+    high = (low + BLOCK - 1).clamp_max(T - 1)
+    # (B or 1, query blocks, 1): the first key that any query of a block sees, and that all see.
+    first_of_any, first_of_all = (
+        torch.atleast_2d(mask.first(slice(None), i))[..., None] for i in (low, high)
+    )
+    needed = (low <= low[:, None]) & ((high >= first_of_any) | (low < mask.n_sink))
+    whole = (high < low[:, None]) & (low.clamp_min(mask.n_sink) >= first_of_all)
+    if mask.rules:
+        whole = torch.zeros_like(whole)
+
+    def listed(chosen: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = chosen[:, None].int()  # the same for every head
+        order = chosen.argsort(dim=-1, descending=True, stable=True)
+        return chosen.sum(-1).int(), order.int()
+
+    def sees(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return mask.sees(b, h, i, j)
+
+    return BlockMask.from_kv_blocks(
+        *listed(needed & ~whole), *listed(whole), BLOCK, sees, seq_lengths=(T, T)
+    )
+
+
+def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor) -> Tensor:
+    """As `ops.attention`, which serves evaluation: not compiled, FlexAttention is quadratic."""
+    suits = q.size(2) == k.size(2) and not (p or gaussian or rules.weigh or rules.are_plain())
+    if not (suits and torch.compiler.is_compiling()):
+        return ops.attention(q, k, v, rules, p, *gaussian)
+
+    def score(logit: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        return logit if rules.score is None else rules.score(logit, b, h, i, j)
+
+    rules.followed = True
+    q, k, v = (t.to(ops.matmul_dtype(v)) for t in (q, k, v))
+    blocks, wanted = block_mask(rules.mask, q.size(2), q.device), rules.kept_share is not None
+    y, extras = flex_attention(q, k, v, score, blocks, return_aux=AuxRequest(lse=wanted))
+    return y if extras.lse is None else ops.keep_share(y, extras.lse, rules)
