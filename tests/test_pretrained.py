@@ -129,6 +129,53 @@ def test_an_export_gives_the_same_logits_and_text(variant):
     assert_close(beams.sequences_scores[0], log_p, atol=1e-4, rtol=0)
 
 
+@pytest.fixture(params=[True, False], ids=["tied", "untied"])
+def exported(request):
+    export.main([str(train(tie_head=request.param)), "exported"])
+    return transformers.AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
+
+
+def test_the_trainer_gets_the_same_step_however_it_accumulates(exported):
+    rows = [{"input_ids": row, "labels": row.clone()} for row in tokens(8, 12)]
+    rows[0]["labels"][:7] = -100  # so that micro-batches count unequally
+    found = []
+    for batch, accumulation in ((2, 4), (8, 1)):
+        arguments = transformers.TrainingArguments(
+            per_device_train_batch_size=batch,
+            gradient_accumulation_steps=accumulation,
+            **{"max_steps": 1, "logging_steps": 1, "learning_rate": 0.0, "save_strategy": "no"},
+            **{"use_cpu": True, "report_to": "none"},
+        )
+        trainer = transformers.Trainer(exported, arguments, train_dataset=rows)
+        trainer.train()
+        found.append([trainer.state.log_history[0][key] for key in ("loss", "grad_norm")])
+    assert found[0] == pytest.approx(found[1], rel=1e-4)
+
+
+def test_an_export_refuses_what_it_would_ignore(exported):
+    idx = tokens(1, 6)
+    assert exported(idx, position_ids=torch.arange(6)[None]).logits.equal(exported(idx).logits)
+    for name, value in {
+        "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]),
+        "output_hidden_states": True,
+        "inputs_embeds": torch.zeros(1, 6, 16),
+    }.items():
+        with pytest.raises(ValueError, match=name):
+            exported(None if name == "inputs_embeds" else idx, **{name: value})
+    with pytest.raises(ValueError, match="output_attentions"):
+        exported.generate(idx, max_new_tokens=1, output_attentions=True)
+    with pytest.raises(ValueError, match="resize_token_embeddings"):
+        exported.resize_token_embeddings(300)
+    assert (exported.config.hidden_size, exported.config.num_hidden_layers) == (16, 2)
+
+
+@pytest.mark.parametrize("shard", ["1GB", "20KB"])
+def test_an_export_that_transformers_saved_again_loads(exported, shard):
+    exported.save_pretrained("again", max_shard_size=shard)
+    idx = tokens(2, 9)
+    assert xsagpt.load("again")(idx)[0].equal(xsagpt.load("out")(idx)[0])
+
+
 @pytest.mark.parametrize("name", ["bytes", "gpt2-4k", "gpt2"])
 def test_an_exported_tokenizer_gives_the_same_ids(name, vocabulary):
     export.main([str(train(tokenizer=name, max_iters=1)), "exported"])

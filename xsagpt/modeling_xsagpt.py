@@ -1,6 +1,6 @@
-"""model.py behind transformers' interface. An export holds a copy of both files."""
+"""model.py behind transformers' interface. An export holds a copy of this file too."""
 
-from typing import Any, ClassVar
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +11,27 @@ from transformers.modeling_outputs import CausalLMOutput
 from .model import GPT, GPTConfig, LayerCache
 
 Memory = dict[int, tuple[Tensor, list[LayerCache]]]  # length -> (rows of that length, their cache)
+# Arguments that would change the result, and that the network has no way to follow.
+UNSUPPORTED = (
+    *("inputs_embeds", "output_hidden_states", "output_attentions", "past_key_values"),
+    *("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"),
+)
+
+
+def refuse_unsupported(arguments: dict[str, Any]) -> None:
+    for name in UNSUPPORTED:
+        if arguments.get(name) is not None and arguments[name] is not False:
+            raise ValueError(f"an xsagpt model does not support {name}")
+
+
+def check_positions(position_ids: Tensor, real: Tensor) -> None:
+    """They must count each row's tokens from 0, with or without its padding."""
+    counted, columns = real.cumsum(1) - 1, torch.arange(real.size(1), device=real.device)
+    if not any(((position_ids == usual) | ~real).all() for usual in (counted, columns)):
+        raise ValueError(
+            "an xsagpt model does not support position_ids that restart or skip, as those of a "
+            "packed batch do. Give each sequence a row of its own."
+        )
 
 
 class XsagptConfig(PretrainedConfig):
@@ -22,13 +43,15 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
 
     config_class = XsagptConfig
     base_model_prefix = "gpt"
-    _tied_weights_keys: ClassVar = {"gpt.lm_head.weight": "gpt.transformer.wte.weight"}
 
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.gpt = GPT(GPTConfig(**config.model))
         for module in self.gpt.modules():  # transformers leaves an unsaved buffer uninitialised
             module._non_persistent_buffers_set.clear()
+        first_names = {p: name for name, p in self.named_parameters()}
+        every_name = self.named_parameters(remove_duplicate=False)
+        self._tied_weights_keys = {n: first_names[p] for n, p in every_name if n != first_names[p]}
         self.post_init()
 
     def _init_weights(self, module: torch.nn.Module) -> None:
@@ -37,18 +60,36 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
     def get_input_embeddings(self) -> torch.nn.Module:
         return self.gpt.transformer.wte
 
+    def get_output_embeddings(self) -> torch.nn.Module:
+        return self.gpt.lm_head
+
+    def resize_token_embeddings(self, new_num_tokens: int | None = None, *_: Any, **__: Any) -> Any:
+        if new_num_tokens not in (None, self.gpt.config.vocab_size):
+            raise ValueError(
+                f"resize_token_embeddings(new_num_tokens={new_num_tokens}): an xsagpt model "
+                f"keeps its {self.gpt.config.vocab_size} tokens"
+            )
+        return self.get_input_embeddings()
+
     def forward(
         self,
-        input_ids: Tensor,
+        input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         labels: Tensor | None = None,
         memory: Memory | None = None,
-        **_: Any,
+        position_ids: Tensor | None = None,
+        num_items_in_batch: Tensor | int | None = None,
+        **more: Any,
     ) -> Any:
         """With `memory`, which `generate` gives, only the last position's logits are returned."""
+        refuse_unsupported({name: getattr(self.config, name, None) for name in UNSUPPORTED} | more)
+        if input_ids is None or (attention_mask is not None and attention_mask.dim() != 2):
+            raise ValueError("an xsagpt model needs input_ids, and any attention_mask as (B, T)")
         real = (
             torch.ones_like(input_ids).bool() if attention_mask is None else attention_mask.bool()
         )
+        if position_ids is not None:
+            check_positions(position_ids, real)
         lengths, earlier = real.sum(1), dict(memory or {})
         shape = (len(real), real.size(1) if memory is None else 1, self.gpt.config.n_embd)
         hidden = self.gpt.lm_head.weight.new_zeros(shape)
@@ -64,9 +105,19 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
                 hidden[rows] = self.advance(idx, earlier, memory)[:, -1:]
         logits, loss = self.gpt.logits(hidden), None
         if labels is not None:
-            targets = labels[:, 1:].masked_fill(~(real[:, 1:] & real[:, :-1]), -100)
-            loss = F.cross_entropy(logits[:, :-1].flatten(0, 1).float(), targets.flatten())
-        return CausalLMOutput(loss=loss, logits=logits)
+            targets = more.get("shift_labels")
+            if targets is None:
+                targets = F.pad(labels.masked_fill(~real, -100)[:, 1:], (0, 1), value=-100)
+            targets = targets.masked_fill(~real, -100).flatten()
+            loss = F.cross_entropy(logits.flatten(0, 1).float(), targets, reduction="sum")
+            # Under accumulation the Trainer counts the targets of all its micro-batches.
+            loss = loss / (
+                (targets >= 0).sum() if num_items_in_batch is None else num_items_in_batch
+            )
+        kept = more.get("logits_to_keep", 0)
+        logits = logits[:, slice(-kept, None) if isinstance(kept, int) else kept]
+        output = CausalLMOutput(loss=loss, logits=logits)
+        return output.to_tuple() if more.get("return_dict") is False else output
 
     def advance(self, idx: Tensor, earlier: Memory, memory: Memory) -> Tensor:
         """Each row goes on from the cached row that it extends, wherever a beam search put it."""
@@ -85,6 +136,8 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
         return self.gpt.hidden(new, cache)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
+        asked = vars(kwargs.get("generation_config") or self.generation_config)
+        refuse_unsupported(asked | kwargs)
         return super().generate(*args, **kwargs | {"use_cache": False, "memory": {}})
 
     def prepare_inputs_for_generation(

@@ -4,24 +4,38 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from triton.runtime.errors import OutOfResources
 
 from xsagpt.kernels import gaussian
 
 # By head_dim, for forward, query_gradients and key_gradients: (M, N, warps, stages). Tuned on an
 # H100, and fixed: an autotuner could choose others, and round otherwise, when a run resumes.
-TILES = {
+Tiles = tuple[int, int, int, int]
+TILES: dict[int, list[Tiles]] = {
     64: [(64, 64, 4, 3), (64, 32, 4, 3), (32, 64, 4, 3)],
     128: [(64, 64, 4, 3), (128, 64, 8, 3), (64, 64, 4, 2)],
     256: [(128, 64, 8, 2), (128, 32, 8, 3), (64, 64, 4, 2)],
 }
+# A card with less shared memory takes the first of these that it has room for.
+SMALLER: list[Tiles] = [(64, 64, 4, 2), (32, 32, 4, 2), (16, 16, 4, 1)]
+too_large: set[tuple[Any, ...]] = set()
 
 
 def launch(number: int, *tensors: Tensor) -> None:
     B, T, H, D = tensors[0].shape
-    M, N, warps, stages = TILES[max(64, D)][number]
     kernel = (gaussian.forward, gaussian.query_gradients, gaussian.key_gradients)[number]
-    grid = (-(-T // max(M, N)), B * H)  # a program owns the longer side of its tiles
-    kernel[grid](*tensors, T, H, D, M, N, num_warps=warps, num_stages=stages)
+    for tiles in (TILES[max(64, D)][number], *SMALLER):
+        M, N, warps, stages = tiles
+        attempt = (tensors[0].device, number, D, tiles)
+        if attempt in too_large:
+            continue
+        grid = (-(-T // max(M, N)), B * H)  # a program owns the longer side of its tiles
+        try:
+            kernel[grid](*tensors, T, H, D, M, N, num_warps=warps, num_stages=stages)
+            return
+        except OutOfResources:  # raised before anything runs
+            too_large.add(attempt)
+    raise RuntimeError(f"this GPU has too little shared memory for head_dim={D}")
 
 
 @torch.library.custom_op("xsagpt::fused_gaussian", mutates_args=())

@@ -18,6 +18,7 @@ from xsagpt import model as network
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, table
 from xsagpt.files import file_digest, write_json
+from xsagpt.runs.checkpoint import weights
 from xsagpt.runs.code import network_files
 from xsagpt.tokenizer import Tokenizer, byte_spelling
 from xsagpt.weights.load import EXPORT_FORMAT, SavedModel
@@ -114,7 +115,14 @@ def export(source: SavedModel, target: Path) -> None:
         "tokenizer": source.tokenizer,
         "vocab_size": model.config.vocab_size,
         "max_position_embeddings": model.config.block_size,
-        "tie_word_embeddings": True,
+        "tie_word_embeddings": len(model.state_dict()) > len(weights(model)),
+        # Under transformers' names, for tools that read them.
+        "hidden_size": model.config.n_embd,
+        "intermediate_size": model.config.mlp_width or 4 * model.config.n_embd,
+        "num_hidden_layers": model.config.n_layer,
+        "num_attention_heads": model.config.n_head,
+        "num_key_value_heads": model.config.kv_heads,
+        "head_dim": model.config.head_size,
         **special,
     }
     files = {"config.json": config, "generation_config.json": special}
