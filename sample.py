@@ -14,10 +14,11 @@ import torch
 from xsagpt import cli
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, notice
-from xsagpt.corpus.formats import Records, reading
+from xsagpt.corpus.formats import open_text, reading
 from xsagpt.device import autocast, choose_device
 from xsagpt.generate import generate
-from xsagpt.weights.load import load_model
+from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.load import SavedModel
 
 
 @dataclass(kw_only=True)
@@ -30,29 +31,43 @@ class SampleSettings:
     seed: int = 1337  # the same seed gives the same text
     device: str = "auto"  # auto, cpu, mps, cuda or cuda:N
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of the matmuls
+    out_dir: str | None = None  # as in nanoGPT: the model, if none is named first
+    init_from: str = "resume"  # as in nanoGPT: resume for out_dir, or a GPT-2 name
+    compile: bool = False  # as in nanoGPT; it has no effect
+
+    def models(self) -> list[str]:
+        """Those that nanoGPT's flags name."""
+        if self.init_from != "resume":
+            return [self.init_from]
+        return [self.out_dir] if self.out_dir else []
 
 
 def read_prompt(start: str) -> str:
     if not start.startswith("FILE:"):
         return start
     with reading(start[5:]), Path(start[5:]).expanduser().open("rb") as file:
-        return "".join(Records(file, start[5:], "text", None, 2**15))
+        return open_text(file, start[5:]).read()
 
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(SampleSettings, argv, __doc__)
+    names = list(dict.fromkeys(names + s.models()))
     if len(names) > 1:
         raise UserError(
             f"sample takes one model, not {len(names)}. Quote a prompt that has spaces."
         )
     device, prompt = choose_device(s.device), read_prompt(s.start)
-    model, tokenizer = load_model(names[0], str(device))
+    source = SavedModel(names[0])
+    model, tokenizer = source.load(device), Tokenizer(source.tokenizer)
+    if step := source.which_step():
+        notice(step)
     ids = tokenizer.encode(prompt).tolist() or [tokenizer.eot]
     if len(ids) > model.config.block_size:
         notice(
             f"only the last {model.config.block_size} of the prompt's {len(ids)} tokens are seen"
         )
-    idx, generator = torch.tensor([ids], device=device), torch.Generator().manual_seed(s.seed)
+    idx = torch.tensor([ids], device=device)
+    generator = torch.Generator().manual_seed(s.seed % 2**64)  # all that torch takes
     for number in range(s.num_samples):
         print("-" * 40 + "\n" + prompt if number else prompt, end="")
         decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a token may end mid-character

@@ -7,8 +7,8 @@ Writes report.md, report.json and the plots in the sweep's folder.
 """
 
 import sys
-from collections.abc import Sequence
-from contextlib import redirect_stdout
+from collections.abc import Callable, Sequence
+from contextlib import redirect_stdout, suppress
 from dataclasses import dataclass
 from io import StringIO
 from pathlib import Path
@@ -18,11 +18,13 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from xsagpt import cli
-from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError, table
+from xsagpt.arguments import convert, read_model_arguments
+from xsagpt.console import SettingError, UserError, literal, table
 from xsagpt.files import check_writable, save_json, write_atomic
 from xsagpt.study import figures
-from xsagpt.study.results import Comparison, Run, compare, read_runs
+from xsagpt.study.comparison import Comparison, compare, same_batches
+from xsagpt.study.grid import KINDS, label_of
+from xsagpt.study.results import Run, read_runs
 
 
 @dataclass(kw_only=True)
@@ -43,6 +45,9 @@ def choose(runs: list[Run], s: ReportOptions) -> tuple[str, str]:
     if axis not in axes:
         raise UserError(f"compare={axis} is not one of the swept axes: {', '.join(axes)}")
     baseline = s.baseline or ("sa" if "sa" in values[axis] else values[axis][0])
+    if baseline not in values[axis] and axis in KINDS:  # 1e-3 for 0.001, true for True
+        with suppress(SettingError):
+            baseline = label_of(convert(axis, baseline, KINDS[axis]))
     if baseline not in values[axis]:
         raise UserError(f"baseline={baseline} is not one of {', '.join(values[axis])}")
     return axis, baseline
@@ -55,7 +60,8 @@ def interval(d: dict[str, Any], digits: int) -> str:
 
 def tables(
     comparisons: list[Comparison], summaries: list[dict[str, Any]], baseline: str
-) -> list[str]:
+) -> list[list[list[Any]]]:
+    """Each as its header, then its rows."""
     losses, costs, measured = [], [], []
     for c, r in zip(comparisons, summaries, strict=True):
         if not c.pairs:
@@ -94,7 +100,7 @@ def tables(
         ),
         (["arm", "measurement", "seeds", baseline, difference], measured),
     ]
-    return [table(header, rows) for header, rows in parts if rows]
+    return [[header, *rows] for header, rows in parts if rows]
 
 
 def main(argv: Sequence[str]) -> None:
@@ -106,28 +112,33 @@ def main(argv: Sequence[str]) -> None:
     axis, baseline = choose(runs, s)
     comparisons = compare(runs, axis, baseline)
     summaries = [c.summary() for c in comparisons]
-    notes = [f"- {c.name}: {note}" for c in comparisons for note in c.notes]
+    notes = [f"{c.name}: {note}" for c in comparisons for note in c.notes]
     pairs = [pair for c in comparisons for pair in c.pairs]
-    paired = sum(a.hashes == b.hashes for a, b in pairs)
+    paired = sum(same_batches(a, b) and a.hashes.keys() == b.hashes.keys() for a, b in pairs)
     method = (
         f"Final validation loss against {axis}={baseline}; lower is better. "
         f"An interval stands alone; the verdicts allow for {len(comparisons)} comparison(s) "
         "(Holm, 5%).\n"
         f"{paired} of {len(pairs)} pairs saw the same batch at every step."
     )
-    text = "\n\n".join(
-        [method, *tables(comparisons, summaries, baseline), *filter(None, ["\n".join(notes)])]
-    )
+
+    def text(spell: Callable[[str], str]) -> str:
+        parts = [spell(method)]
+        for rows in tables(comparisons, summaries, baseline):
+            header, *body = [[spell(str(cell)) for cell in row] for row in rows]
+            parts.append(table(header, body))
+        parts.append("\n".join(f"- {spell(note)}" for note in notes))
+        return "\n\n".join(filter(None, parts))
+
     with redirect_stdout(StringIO()) as drawn:  # printed last: a closed pipe must cost no file
         images = "".join(
             f"\n![{name}]({name})\n" for name in figures.draw(comparisons, baseline, folder)
         )
-    write_atomic(
-        folder / "report.md", f"# {Path(names[0]).resolve().name}\n\n{text}\n{images}".encode()
-    )
+    title = literal(Path(names[0]).resolve().name)
+    write_atomic(folder / "report.md", f"# {title}\n\n{text(literal)}\n{images}".encode())
     result = {"format": 1, "compare": axis, "baseline": baseline, "comparisons": summaries}
     save_json(s.json or folder / "report.json", result)
-    print(f"{text}\n\n{drawn.getvalue()}report: {folder / 'report.md'}")
+    print(f"{text(str)}\n\n{drawn.getvalue()}report: {folder / 'report.md'}")
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import asdict
 from pathlib import Path
 
 import pytest
@@ -11,9 +12,14 @@ import xsagpt
 from tests import runs
 from tests.released_variants import RELEASED
 from tests.runs import column, train
+from tests.test_study import in_process, no_plots  # noqa: F401
 from xsagpt import sweep
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError
 from xsagpt.eval import report
+from xsagpt.files import file_digest
 from xsagpt.model import ATTENTION
+from xsagpt.runs import backfill, identity, released
 
 STORED = runs.ROOT / "tests/stored"
 SETTINGS = {"n_layer": 1, "n_embd": 8, "attn_mode": "diff", "n_sink": 1}
@@ -51,7 +57,7 @@ def test_a_format_1_muon_run_goes_on_as_it_would_have():
     assert losses == pytest.approx(CURVES["muon"]["loss"], abs=2e-3)
 
 
-def test_a_format_1_sweep_takes_another_seed_and_is_reported():
+def test_a_format_1_sweep_takes_another_seed_and_is_reported(in_process):  # noqa: F811
     shutil.copytree(STORED / "sweep-1", "out")
     before = runs.snapshot("out/attn_mode=xsa,seed=1")
     grid = {"attn_mode": ["sa", "xsa"], "seed": [1, 2, 3]}
@@ -62,3 +68,71 @@ def test_a_format_1_sweep_takes_another_seed_and_is_reported():
     stored = [column(STORED / f"sweep-1/attn_mode={m},seed=1", "val_loss") for m in ("xsa", "sa")]
     assert comparison["by_seed"]["1"] == [curve[-1] for curve in stored]
     assert comparison["difference"]["seeds"] == 3
+
+
+def test_the_releases_fingerprints_still_hold():
+    """They also pin how fingerprints are taken: every run's own would go stale with these."""
+    table = released.table()
+    small = [entry for entry in table["variants"] if entry["config"]["n_layer"] == 4]
+    for entry in (*small, *table["options"].values()):
+        config = identity.stored_config(entry["config"])
+        assert identity.departure(entry["fingerprint"], config) is None, entry["config"]
+
+
+def test_a_released_run_of_an_edited_variant_is_stale(monkeypatch):
+    shutil.copytree(STORED / "sweep-1", "out")
+    monkeypatch.setitem(ATTENTION, "xsa", RELEASED["old_after_xsa"])
+    xsagpt.load("out/attn_mode=sa,seed=1")
+    with pytest.raises(UserError, match="xsa has been edited"):
+        xsagpt.load("out/attn_mode=xsa,seed=1")
+    report.main(["out"])
+    assert "xsa is stale" in Path("out/report.md").read_text()
+
+
+def test_a_released_runs_own_code_is_read_but_run_only_on_request(capsys):
+    run = shutil.copytree(STORED / "sweep-1/attn_mode=xsa,seed=1", Path("out"))
+    (run / "model.py").write_text(
+        "open('ran', 'w').close()\n"
+        "from xsagpt.model import ATTENTION, GPT, GPTConfig\n"
+        "class Mine(ATTENTION['sa']): ...\n"
+        "ATTENTION = {'xsa': Mine}\n"
+    )
+    record = json.loads((run / "config.json").read_text())
+    record["model_digest"] = file_digest(run / "model.py")
+    record["settings"] = asdict(Settings()) | record["settings"]  # for the GPTConfig it borrows
+    (run / "config.json").write_text(json.dumps(record))
+    with pytest.raises(UserError, match="has been edited.*xsagpt fingerprint out"):
+        xsagpt.load(run)
+    assert not Path("ran").exists()
+    backfill.main(["out"])  # the borrowed GPT builds today's xsa, so they compute the same
+    assert Path("ran").exists() and "computes what it was trained with" in capsys.readouterr().out
+    xsagpt.load(run)
+
+
+def test_a_released_sweep_without_checkpoints_or_spaces_is_left_alone():
+    cell = shutil.copytree(
+        STORED / "sweep-1/attn_mode=sa,seed=1", Path("out/wandb_project=mytext,seed=1")
+    )
+    shutil.rmtree(cell / "checkpoints")
+    record = json.loads((cell / "config.json").read_text())
+    record["settings"]["wandb_project"] = "my text"
+    (cell / "config.json").write_text(json.dumps(record))
+    before = runs.snapshot(cell)
+    flags = runs.flags(n_layer=1, n_embd=8, max_iters=3, seed=1)
+    assert sweep.main([*flags, "--grid={'wandb_project': ['my text']}"]) == 0
+    assert runs.snapshot(cell) == before and len(list(Path("out").glob("wandb*"))) == 1
+
+
+def test_a_variant_that_sees_the_future_gets_no_verdict(in_process, monkeypatch):  # noqa: F811
+    class Leaky(ATTENTION["sa"]):
+        def attend(self, q, k, v, inputs):
+            return self.softmax(q, k, v) + v.mean(2, keepdim=True)
+
+    monkeypatch.setitem(ATTENTION, "leaky", Leaky)
+    shutil.copytree(STORED / "sweep-1", "out")
+    for path in Path("out").glob("attn_mode=xsa*/config.json"):  # as if the release had trained it
+        path.write_text(path.read_text().replace('"xsa"', '"leaky"'))
+    report.main(["out"])
+    assert "can't tell: xsa fails the model check" in Path("out/report.md").read_text()
+    assert sweep.main([*runs.flags(out_dir="new"), "--grid={'attn_mode': ['sa', 'leaky']}"]) == 1
+    assert [path.name for path in Path("new").glob("*leaky*/*")] == ["failure.json"]

@@ -9,17 +9,31 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from hypothesis import example, given
+from hypothesis import strategies as st
+from matplotlib.backends.backend_agg import RendererAgg
 from scipy.stats import ttest_rel
 
 from tests import runs
 from tests.runs import snapshot, train
 from xsagpt import sweep
 from xsagpt.arguments import PRESETS
-from xsagpt.console import SettingError, UserError
+from xsagpt.console import Diverged, SettingError, UserError
 from xsagpt.eval import report, similarity
-from xsagpt.study import launch, stats
+from xsagpt.measure.models import keep_with_run
+from xsagpt.study import figures, launch, stats
+from xsagpt.study.grid import expand, folder_name
+from xsagpt.study.stop import StopRequest
+from xsagpt.weights.load import SavedModel
 
 PAIR = {"attn_mode": ["sa", "xsa"]}
+DRAW = figures.draw
+
+
+@pytest.fixture(autouse=True)
+def no_plots(monkeypatch):
+    """They take longer than the training. The tests that want them put DRAW back."""
+    monkeypatch.setattr(figures, "draw", lambda *_: [])
 
 
 @pytest.fixture
@@ -61,6 +75,7 @@ def test_verdicts_allow_for_the_number_of_comparisons():
     assert "one seed" in stats.verdict(stats.difference([1.0], [9.0]), 1.0, 1)
 
 
+@pytest.mark.slow
 def test_a_sweep_is_interrupted_and_continued_and_survives_bad_cells():
     arms = {
         "a": {},
@@ -104,7 +119,6 @@ def test_adding_seeds_and_reporting(in_process, capsys):
         -c["measured"]["cos_y_v"]["baseline"], abs=1e-5
     )
     assert "6 of 6 pairs saw the same batch" in capsys.readouterr().out
-    assert "![margins.png]" in Path("out/report.md").read_text()
     with pytest.raises(UserError, match="learning_rate is 0.01 there and 0.02 now"):
         run_sweep(PAIR | {"n_sink": [0, 1], "seed": [1]}, learning_rate=0.02)
 
@@ -128,11 +142,189 @@ def test_the_report_hides_nothing(in_process):
     assert wild["verdict"] == "can't tell: wild diverged in seed 3"
 
 
+def verdict(*options):
+    (comparison,) = comparisons(*options)
+    return comparison["verdict"]
+
+
+def plain_pair(seeds=(1,), **xsa):
+    for seed in seeds:
+        train(f"out/sa{seed}", seed=seed)
+        train(f"out/xsa{seed}", seed=seed, attn_mode="xsa", **xsa)
+
+
+def test_a_finished_runs_results_are_never_overwritten(in_process, capsys):
+    run_sweep(PAIR)
+    sa, xsa = (Path(f"out/attn_mode={mode},seed=1337") for mode in ("sa", "xsa"))
+    shutil.rmtree(sa / "checkpoints")
+    before = snapshot("out")
+    assert run_sweep(PAIR) == 0
+    with pytest.raises(UserError, match="finished at step 6, but its checkpoints are gone"):
+        train(sa)
+    runs.write_jsonl("other.jsonl", runs.documents(200, seed=1))
+    with pytest.raises(UserError, match="dataset is corpus.jsonl.* there and other.jsonl"):
+        run_sweep(PAIR, dataset="other.jsonl")
+    assert snapshot("out") == before
+    assert comparisons()[0]["difference"]["seeds"] == 1
+
+    train(xsa, attn_mode="xsa", learning_rate=0.5)
+    assert json.loads((xsa / "config.json").read_text())["settings"]["learning_rate"] == 0.01
+    assert "learning_rate, min_lr has no effect" in capsys.readouterr().err
+
+    results = (train("alone", checkpoint_interval=4) / "metrics.jsonl").read_bytes()
+    shutil.rmtree("alone/checkpoints/step-00000006")
+    train("alone", learning_rate=0.5)
+    assert Path("alone/metrics.finished-1.jsonl").read_bytes() == results
+
+
+def test_other_validation_tokens_give_no_verdict(in_process, capsys):
+    grid = {"batch_size": [2, 4]}
+    run_sweep(grid, eval_tokens=None, eval_iters=2)
+    assert "cells validate on 64 to 128 tokens" in capsys.readouterr().err
+    assert "different validation tokens" in verdict()
+    shutil.rmtree("out")
+    run_sweep({"eval_tokens": [80, 81]})  # the same five sequences
+    assert "one seed" in verdict()
+
+
+def test_lengths_compare_only_if_the_grid_varies_them(in_process):
+    run_sweep(PAIR)
+    run_sweep({"attn_mode": ["xsa"]}, max_iters=9)
+    assert "step 9 against step 6" in verdict()
+    run_sweep(PAIR)  # max_iters is lowered again
+    assert "step 9 against step 6" in verdict()
+    shutil.rmtree("out")
+    run_sweep({"arm": {"short": {}, "long": {"max_iters": 9}}})
+    assert "one seed" in verdict()
+    train("out/arm=long,seed=1337", max_iters=12)
+    assert "step 12 against step 6" in verdict()
+
+
+def test_the_same_length_by_another_schedule_gives_no_verdict():
+    train("out/xsa1", seed=1, attn_mode="xsa", max_iters=3, lr_decay_iters=3)
+    plain_pair()
+    assert "lr_decay_iters was changed at step 3 in one arm only" in verdict()
+
+
+def test_a_diverged_plain_run_gives_no_verdict():
+    plain_pair()
+    train("out/sa2", seed=2)
+    with pytest.raises(Diverged):
+        train("out/xsa2", seed=2, attn_mode="xsa", learning_rate=1e30)
+    assert verdict() == "can't tell: xsa diverged in seed 2"
+
+
+def test_a_run_that_was_ever_unchecked_gets_no_verdict():
+    train("out/xsa1", seed=1, attn_mode="xsa", max_iters=3, model_check=False)
+    plain_pair()
+    assert verdict() == "can't tell: xsa was trained with model_check=False"
+
+
+def test_scores_accumulate_and_like_is_compared_with_like():
+    def score(run, task, shots, value, prompt="a"):
+        samples = {task: [{"prompt_hash": f"{prompt}{shots}", "target_hash": "t"}]}
+        harness = {"config": {"limit": None}, "n-shot": {task: shots}, "samples": samples}
+        result = {"scores": {f"{task} acc": {"score": value}}, "lm_eval": harness}
+        keep_with_run(SavedModel(f"out/{run}1"), "tasks", result)
+
+    plain_pair()
+    score("sa", "piqa", 0, 50), score("xsa", "piqa", 0, 52), score("xsa", "piqa", 3, 70)
+    score("sa", "boolq", 3, 60), score("xsa", "boolq", 3, 61)
+    score("sa", "own", 0, 10), score("xsa", "own", 0, 90, prompt="b")
+    similarity.main(["out/sa1", "--samples=2"]), similarity.main(["out/xsa1", "--samples=3"])
+    (c,) = comparisons()
+    differences = {name: m["mean"] for name, m in c["measured"].items()}
+    assert differences == {"piqa acc": 2, "boolq acc (3-shot)": 1}
+    assert "piqa acc (3-shot), own acc, cos_y_v" in c["notes"][0]
+
+
+def test_damage_to_one_cell_is_named_and_blocks_no_other(in_process, capsys):
+    grid = PAIR | {"seed": [1, 2, 3]}
+    run_sweep(PAIR | {"seed": [1, 2]})
+    os.truncate("out/attn_mode=sa,seed=1/config.json", 100)
+    os.truncate("out/attn_mode=sa,seed=2/metrics.jsonl", 700)
+    notes = "\n".join(comparisons()[0]["notes"])
+    assert "seed=1/config.json cannot be read" in notes
+    assert "seed 2 is left out; sa: its metrics.jsonl is cut short" in notes
+    capsys.readouterr()
+    assert run_sweep(grid) == 1
+    said = capsys.readouterr()
+    assert "5 of 6 cell(s)" in said.out and "attn_mode=sa,seed=1: its config.json" in said.out
+    assert "attn_mode=sa,seed=2: its metrics.jsonl is cut short" in said.err
+    (c,) = comparisons()
+    assert list(c["by_seed"]) == ["2", "3"]
+    assert any("seed=2: its metrics.jsonl was cut short, and lacks" in n for n in c["notes"])
+
+
+@given(st.lists(st.text("a é/%,=", min_size=1, max_size=200), min_size=2, max_size=4, unique=True))
+@example(["my text", "mytext"])
+@example(["x" * 400 + "1", "x" * 400 + "2"])
+def test_every_value_gets_a_folder_of_its_own(values):
+    cells = expand({"wandb_project": values}, [], {})
+    assert [cell.labels["wandb_project"] for cell in cells] == values
+    assert len({cell.folder for cell in cells}) == len(values)
+    assert all(c.folder.parent.name == "out" and len(c.folder.name) <= 255 for c in cells)
+    assert folder_name({"attn_mode": "xsa+gate", "seed": "1"}) == "attn_mode=xsa+gate,seed=1"
+
+
+def test_a_grid_in_json(capsys):
+    assert (
+        sweep.main([*runs.flags(), "--dry_run", '--grid={"bias": [true], "min_lr": [null]}']) == 0
+    )
+    assert "bias=True,min_lr=None,seed=1337" in capsys.readouterr().out
+
+
+def test_labels_stay_text(in_process, monkeypatch):
+    drawn = []
+    monkeypatch.setattr(figures, "draw", DRAW)
+    monkeypatch.setattr(RendererAgg, "draw_text", lambda *a, **k: drawn.append((a[4], k["ismath"])))
+    run_sweep({"arm": {"$a_b_c$": {}, "_q|k norm": {"bias": True}}, "$x^$": {"$\\no$": {}}})
+    assert comparisons()[0]["arm"] == "_q|k norm"
+    assert {"$a_b_c$", "_q|k norm", "$x^$", "$\\no$"} <= {text for text, _ in drawn}
+    assert not any(math for _, math in drawn)
+    page = Path("out/report.md").read_text()
+    assert "| `_q\\|k` norm, " in page
+    assert "`$a_b_c$'s` loss" in page and "![margins.png]" in page
+
+
+def test_one_stop_file_stops_every_job(monkeypatch):
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
+    root = Path()
+    first, second = StopRequest(root), StopRequest(root)
+    monkeypatch.delenv("SLURM_ARRAY_JOB_ID")
+    by_hand = StopRequest(root)
+    assert not (first.seen() or second.seen() or by_hand.seen())
+    Path("STOP").touch()
+    assert first.seen() and second.seen() and by_hand.seen()
+    assert not StopRequest(root).seen()  # the same command goes on
+    monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
+    assert StopRequest(root).seen()  # a task that was still queued
+
+
+@pytest.mark.slow
+def test_a_cell_does_not_outlive_a_sweep_that_is_killed_as_it_starts():
+    command = [
+        *runs.command("sweep.py"),
+        *runs.flags(max_iters=10**6),
+        f"--grid={PAIR}",
+        "--jobs=1",
+    ]
+    with runs.background(command) as process:
+        runs.wait_for(lambda: any("xsagpt.train" in p.cmdline() for p in runs.family(process)))
+        family = runs.family(process)
+        process.kill()
+        try:
+            runs.wait_for(lambda: runs.gone(family))
+        finally:
+            runs.signal_all(family, 9)
+
+
 def test_a_closed_pipe_costs_no_file(in_process, monkeypatch):
     def closed(text):
         raise BrokenPipeError
 
     run_sweep(PAIR)
+    monkeypatch.setattr(figures, "draw", DRAW)
     with monkeypatch.context() as patch, pytest.raises(BrokenPipeError):
         patch.setattr(sys.stdout, "write", closed)
         report.main(["out"])
@@ -168,6 +360,7 @@ def test_the_shipped_studies_list_their_cells(study, capsys):
     assert "attn_mode=xsa" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_the_variant_in_the_docs_needs_one_class_and_one_line(tmp_path):
     """In a copy of the project it is trained, cached, probed and exported."""
     ignored = shutil.ignore_patterns(".*", "out", "__pycache__", "*.bin")

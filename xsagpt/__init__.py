@@ -1,7 +1,10 @@
 """Pre-train GPTs with different attention mechanisms, and find out which is better."""
 
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from xsagpt import pinned
 
 if TYPE_CHECKING:
     from xsagpt.model import GPT
@@ -11,6 +14,7 @@ __version__ = "0.1.0"
 # In a clone, model.py and the scripts sit one folder up. A wheel has them in this folder.
 if not (Path(__file__).parent / "model.py").exists():
     __path__.append(str(Path(__file__).parent.parent))
+sys.meta_path.insert(0, pinned.Finder)
 
 
 def load(model: str | Path, device: str = "cpu") -> "GPT":

@@ -3,6 +3,7 @@
 import ast
 import difflib
 import inspect
+import json
 import math
 import re
 import sys
@@ -45,11 +46,10 @@ def convert(name: str, value: Any, kind: Any) -> Any:
             return None
     text = str(value).strip()
     if get_origin(kind) is dict:
-        with suppress(ValueError, SyntaxError):
-            if isinstance(
-                value := value if isinstance(value, dict) else ast.literal_eval(text), dict
-            ):
-                return value
+        for parse in (lambda _: value, ast.literal_eval, json.loads):
+            with suppress(ValueError, SyntaxError, TypeError):
+                if isinstance(parsed := parse(text), dict):
+                    return parsed
         raise SettingError(f'{name}={text} is not a dictionary, such as {{"seed": [1, 2, 3]}}')
     if get_origin(kind) is tuple:
         items = (
@@ -75,6 +75,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
             number = int(text) if kind is int and text.isdigit() else float(text)
         except ValueError:
             number = math.nan
+        if isinstance(number, int):
+            return number
         if math.isfinite(number):
             if kind is float or number == int(number):
                 return kind(number)
@@ -183,7 +185,7 @@ def read_model_arguments(
     kinds = get_type_hints(cls)
     models, flags = split_arguments(argv, kinds)
     settings = build(cls, merge([("", flags)], kinds))
-    if not models:
+    if not (models := models or getattr(settings, "models", list)()):
         raise SettingError("name a model first, such as a run's folder. See --help.")
     return models, settings
 

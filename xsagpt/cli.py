@@ -21,6 +21,7 @@ COMMANDS = {
     "positions": ("xsagpt.eval.positions", "loss by position in long documents"),
     "outliers": ("xsagpt.eval.outliers", "the largest attention logits and layer outputs"),
     "export": ("xsagpt.weights.export", "a folder that transformers loads"),
+    "fingerprint": ("xsagpt.runs.backfill", "record what the code of a run of 0.1.0 computes"),
     "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
 }
 
@@ -45,6 +46,6 @@ def main() -> NoReturn:
         run(importlib.import_module(COMMANDS[name][0]).main, sys.argv[2:])
     if name not in ("-h", "--help", "--version"):
         sys.exit(f"error: {name} is not a command. The commands: {', '.join(COMMANDS)}")
-    listing = "".join(f"\n  {command:<12}{summary}" for command, (_, summary) in COMMANDS.items())
+    listing = "".join(f"\n  {command:<13}{summary}" for command, (_, summary) in COMMANDS.items())
     print(xsagpt.__version__ if name == "--version" else f"{__doc__}\n{listing}")
     sys.exit(0)

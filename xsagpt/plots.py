@@ -1,9 +1,37 @@
 """A row of panels in the project's one style."""
 
+import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+
+def fitted(text: str, width: int) -> str:
+    """On at most three lines, with the middle of a very long text left out."""
+    if len(text) > 3 * width - 3:
+        text = f"{text[: 2 * width - 4]}…{text[-width:]}"
+    return "\n".join(textwrap.fill(line, width) for line in text.split("\n"))
+
+
+def add_legend(ax: Any) -> None:
+    """matplotlib's own would leave out a label that starts with an underscore."""
+    unnamed = re.compile(r"_child\d+|_container\d+|_nolegend_")
+    drawn = (*ax.lines, *ax.collections, *ax.patches, *ax.containers)
+    if named := [a for a in drawn if a.get_label() and not unnamed.fullmatch(a.get_label())]:
+        legend = ax.legend(named, ["label"] * len(named), frameon=False, fontsize=8)
+        for text, artist in zip(legend.get_texts(), named, strict=True):
+            text.set(text=fitted(artist.get_label(), 40), parse_math=False)
+
+
+def keep_as_text(ax: Any) -> None:
+    """Users' labels reach titles and ticks, where a pair of dollar signs would be a formula."""
+    for text in (ax.title, ax.xaxis.label, ax.yaxis.label):
+        text.set(text=fitted(text.get_text(), 44), parse_math=False)
+    for text in (*ax.get_xticklabels(), *ax.get_yticklabels()):
+        if not text.get_text().startswith(r"$\mathdefault"):  # matplotlib's own powers of ten
+            text.set_parse_math(False)
 
 
 @contextmanager
@@ -20,8 +48,8 @@ def panels(path: str | Path, count: int, columns: int = 3) -> Iterator[list[Any]
         if not ax.images:
             ax.grid(alpha=0.25)
             ax.spines[["top", "right"]].set_visible(False)
-        if ax.get_legend_handles_labels()[0]:
-            ax.legend(frameon=False, fontsize=8)
+        add_legend(ax)
+        keep_as_text(ax)
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path, dpi=110, format=None if path.suffix in (".pdf", ".svg") else "png")

@@ -15,8 +15,9 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
-from xsagpt.files import check_writable, write_json
+from xsagpt.files import check_writable, digest
 from xsagpt.model import GPT
+from xsagpt.study import scores
 from xsagpt.weights.load import SavedModel
 
 T = TypeVar("T")
@@ -34,6 +35,8 @@ class Options:
             numbers = [v for v in values if type(v) is int and name not in ("seed", "num_fewshot")]
             if not values or min(numbers, default=1) < 1:
                 raise ValueError(f"{name}={value} must be positive and not empty")
+            if name == "seed" and value >= 2**63:
+                raise ValueError(f"seed={value} must be below 2**63")
 
 
 @dataclass(kw_only=True)
@@ -50,7 +53,13 @@ def open_sources(names: list[str], s: Options, *outputs: str) -> dict[str, Saved
     paths = [Path(name).parts for name in names]
     shared = min(len(os.path.commonprefix(paths)), *(len(path) - 1 for path in paths))
     labels = ["/".join(path[max(0, shared) :]) or "." for path in paths]
-    return {label: SavedModel(name) for label, name in zip(labels, names, strict=True)}
+    sources = {label: SavedModel(name) for label, name in zip(labels, names, strict=True)}
+    for source in sources.values():
+        source.check_code()
+        keeps_its_best = source.record and not source.record["settings"]["always_save_checkpoint"]
+        if keeps_its_best and (step := source.which_step()):
+            notice(step)
+    return sources
 
 
 def context(sources: dict[str, SavedModel], wanted: int | None) -> int:
@@ -71,6 +80,7 @@ def each(
     devices.tune(device)
     torch.set_float32_matmul_precision("highest")
     for label, source in sources.items():
+        source.conditions = {"dtype": s.dtype}
         with torch.no_grad(), devices.autocast(device, getattr(torch, s.dtype)):
             results[label] = measure(source.load(device), source)
     return results
@@ -80,9 +90,13 @@ def data_settings(sources: dict[str, SavedModel], dataset: str | None) -> dict[s
     """A run's own data is opened as the run opened it, so that the same text is held out."""
     for record in (source.record for source in sources.values() if source.record):
         if dataset in (None, record["settings"]["dataset"]):
-            names = ("dataset", "text_column", "val_fraction", "shuffle_mb")
-            given = {name: record["settings"][name] for name in names}
-            return given | {"dataset_revision": record["data"]["revision"]}
+            names = ["dataset", "text_column", "document_separator", "named_splits"]
+            names += ["val_fraction", "shuffle_mb"]
+            given, data = {name: record["settings"][name] for name in names}, record["data"]
+            return given | {
+                "dataset_revision": data["revision"],
+                "fingerprint": data["fingerprint"],
+            }
     if dataset is None:
         raise UserError("name the text to measure on with --dataset, such as --dataset=fineweb10b")
     return {"dataset": dataset}
@@ -90,8 +104,9 @@ def data_settings(sources: dict[str, SavedModel], dataset: str | None) -> dict[s
 
 @contextmanager
 def open_corpus(data: dict[str, Any], source: SavedModel, length: int) -> Iterator[Corpus]:
-    s = Settings(**data, tokenizer=source.tokenizer, block_size=length)
-    with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
+    given = {name: value for name, value in data.items() if name != "fingerprint"}
+    s = Settings(**given, tokenizer=source.tokenizer, block_size=length)
+    with closing(Corpus(open_index(s, pin_revision(s), data.get("fingerprint")), s)) as corpus:
         yield corpus
 
 
@@ -101,14 +116,14 @@ def held_out(data: dict[str, Any], source: SavedModel, length: int, samples: int
         rows = corpus.validation(samples * length)[:, :-1]
     if len(rows) < samples:
         notice(f"{data['dataset']} holds out only {len(rows)} sequences of {length} tokens")
+    source.conditions["tokens"] = digest(rows.tolist())
     return torch.from_numpy(rows.astype(np.int64))
 
 
 def keep_with_run(source: SavedModel, name: str, result: Any) -> None:
-    """Where eval/report.py finds it."""
-    if source.checkpoint and source.record:
-        path = source.checkpoint.parent.parent / "eval" / f"{name}-step-{source.step}.json"
+    """Where eval/report.py finds it, unless it was measured with code that is not the run's."""
+    if source.checkpoint and source.record and source.code.usable:
         try:
-            write_json(path, {"format": 1, "result": result}, indent=None)
+            scores.keep(source.folder, name, source.step, result, source.conditions)
         except OSError as error:
             notice(f"the result is not kept with the run: {error}")

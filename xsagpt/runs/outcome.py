@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from xsagpt.files import read_json, write_json
+from xsagpt.runs.checkpoint import list_checkpoints, step_of
 
 
 def note_finished(folder: Path, step: int) -> None:
@@ -20,12 +21,6 @@ def read_failure(folder: Path) -> dict[str, Any]:
     return read_json(folder / "failure.json")
 
 
-def forget_outcome(folder: Path) -> None:
-    """As training goes on."""
-    for name in ("finished.json", "failure.json"):
-        (folder / name).unlink(missing_ok=True)
-
-
 def last_evaluation(folder: Path) -> int | None:
     """The step of the last row of metrics.jsonl, if that is a validation loss."""
     with suppress(OSError, ValueError, KeyError), (folder / "metrics.jsonl").open("rb") as file:
@@ -33,3 +28,14 @@ def last_evaluation(folder: Path) -> int | None:
         row = json.loads(file.read().rstrip().rpartition(b"\n")[2])
         return row["iter"] if isinstance(row, dict) and "val_loss" in row else None
     return None
+
+
+def finished_at(folder: Path, record: dict[str, Any]) -> int | None:
+    """The step at which the run last finished, even if its checkpoints have been deleted since."""
+    step = last_evaluation(folder)
+    if step is not None and step >= record["settings"]["max_iters"]:
+        saved = step in map(step_of, list_checkpoints(folder))
+        unmarked = "code" not in record  # version 0.1.0 wrote no finished.json
+        if saved or (unmarked and not any(folder.glob("checkpoints/*.partial"))):
+            return step
+    return read_json(folder / "finished.json").get("step")

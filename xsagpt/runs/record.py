@@ -1,5 +1,6 @@
 """A run's config.json: what was trained, on what, and with which code."""
 
+import itertools
 import json
 import os
 import platform
@@ -15,9 +16,12 @@ from xsagpt import model as network
 from xsagpt.configurator import Settings, with_role
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import Index
-from xsagpt.files import file_digest, write_atomic, write_json
+from xsagpt.files import write_atomic, write_json
 from xsagpt.model import Architecture
+from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
+from xsagpt.runs.code import copy_network
+from xsagpt.tokenizer import vocab_size
 from xsagpt.training.parallel import World
 
 FORMAT = 1
@@ -27,21 +31,30 @@ NETWORK = [field.name for field in fields(Architecture) if field.name in EXPERIM
 OWN_INIT = ("auto", "scratch", "resume")
 
 
-def read_record(folder: Path) -> Record | None:
-    """The config.json of the run in `folder`. None if there is no run, or one that never began."""
+class Unreadable(UserError):
+    """A folder holds part of a run, but no config.json that can be read."""
+
+
+def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
+    """A setting that was added after a run had its default there."""
+    own = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+    return asdict(Settings()) | own
+
+
+def read_config(folder: Path) -> Record | None:
+    """The config.json in `folder`. None if no run was launched there."""
     path = folder / "config.json"
     if folder.exists() and not folder.is_dir():
         raise UserError(f"out_dir={folder} is a file, not a folder")
     try:
         record = json.loads(path.read_bytes())
-        newer, _ = record["format"] > FORMAT, record["settings"]
-    except (OSError, ValueError, KeyError, TypeError):
-        if found := [
-            n
-            for n in (path.name, "model.py", "metrics.jsonl", "checkpoints")
-            if (folder / n).exists()
-        ]:
-            raise UserError(
+        if not (newer := record["format"] > FORMAT):
+            record["settings"] = with_defaults(record["settings"])
+            _ = record["data"]["fingerprint"], record["changes"], record["model_digest"]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        traces = (path.name, "model.py", "metrics.jsonl", "checkpoints")
+        if found := [name for name in traces if (folder / name).exists()]:
+            raise Unreadable(
                 f"{folder} holds {found[0]} but no readable config.json of an xsagpt run. "
                 "Nothing was changed; choose another out_dir."
             ) from None
@@ -50,16 +63,22 @@ def read_record(folder: Path) -> Record | None:
         raise UserError(
             f"{path} has format {record['format']}; this xsagpt reads up to {FORMAT}. Upgrade it."
         )
-    stored = {k: tuple(v) if isinstance(v, list) else v for k, v in record["settings"].items()}
-    record["settings"] = asdict(Settings()) | stored  # a setting added since then had its default
+    return record
+
+
+def read_record(folder: Path) -> Record | None:
+    """As `read_config`, but None also for a run that never took a step."""
+    record = read_config(folder)
     with suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as metrics:
         if b'"loss"' in metrics.read(4096):
             return record
-    return record if list_checkpoints(folder) else None
+    return record if list_checkpoints(folder) or (folder / "finished.json").exists() else None
 
 
 def git_commit() -> str | None:
     root = Path(network.__file__).parent
+    if (root / "COMMIT").is_file():  # a sweep's snapshot
+        return (root / "COMMIT").read_text() or None
     if (root / ".git").exists():
         with suppress(OSError, subprocess.SubprocessError):
             command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
@@ -69,9 +88,63 @@ def git_commit() -> str | None:
     return None
 
 
+def recipe_changes(old: dict[str, Any], new: dict[str, Any], step: int) -> list[dict[str, Any]]:
+    changes = []
+    for name in RECIPE:
+        if old[name] != new[name]:
+            changes.append({"iter": step, "setting": name, "from": old[name], "to": new[name]})
+            moves = name == "lr_decay_iters" and new["decay_lr"]
+            effect = "; this moves the learning-rate schedule" if moves else ""
+            notice(f"from step {step}, {name} is {new[name]} instead of {old[name]}{effect}")
+    for name in sorted(old.keys() - new.keys()):
+        notice(f"{name} was {old[name]} up to step {step}, and is no longer a setting")
+    return changes
+
+
+def carry_code(record: Record, old: Record, folder: Path, step: int) -> None:
+    """A run that goes on under edited files keeps a copy of those too."""
+    before, code = old.get("code", {}), record["code"]
+    computes_the_same = identity.examine(old, folder).usable
+    if before.get("text") == code["text"]:
+        code["copy"] = before.get("copy", "model.py")
+    else:
+        code["copy"] = f"model.from-step-{step}.py"
+        copy_network(folder, f".from-step-{step}.py")
+        notice(
+            f"model.py has been edited since step {step}; "
+            f"the new one is kept as {folder / code['copy']}"
+        )
+    if not computes_the_same:  # the user has asked for this, with XSAGPT_CODE=current
+        digests = {"from": old["model_digest"], "to": record["model_digest"]}
+        record["changes"].append({"iter": step, "setting": "model.py", **digests, "code": before})
+
+
+def guard_results(folder: Path, finished: int | None, step: int) -> None:
+    """Before training goes on from `step`."""
+    (folder / "failure.json").unlink(missing_ok=True)
+    if finished is not None and finished > step:  # its last checkpoint is damaged or gone
+        names = (f"metrics.finished-{n}.jsonl" for n in itertools.count(1))
+        kept = next(folder / name for name in names if not (folder / name).exists())
+        with suppress(FileNotFoundError):
+            write_atomic(kept, (folder / "metrics.jsonl").read_bytes())
+            notice(f"steps {step + 1} to {finished} are trained again; {kept} keeps the results")
+        (folder / "finished.json").unlink(missing_ok=True)
+    elif finished is not None:
+        outcome.note_finished(folder, finished)
+
+
 def write_record(s: Settings, old: Record | None, index: Index, step: int, world: World) -> Record:
-    """Write config.json and the copy of model.py, with a notice of what has changed."""
-    folder, source = Path(s.out_dir), Path(network.__file__)
+    """Write config.json and the copy of the network's code, with a notice of what has changed."""
+    folder, launch = Path(s.out_dir), {"launch_id": os.urandom(8).hex()}
+    finished = outcome.finished_at(folder, old) if old else None
+    guard_results(folder, finished, step)
+    if old and step == finished and step >= max(s.max_iters, old["settings"]["max_iters"]):
+        # Nothing is left to train, so the record goes on saying how the run was made.
+        if unused := [n for n in RECIPE if getattr(s, n) not in (old["settings"][n], "auto")]:
+            notice(f"{folder} is finished, so the new {', '.join(unused)} has no effect")
+        write_json(folder / "config.json", old | launch)
+        return old | launch
+
     settings = asdict(s) | {"dtype": str(world.dtype).removeprefix("torch.")}
     record: Record = {
         "format": FORMAT,
@@ -84,41 +157,29 @@ def write_record(s: Settings, old: Record | None, index: Index, step: int, world
         "versions": {"xsagpt": xsagpt.__version__, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "numpy", "tiktoken")},
         "commit": git_commit(),
-        "model_digest": file_digest(source),
+        "model_digest": identity.model_digest(),
         "device": world.device.type,
         "processes": world.size,
         "run_id": old["run_id"] if old else os.urandom(8).hex(),
-        "launch_id": os.urandom(8).hex(),
-        "changes": old["changes"] if old and step else [],
-        "unchecked": not s.model_check or bool(old and step and old.get("unchecked")),
+        **launch,
+        "changes": [],
+        "unchecked": not s.model_check,
+        "init_path": None if s.init_from in OWN_INIT else locate_weights(s.init_from),
+        "code": identity.identify(s.model_config(vocab_size(s.tokenizer_name))),
     }
-    copy = folder / "model.py"
     if old and step:
-        if s.init_from in OWN_INIT:
-            settings["init_from"] = old["settings"]["init_from"]  # where the weights began
-        for name in RECIPE:
-            if (before := old["settings"][name]) != settings[name]:
-                record["changes"].append(
-                    {"iter": step, "setting": name, "from": before, "to": settings[name]}
-                )
-                moved = (
-                    "; this moves the learning-rate schedule"
-                    if name == "lr_decay_iters" and s.decay_lr
-                    else ""
-                )
-                notice(f"from step {step}, {name} is {settings[name]} instead of {before}{moved}")
-        if old["model_digest"] != record["model_digest"]:
-            copy = folder / f"model.from-step-{step}.py"
-            record["changes"].append(
-                {
-                    "iter": step,
-                    "setting": "model.py",
-                    "from": old["model_digest"],
-                    "to": record["model_digest"],
-                }
-            )
-            notice(f"model.py has been edited since step {step}; the new one is kept as {copy}")
+        settings["init_from"] = old["settings"]["init_from"]  # where the weights began
+        record["init_path"] = old.get("init_path")
+        record["unchecked"] |= old.get("unchecked", False)
+        record["changes"] = old["changes"] + recipe_changes(old["settings"], settings, step)
+        carry_code(record, old, folder, step)
     write_json(folder / "config.json", record)
-    if not step or not copy.exists() or copy.name != "model.py":
-        write_atomic(copy, source.read_bytes())
+    if not (old and step):  # second, since a model.py with no config.json is not ours to replace
+        copy_network(folder)
     return record
+
+
+def locate_weights(name: str) -> str:
+    """One spelling for a path. A GPT-2 name stays a name."""
+    path = Path(name).expanduser()
+    return str(path.resolve()) if path.exists() else name.removeprefix("openai-community/")

@@ -1,44 +1,87 @@
 """From what the user gave to a run's settings, with those that follow from other things."""
 
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+from urllib.parse import unquote
 
 from xsagpt.arguments import build
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
+from xsagpt.console import UserError, notice
+from xsagpt.corpus.sources import locate
+from xsagpt.runs import outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import NETWORK, OWN_INIT, read_record
 from xsagpt.weights.load import SavedModel
-from xsagpt.weights.nanogpt import character_tokenizer
+from xsagpt.weights.nanogpt import NoAlphabet, character_tokenizer
 
 
-def settle(given: dict[str, Any]) -> Settings:
-    """Resolve the settings. With init_from, those of the network default to the weights' own."""
+def inherit(given: dict[str, Any]) -> dict[str, Any]:
+    """The network's settings default to those of the weights that init_from names."""
+    init = given["init_from"]
+    source = SavedModel(init)
+    if given.get("eval_only"):
+        source.check_code()
+    elif source.code.state == "stale":  # a new run belongs to today's code
+        notice(f"{init} was trained with other code: {source.code.reason}")
+    theirs = {name: getattr(source.config, name) for name in NETWORK}
+    theirs["tokenizer"] = source.tokenizer
+    for name in theirs.keys() & given.keys() - {"block_size", "rope_base"}:
+        if given[name] not in (theirs[name], None):
+            raise UserError(
+                f"{name}={given[name]}, but the weights of {init} have {name}={theirs[name]}"
+            )
+    given = theirs | {name: value for name, value in given.items() if value is not None}
+    if given["pos_emb"] == "learned" and given["block_size"] > theirs["block_size"]:
+        raise UserError(
+            f"block_size={given['block_size']}, but {init} has learned only "
+            f"{theirs['block_size']} positions"
+        )
+    return given
+
+
+def spelled(tokenizer: str) -> str:
+    alphabet = unquote(tokenizer.removeprefix("chars:"))
+    return f"the characters {alphabet!r}" if tokenizer.startswith("chars:") else tokenizer
+
+
+def holds_ids(dataset: str) -> bool:
+    files = locate(dataset, quiet=True)
+    return isinstance(files, list) and any(file.suffix == ".bin" for file in files)
+
+
+def with_alphabet(given: dict[str, Any]) -> dict[str, Any]:
+    """Ids that come with a meta.pkl mean its characters, whatever else would read them."""
+    dataset, tokenizer = given.get("dataset"), given.get("tokenizer")
+    if not tokenizer:
+        found = character_tokenizer(dataset)
+        return given | {"tokenizer": found} if found else given
+    with suppress(NoAlphabet):
+        found = character_tokenizer(dataset)
+        if found and found != tokenizer and holds_ids(given["dataset"]):
+            init = given.get("init_from", "auto")
+            reader = "this run" if init in OWN_INIT else init
+            raise UserError(
+                f"the ids in {dataset} stand for {spelled(found)} (its meta.pkl), but the "
+                f"tokenizer of {reader} is {spelled(tokenizer)}. Give the data as text."
+            )
+    return given
+
+
+def settle(given: dict[str, Any], look: bool = True) -> Settings:
+    """Resolve the settings. With `look`, a run in out_dir supplies those that it has fixed."""
     folder = Path(given.get("out_dir", Settings.out_dir)).expanduser()
     given = given | {"out_dir": str(folder)} if given.get("out_dir") else given
     init = given.get("init_from", "auto")
-    record = None if given.get("dry_run") else read_record(folder)
-    if init not in ("auto", "scratch") and record and list_checkpoints(folder):
+    record = read_record(folder) if look and not given.get("dry_run") else None
+    begun = record and (list_checkpoints(folder) or outcome.finished_at(folder, record))
+    if init not in ("auto", "scratch") and record and begun:
         given = {name: record["settings"][name] for name in (*NETWORK, "tokenizer")} | given
     elif init not in OWN_INIT:
-        source = SavedModel(init)
-        theirs = {name: getattr(source.config, name) for name in NETWORK} | {
-            "tokenizer": source.tokenizer
-        }
-        for name in theirs.keys() & given.keys() - {"block_size", "rope_base"}:
-            if given[name] not in (theirs[name], None):
-                raise UserError(
-                    f"{name}={given[name]}, but the weights of {init} have {name}={theirs[name]}"
-                )
-        given = theirs | {name: value for name, value in given.items() if value is not None}
-        if given["pos_emb"] == "learned" and given["block_size"] > theirs["block_size"]:
-            raise UserError(
-                f"block_size={given['block_size']}, but {init} has learned only "
-                f"{theirs['block_size']} positions"
-            )
-    if not given.get("tokenizer") and (found := character_tokenizer(given.get("dataset"))):
-        given = given | {"tokenizer": found}
+        given = inherit(given)
+    if not (begun and given.get("tokenizer")):  # a run that has begun goes on as it began
+        given = with_alphabet(given)
     s = build(Settings, given)
     if record and s.eval_tokens is None and s.eval_iters == record["settings"]["eval_iters"]:
         s = replace(s, eval_tokens=record["settings"]["eval_tokens"])  # whatever batch_size is now

@@ -5,10 +5,12 @@ from typing import Any
 
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
-from xsagpt.corpus.index import Index, open_index, pin_revision
+from xsagpt.corpus.index import Index, pin_revision
+from xsagpt.corpus.nodes import open_index_together
 from xsagpt.corpus.sources import HubName, locate
+from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
-from xsagpt.runs.record import EXPERIMENT, Record, read_record
+from xsagpt.runs.record import EXPERIMENT, OWN_INIT, Record, locate_weights, read_record
 from xsagpt.training.parallel import World
 
 
@@ -24,9 +26,18 @@ def refuse_changes(s: Settings, old: dict[str, Any], names: list[str]) -> None:
         raise refuse(s, [f"{n} is {old[n]} there and {getattr(s, n)} now" for n in changed])
 
 
+def refuse_other_start(s: Settings, record: Record) -> None:
+    """init_from may be left out once a run has begun, but it may not name other weights."""
+    began = record["settings"]["init_from"]
+    same = {record.get("init_path"), locate_weights(began), locate_weights(s.out_dir)}
+    if s.init_from not in (*OWN_INIT, began) and locate_weights(s.init_from) not in same:
+        began = "scratch" if began in OWN_INIT else began
+        raise refuse(s, [f"init_from is {began} there and {s.init_from} now"])
+
+
 def check_same_experiment(s: Settings) -> Record | None:
-    record = read_record(Path(s.out_dir))
-    saved = list_checkpoints(Path(s.out_dir))
+    folder = Path(s.out_dir)
+    record, saved = read_record(folder), list_checkpoints(folder)
     if s.init_from == "resume" and not saved:
         theirs = Path(s.out_dir, "ckpt.pt")
         hint = f". To start from nanoGPT's weights: --init_from={theirs}" * theirs.exists()
@@ -38,6 +49,14 @@ def check_same_experiment(s: Settings) -> Record | None:
         )
     if record:
         refuse_changes(s, record["settings"], EXPERIMENT)
+    if record and saved:
+        refuse_other_start(s, record)
+        identity.require_current(identity.examine(record, folder), s.out_dir, folder)
+    elif record and (step := outcome.finished_at(folder, record)):
+        raise UserError(
+            f"{folder} finished at step {step}, but its checkpoints are gone. Its results are "
+            "kept; to train it again, choose another out_dir."
+        )
     return record
 
 
@@ -52,7 +71,7 @@ def open_data(s: Settings, record: Record | None, world: World) -> Index:
             data["revision"] if s.dataset_revision in (None, old["dataset_revision"]) else None
         )
     revision = revision or world.on_first(lambda: pin_revision(s))
-    index = world.together(lambda: open_index(s, revision))
+    index = open_index_together(s, revision, data["fingerprint"] if record else None, world)
     if len(set(world.gather(index.fingerprint))) > 1:
         raise UserError(f"dataset={s.dataset} does not have the same content on every node")
     if record and index.fingerprint != data["fingerprint"]:

@@ -7,13 +7,14 @@ from typing import Any
 
 from xsagpt import plots
 from xsagpt.study import stats
-from xsagpt.study.results import Comparison, Run, mean_curve
+from xsagpt.study.comparison import Comparison
+from xsagpt.study.results import Run, mean_curve
 
 
 def curves(ax: Any, arms: dict[str, list[Run]], colours: dict[str, str], timed: bool) -> None:
     for name, runs in arms.items():
         tokens, losses = mean_curve(runs)
-        skip = int(tokens[0] == 0 and len(tokens) > 2)  # the untrained loss would flatten the rest
+        skip = int(len(tokens) > 2 and tokens[0] == 0)  # the untrained loss would flatten the rest
         x = tokens * fmean(run.token_seconds for run in runs) / 60 if timed else tokens / 1e6
         x, losses = x[skip:], losses[:, skip:]
         ax.plot(x, losses.mean(0), color=colours[name], label=name)
@@ -42,7 +43,7 @@ def margins(ax: Any, comparisons: list[Comparison], axis: str) -> None:
         x = [values.index(c.condition[axis]) + 0.04 * i for c in line]
         y, error = [c.difference.mean for c in line], [c.difference.half_width or 0 for c in line]
         ax.errorbar(x, y, error, marker="o", capsize=3, color=f"C{i + 1}", label=name)
-    ax.set_xticks(range(len(values)), values)
+    ax.set_xticks(range(len(values)), [plots.fitted(value, 16) for value in values])
     ax.set(xlabel=axis)
 
 

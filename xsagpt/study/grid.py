@@ -2,8 +2,7 @@
 
 import itertools
 import json
-from contextlib import suppress
-from dataclasses import dataclass
+from collections import defaultdict
 from pathlib import Path
 from typing import Any, get_type_hints
 from urllib.parse import quote
@@ -14,65 +13,18 @@ from xsagpt.arguments import Layer, build, find_config, merge, read_config
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
 from xsagpt.files import digest, read_json, write_json
-from xsagpt.runs.checkpoint import list_checkpoints, step_of
-from xsagpt.runs.record import EXPERIMENT, RECIPE
+from xsagpt.runs.record import Unreadable
 from xsagpt.runs.resolve import settle
-from xsagpt.runs.resume import check_same_experiment, refuse_changes
+from xsagpt.study.cell import Cell
 
 FORMAT = 1
 KINDS = get_type_hints(Settings)
 MAX_CELLS = 10_000
+MAX_NAME = 255  # bytes, on the common file systems
 
 
-@dataclass
-class Cell:
-    labels: dict[str, str]  # its value on each axis
-    given: dict[str, Any]  # what train.py is given
-    settings: Settings
-
-    @property
-    def folder(self) -> Path:
-        return Path(self.settings.out_dir)
-
-    @property
-    def recipe(self) -> str:
-        return digest([getattr(self.settings, name) for name in EXPERIMENT + RECIPE])
-
-    def status(self) -> str:
-        """finished, diverged, started or new."""
-        saved = list_checkpoints(self.folder)
-        if saved and step_of(saved[-1]) >= self.settings.max_iters and evaluated(self.folder):
-            return "finished"
-        failure = read_failure(self.folder)
-        if failure.get("diverged") and failure["recipe"] == self.recipe:
-            return "diverged"
-        return "started" if saved else "new"
-
-    def over(self) -> bool:
-        return self.status() in ("finished", "diverged")
-
-    def check_unchanged(self) -> None:
-        """A run may change its recipe halfway, but a cell that did would spoil the comparison."""
-        if not list_checkpoints(self.folder):
-            return
-        old, s = (check_same_experiment(self.settings) or {})["settings"], self.settings
-        free = {"dtype"} | ({"lr_decay_iters"} if s.max_iters > old["max_iters"] else set())
-        refuse_changes(s, old, [name for name in RECIPE if name not in free])
-
-    def note_failure(self, message: str, diverged: bool) -> None:
-        failure = {"message": message, "diverged": diverged, "recipe": self.recipe}
-        write_json(self.folder / "failure.json", failure)
-
-
-def evaluated(folder: Path) -> bool:
-    with suppress(OSError), (folder / "metrics.jsonl").open("rb") as file:
-        file.seek(max(0, file.seek(0, 2) - 200))
-        return b'"val_loss"' in file.read().rstrip().rpartition(b"\n")[2]
-    return False
-
-
-def read_failure(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "failure.json")
+def label_of(value: Any) -> str:
+    return str(value).replace(" ", "") if isinstance(value, tuple) else str(value)
 
 
 def axis_values(name: str, values: Any) -> dict[str, list[Layer]]:
@@ -85,13 +37,34 @@ def axis_values(name: str, values: Any) -> dict[str, list[Layer]]:
             groups[str(label)] = (
                 [("grid: ", group)] if isinstance(group, dict) else read_config(find_config(group))
             )
+        if len(groups) < len(values):
+            raise SettingError(f"grid: {name} lists a label twice")
         return groups
     if not isinstance(values, list | tuple | range) or not values:
         raise SettingError(f"grid: {name} needs a list of values, not {values!r}")
     converted = [merge([("grid: ", {name: value})], KINDS)[name] for value in values]
-    if len(set(converted)) < len(converted):
+    if len(set(map(label_of, converted))) < len(converted):
         raise SettingError(f"grid: {name} lists a value twice")
-    return {str(value).replace(" ", ""): [("grid: ", {name: value})] for value in converted}
+    return {label_of(value): [("grid: ", {name: value})] for value in converted}
+
+
+def folder_name(labels: dict[str, str]) -> str:
+    order = sorted(labels, key=lambda axis: (axis == "seed", axis))
+    parts = [f"{quote(axis, '')}={quote(labels[axis], '(),+')}" for axis in order]
+    if len(name := ",".join(parts)) <= MAX_NAME:
+        return name
+    shortened = ",".join(part[:50] for part in parts)
+    return f"{shortened[:200]}~{digest(name)[:12]}"
+
+
+def folder_of(root: Path, labels: dict[str, str]) -> Path:
+    """Version 0.1.0 dropped the spaces from a setting's value. Its cells stay where they are."""
+    spaced = {axis: label for axis, label in labels.items() if " " in label and axis in KINDS}
+    old = root / folder_name(labels | {axis: v.replace(" ", "") for axis, v in spaced.items()})
+    settings = read_json(old / "config.json").get("settings", {}) if spaced else {}
+    if spaced and all(settings.get(axis) == label for axis, label in spaced.items()):
+        return old
+    return root / folder_name(labels)
 
 
 def expand(grid: dict[str, Any], files: list[Layer], flags: dict[str, Any]) -> list[Cell]:
@@ -109,28 +82,49 @@ def expand(grid: dict[str, Any], files: list[Layer], flags: dict[str, Any]) -> l
     cells, root = [], Path(base.get("out_dir", Settings.out_dir)).expanduser()
     for choice in choices:
         labels = dict(zip(axes, choice, strict=True))
-        order = sorted(labels, key=lambda axis: (axis == "seed", axis))
-        name = ",".join(f"{quote(axis, '')}={quote(labels[axis], '(),+')}" for axis in order)
+        folder = folder_of(root, labels)
         own = [layer for axis, label in labels.items() for layer in axes[axis][label]]
         try:
-            given = merge([*files, *own, ("", flags)], KINDS) | {"out_dir": str(root / name)}
+            given = merge([*files, *own, ("", flags)], KINDS) | {"out_dir": str(folder)}
             build(Settings, given)
             cells.append(Cell(labels, given, settle(given)))
+        except Unreadable:  # the sweep names this cell, and goes on with the others
+            cells.append(Cell(labels, given, settle(given, look=False)))
         except SettingError as error:
-            raise SettingError(f"cell {name}: {error}") from None
+            raise SettingError(f"cell {folder.name}: {error}") from None
     return cells
 
 
-def read_sweep(root: Path) -> dict[str, dict[str, str]]:
-    """Folder name -> labels, for every cell that any launch has asked for."""
+def plans(cells: list[Cell]) -> dict[str, dict[str, Any]]:
+    """Folder name -> its length in steps and tokens, and the axes along which that changes."""
+    found: dict[str, dict[str, Any]] = {}
+    for cell in cells:
+        steps = cell.settings.max_iters
+        found[cell.folder.name] = {
+            "length": (steps, steps * cell.settings.step_tokens),
+            "set_by": [],
+        }
+    for axis in cells[0].labels:
+        lines = defaultdict(list)  # the cells that differ on this axis alone
+        for cell in cells:
+            lines[str(cell.labels | {axis: None})].append(found[cell.folder.name])
+        for line in lines.values():
+            if len({plan["length"] for plan in line}) > 1:
+                for plan in line:
+                    plan["set_by"].append(axis)
+    return found
+
+
+def read_sweep(root: Path) -> dict[str, dict[str, Any]]:
+    """The labels ("cells") and "plans", by folder name, of every cell that was ever asked for."""
     path = root / "sweep.json"
     if not path.exists():
-        return {}
+        return {"cells": {}, "plans": {}}
     try:
         record = json.loads(path.read_bytes())
         if record["format"] > FORMAT:
             raise UserError(f"{path} has format {record['format']}. Upgrade xsagpt.")
-        return dict(record["cells"])
+        return {"cells": dict(record["cells"]), "plans": dict(record.get("plans", {}))}
     except (ValueError, KeyError, TypeError):
         raise UserError(f"{path} is damaged. Delete it and run the sweep again.") from None
 
@@ -141,11 +135,16 @@ def register(cells: list[Cell]) -> None:
         raise UserError(f"{root} holds a single run. Choose another out_dir for the sweep.")
     with FileLock(root / ".lock"):
         known = read_sweep(root)
-        before = next(iter(known.values()), cells[0].labels)
+        before = next(iter(known["cells"].values()), cells[0].labels)
         if before.keys() != cells[0].labels.keys():
             raise UserError(
                 f"{root} holds a sweep over {', '.join(before)}, not {', '.join(cells[0].labels)}. "
                 "Choose another out_dir."
             )
-        known |= {cell.folder.name: cell.labels for cell in cells}
-        write_json(root / "sweep.json", {"format": FORMAT, "cells": known})
+        known["cells"] |= {cell.folder.name: cell.labels for cell in cells}
+        for name, plan in plans(cells).items():
+            earlier = known["plans"].get(name, {"length": [], "set_by": []})
+            if tuple(earlier["length"]) == plan["length"]:  # part of the grid may be run alone
+                plan["set_by"] = sorted({*plan["set_by"], *earlier["set_by"]})
+            known["plans"][name] = plan
+        write_json(root / "sweep.json", {"format": FORMAT, **known})

@@ -7,16 +7,16 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
 
-import xsagpt
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError
-from xsagpt.study.grid import Cell
+from xsagpt.runs.outcome import note_failure
+from xsagpt.study import snapshot
+from xsagpt.study.cell import Cell
 from xsagpt.study.stop import StopRequest
 from xsagpt.training import costs
 from xsagpt.training.parallel import World, join_world
@@ -43,12 +43,10 @@ def slots(cells: list[Cell], jobs: int | None) -> list[dict[str, str]]:
     ]
 
 
-def start(cell: Cell, slot: dict[str, str]) -> "subprocess.Popen[bytes]":
+def start(cell: Cell, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
     cell.folder.mkdir(parents=True, exist_ok=True)
     (cell.folder / "failure.json").unlink(missing_ok=True)
-    path = [str(Path(xsagpt.__file__).parent.parent), os.environ.get("PYTHONPATH")]  # this clone
-    env = {**os.environ, **slot, "XSAGPT_SWEEP": str(os.getpid())}
-    env["PYTHONPATH"] = os.pathsep.join(filter(None, path))
+    env = environment | {"XSAGPT_SWEEP": str(os.getpid())}  # the cell stops if this process dies
     flags = [f"--{name}={value}" for name, value in cell.given.items()]
     with (cell.folder / "log.txt").open("ab") as log:
         command = [sys.executable, "-P", "-m", "xsagpt.train", *flags]
@@ -62,12 +60,13 @@ def conclude(cell: Cell, status: int, stopping: bool) -> str:
         return "interrupted"
     last = (cell.folder / "log.txt").read_text(errors="replace").strip().rpartition("\n")[2]
     message = last.removeprefix("error: ") if status > 0 else f"killed by signal {-status}"
-    cell.note_failure(message, status == Diverged.status)
+    note_failure(cell.folder, message, status == Diverged.status)
     return f"{'diverged' if status == Diverged.status else 'failed'} ({message})"
 
 
 def side_by_side(cells: list[Cell], jobs: int | None) -> int:
     """Returns the signal that stopped the sweep, or 0. A signal makes every running cell save."""
+    began, stop = time.monotonic(), StopRequest(cells[0].folder.parent)
     waiting, free, received = list(cells), slots(cells, jobs), 0
     running: dict[subprocess.Popen[bytes], tuple[Cell, dict[str, str]]] = {}
 
@@ -77,17 +76,15 @@ def side_by_side(cells: list[Cell], jobs: int | None) -> int:
         for process in list(running):
             process.send_signal(number)
 
-    handlers = {number: signal.signal(number, forward) for number in caught_signals()}
-    print(f"{len(cells)} cell(s) to train, {len(free)} at a time; each has a log.txt", flush=True)
-    began, stop_file = time.monotonic(), cells[0].folder.parent / "STOP"
-    while running or (waiting and not received):
+    def fill(environment: dict[str, str]) -> None:
         while waiting and free and not received:
             cell, slot = waiting.pop(0), free.pop()
-            running[start(cell, slot)] = cell, slot
-        time.sleep(0.2)
-        if stop_file.exists():
-            stop_file.unlink(missing_ok=True)
-            forward(signal.SIGUSR1, None)
+            process = start(cell, environment | slot)
+            running[process] = cell, slot
+            if received:  # while it was being started
+                process.send_signal(received)
+
+    def collect() -> None:
         for process in [process for process in running if process.poll() is not None]:
             cell, slot = running.pop(process)
             free.append(slot)
@@ -98,6 +95,18 @@ def side_by_side(cells: list[Cell], jobs: int | None) -> int:
                 f"[{done}/{len(cells)}, {minutes:.1f} min] {cell.folder.name}: {outcome}",
                 flush=True,
             )
+
+    handlers = {number: signal.signal(number, forward) for number in caught_signals()}
+    with snapshot.taken() as environment:
+        print(
+            f"{len(cells)} cell(s) to train, {len(free)} at a time; each has a log.txt", flush=True
+        )
+        while running or (waiting and not received):
+            if stop.seen() and not received:
+                forward(signal.SIGUSR1, None)
+            fill(environment)
+            time.sleep(0.2)
+            collect()
     for number, handler in handlers.items():
         signal.signal(number, handler)
     return received
@@ -122,7 +131,7 @@ def one_by_one(
             except UserError as error:  # raised on every rank alike
                 if world.rank == 0:
                     print(f"{cell.folder.name}: {error}", flush=True)
-                    cell.note_failure(str(error), isinstance(error, Diverged))
+                    note_failure(cell.folder, str(error), isinstance(error, Diverged))
             torch.compiler.reset()
             gc.collect()
     return 0

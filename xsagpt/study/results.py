@@ -1,73 +1,181 @@
-"""Reading the runs of a study, and pairing each arm with its baseline."""
+"""The runs of a study: what happened in each, read from its folder."""
 
 import json
-from collections import defaultdict
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
-from statistics import fmean, median
+from statistics import median
 from typing import Any
 
 import numpy as np
 
-from xsagpt.console import UserError
-from xsagpt.files import read_json
-from xsagpt.runs import record as folders
-from xsagpt.runs.checkpoint import Damaged, list_checkpoints, read_manifest
-from xsagpt.study import stats
-from xsagpt.study.grid import read_failure, read_sweep
+from xsagpt.configurator import roles
+from xsagpt.console import UserError, notice
+from xsagpt.model import GPTConfig
+from xsagpt.runs import identity, outcome
+from xsagpt.runs.checkpoint import Damaged, list_checkpoints, read_manifest, step_of
+from xsagpt.runs.record import OWN_INIT, Unreadable, read_config
+from xsagpt.study import scores
+from xsagpt.study.grid import read_sweep
+from xsagpt.training.check import Unsound, check_model
 
-COMPARED = [*folders.EXPERIMENT, *folders.RECIPE, "max_iters", "init_from"]
-COMPARED += ["data", "model.py", "device", "torch", "changes in mid-run"]
-SAME_TEST = ("data", "tokenizer", "val_fraction", "shuffle_mb")  # or the losses are not comparable
+ROLES = roles()
+
+
+def refusal(config: GPTConfig) -> str:
+    try:
+        check_model(config)
+    except Unsound as error:
+        return str(error)
+    return ""
 
 
 class Run:
-    def __init__(self, folder: Path, labels: dict[str, str]) -> None:
-        self.folder, self.labels, self.record = folder, labels, folders.read_record(folder) or {}
-        self.hashes: list[str] = []
+    def __init__(
+        self, folder: Path, labels: dict[str, str], plan: dict[str, Any] | None = None
+    ) -> None:
+        """`labels` and `plan` are what a sweep recorded for this cell."""
+        self.folder, self.labels, self.plan, self.in_sweep = folder, labels, plan, bool(labels)
+        self.record: dict[str, Any] = {}
+        self.hashes: dict[int, str] = {}  # step -> its batch
         self.curve: dict[int, float] = {}  # step -> validation loss
+        self.scored: str | None = None  # a hash of the tokens behind the last of those
         self.speeds: list[float] = []
-        with suppress(FileNotFoundError), (folder / "metrics.jsonl").open("rb") as file:
+        self.damage = ""
+        try:
+            self.record = read_config(folder) or {}
+        except Unreadable:
+            self.damage = f"{folder.name}/config.json cannot be read"
+        self.settings: dict[str, Any] = self.record.get("settings", {})
+        self.failure = outcome.read_failure(folder)
+        self.read_metrics()
+
+    def read_metrics(self) -> None:
+        with suppress(FileNotFoundError), (self.folder / "metrics.jsonl").open("rb") as file:
             for number, line in enumerate(file, 1):
                 try:
-                    self.take(json.loads(line))
+                    row = json.loads(line)
+                    if "val_loss" in row:
+                        self.curve[row["iter"]] = float(row["val_loss"])
+                        self.scored = row.get("val_hash")
+                    else:
+                        self.hashes[row["iter"]] = row["batch_hash"]
+                        self.speeds.append(row["tokens_per_s"])
                 except (ValueError, KeyError, TypeError):
                     if line.endswith(b"\n") and line.strip():  # a last line may be half written
-                        raise UserError(f"{file.name} is damaged at line {number}") from None
-        self.settings: dict[str, Any] = self.record.get("settings", {})
-        failure = read_failure(folder)
-        self.diverged = bool(failure.get("diverged"))
-        self.finished = max(self.curve, default=-1) >= self.settings.get("max_iters", 0) > 0
-        self.trouble = failure.get("message") or f"not finished ({len(self.hashes)} steps done)"
+                        self.damage = (
+                            f"{self.folder.name}/metrics.jsonl is damaged at line {number}"
+                        )
 
-    def take(self, row: dict[str, Any]) -> None:
-        if "val_loss" in row:
-            self.curve[row["iter"]] = float(row["val_loss"])
-        else:
-            self.hashes.append(row["batch_hash"])
-            self.speeds.append(row["tokens_per_s"])
+    @property
+    def steps(self) -> int:
+        return max([0, *self.hashes, *self.curve])
+
+    @property
+    def length(self) -> tuple[int, int]:
+        """The steps and the tokens that it has trained for."""
+        return self.steps, self.steps * self.settings["tokens_per_step"]
+
+    def varies_length(self, axis: str) -> bool:
+        """Whether its length is the one that this axis of the grid gave it."""
+        if axis == "max_iters":
+            return str(self.steps) == self.labels[axis]
+        plan = self.plan or {"length": [], "set_by": []}
+        return axis in plan["set_by"] and tuple(plan["length"]) == self.length
 
     @property
     def final(self) -> float:
-        return self.curve[max(self.curve)]
+        return self.curve[self.steps]
+
+    @cached_property
+    def code(self) -> identity.Finding:
+        if self.record and (self.hashes or self.diverged):
+            return identity.examine(self.record, self.folder)
+        return identity.Finding("current")
+
+    @cached_property
+    def unsound(self) -> str:
+        """Version 0.1.0 did not check a network before training it, so that is done now."""
+        if "code" in self.record or self.code.state == "unknown":
+            return ""
+        config = identity.stored_config(self.settings)
+        return identity.remembered(["check", repr(config)], lambda: refusal(config))
+
+    @property
+    def text(self) -> str:
+        """A digest of the files that it was last trained with."""
+        return self.record.get("code", {}).get("text") or self.record["model_digest"]
+
+    @property
+    def diverged(self) -> bool:
+        return bool(self.failure.get("diverged"))
+
+    @property
+    def may_have_diverged(self) -> bool:
+        """Outside a sweep, version 0.1.0 left no word of a divergence."""
+        return not self.in_sweep and "code" not in self.record and self.steps not in self.curve
+
+    @cached_property
+    def trouble(self) -> str:
+        """Why it has no result to compare; empty if it has."""
+        if self.damage:
+            return self.damage
+        if self.code.state == "stale":
+            return f"stale: {self.code.reason}"
+        reached = [step_of(folder) for folder in list_checkpoints(self.folder)]
+        reached += [outcome.finished_at(self.folder, self.record) or 0] if self.record else []
+        if (last := max(reached, default=0)) > self.steps or (
+            self.curve and not self.speeds and last
+        ):
+            return f"its metrics.jsonl is cut short: it lacks steps up to {last}"
+        if self.steps in self.curve and self.steps >= self.settings.get("max_iters", 0) > 0:
+            return ""
+        if last and last >= self.settings.get("max_iters", 0) and not self.failure:
+            return f"its metrics.jsonl lacks the validation loss of step {last}"
+        return self.failure.get("message") or f"not finished ({self.steps} steps done)"
+
+    @property
+    def gap(self) -> str:
+        missing = self.steps - len(self.hashes)
+        return f"its metrics.jsonl was cut short, and lacks {missing} step(s)" if missing else ""
+
+    @property
+    def chose_tokens(self) -> dict[str, Any]:
+        """What decides which validation tokens are scored. A hash of them overrules this."""
+        s = self.settings
+        chosen = {name: s[name] for name in ("val_fraction", "shuffle_mb")}
+        count = max(1, s["eval_tokens"] // s["block_size"]) * s["block_size"]
+        return {"data": self.record["data"]["fingerprint"], "eval_tokens": count, **chosen}
+
+    @property
+    def mixed_code(self) -> bool:
+        return any("code" in change for change in self.record["changes"])
+
+    @property
+    def recipe_changes(self) -> list[tuple[int, str]]:
+        """Those that shaped its weights. The same change at the same step is fair to both arms."""
+        harmless = ("dtype", "eval_tokens", "model.py")  # the last as version 0.1.0 noted any edit
+        changes = [(c["iter"], c["setting"]) for c in self.record["changes"]]
+        return [
+            (step, name) for step, name in changes if name not in harmless and step < self.steps
+        ]
 
     @cached_property
     def token_seconds(self) -> float:
         """The median, so that a pause or a brief slowdown costs an arm nothing."""
         return 1 / median(self.speeds)
 
-    @property
+    @cached_property
     def facts(self) -> dict[str, Any]:
-        return self.settings | {
-            "data": self.record["data"]["fingerprint"][:8],
-            "model.py": self.record["model_digest"][:8],
-            "device": f"{self.record['processes']} x {self.record['device']}",
-            "torch": self.record["versions"]["torch"],
-            "changes in mid-run": [
-                f"{c['setting']} at {c['iter']}" for c in self.record["changes"]
-            ],
+        """The settings that matter, those that have since been removed included, and what ran."""
+        s, record = self.settings, self.record
+        return {n: v for n, v in s.items() if ROLES.get(n) not in ("free", "indirect")} | {
+            "max_iters": self.steps,
+            "init_from": "scratch" if s["init_from"] in OWN_INIT else s["init_from"],
+            "data": record["data"]["fingerprint"][:8],
+            "device": f"{record['processes']} x {record['device']}",
+            "torch": record["versions"]["torch"],
+            "changes in mid-run": [f"{c['setting']} at {c['iter']}" for c in record["changes"]],
         }
 
     def parameters(self) -> int | None:
@@ -79,29 +187,19 @@ class Run:
             )
         return None
 
-    def measured(self) -> dict[str, float]:
-        """What eval/tasks.py and eval/similarity.py have found for the final weights."""
-        tasks, heads = (
-            read_json(self.folder / "eval" / f"{name}-step-{max(self.curve)}.json").get(
-                "result", {}
-            )
-            for name in ("tasks", "similarity")
-        )
-        found = {}
-        for name, entry in (tasks["scores"] if tasks else {}).items():
-            count = tasks["lm_eval"]["config"]["limit"]
-            found[name + (f" (first {count})" if count else "")] = entry["score"]
-        for name in ("cos_y_v", "cos_out_v") if heads else ():
-            found[name] = float(np.mean(list(heads[name].values())))
-        return found
+    @cached_property
+    def scores(self) -> dict[scores.Key, float]:
+        return scores.read(self.folder, self.steps)
 
 
 def read_runs(root: Path) -> list[Run]:
     """The cells of a sweep; or any folder of runs, told apart by attn_mode and seed."""
-    if cells := read_sweep(root):
-        return [Run(root / name, labels) for name, labels in cells.items()]
-    runs = [Run(path.parent, {}) for path in sorted(root.glob("*/metrics.jsonl"))]
-    if not (runs := [run for run in runs if run.record]):
+    if cells := (sweep := read_sweep(root))["cells"]:
+        return [Run(root / name, cells[name], sweep["plans"].get(name)) for name in cells]
+    found = [Run(path.parent, {}) for path in sorted(root.glob("*/metrics.jsonl"))]
+    for run in (run for run in found if not run.record):
+        notice(f"{run.damage}, so that run is left out")
+    if not (runs := [run for run in found if run.record and (run.hashes or run.failure)]):
         raise UserError(f"{root} holds no sweep and no runs. Give the out_dir of sweep.py.")
     for run in runs:
         run.labels = {name: str(run.settings[name]) for name in ("seed", "attn_mode")}
@@ -126,107 +224,3 @@ def tokens_to_reach(runs: list[Run], target: float) -> float | None:
                 np.interp(target, [loss, curve[i - 1]], tokens[[i, i - 1]]) if i else tokens[0]
             )
     return None
-
-
-@dataclass
-class Comparison:
-    arm: str
-    condition: dict[str, str]  # its value on each other axis
-    pairs: list[tuple[Run, Run]]  # (arm, baseline) of each seed in which both finished
-    notes: list[str] = field(default_factory=list)
-    withheld: str = ""  # why no verdict can be given
-    verdict: str = ""
-
-    @property
-    def name(self) -> str:
-        return ", ".join([self.arm, *(f"{axis}={value}" for axis, value in self.condition.items())])
-
-    @cached_property
-    def difference(self) -> stats.Difference:
-        return stats.difference([a.final for a, _ in self.pairs], [b.final for _, b in self.pairs])
-
-    def check_pairing(self, axis: str) -> None:
-        differing: dict[str, None] = {}
-        for a, b in self.pairs:
-            steps = min(len(a.hashes), len(b.hashes))
-            if not steps or a.hashes[:steps] != b.hashes[:steps]:
-                self.notes.append(f"seed {a.labels['seed']} is not paired: its batches differ")
-            for name in COMPARED:
-                if name != axis and a.facts[name] != b.facts[name]:
-                    differing[f"{name} ({a.facts[name]} against {b.facts[name]})"] = None
-                if name in SAME_TEST and a.facts[name] != b.facts[name]:
-                    self.withheld = f"{name} differs, so the losses measure different things"
-            if a.record.get("unchecked") or b.record.get("unchecked"):
-                self.withheld = "trained with model_check=False"
-        if differing:
-            self.notes.append(f"differs from the baseline in {', '.join(differing)}")
-        runs = [a for a, _ in self.pairs]
-        if mixed := [
-            n for n in COMPARED if n != "seed" and len({str(r.facts[n]) for r in runs}) > 1
-        ]:
-            self.notes.append(f"its seeds differ from one another in {', '.join(mixed)}")
-
-    def summary(self) -> dict[str, Any]:
-        out = {
-            "arm": self.arm,
-            "condition": self.condition,
-            "verdict": self.verdict,
-            "notes": self.notes,
-        }
-        if not self.pairs:
-            return out
-        arms, bases = ([pair[i] for pair in self.pairs] for i in (0, 1))
-        target, total = fmean(b.final for b in bases), mean_curve(bases)[0][-1]
-        cost = median(a.token_seconds / b.token_seconds for a, b in self.pairs)
-        tokens, pace = tokens_to_reach(arms, target), fmean(b.token_seconds for b in bases)
-        measured = [(a.measured(), b.measured()) for a, b in self.pairs]
-        both = defaultdict(list)
-        for ours, theirs in measured:
-            for name in (name for name in ours if name in theirs):
-                both[name].append((ours[name], theirs[name]))
-        return out | {
-            "difference": asdict(self.difference),
-            "loss": fmean(a.final for a in arms),
-            "baseline_loss": target,
-            "by_seed": {a.labels["seed"]: [a.final, b.final] for a, b in self.pairs},
-            "parameters": [arms[0].parameters(), bases[0].parameters()],
-            "time_ratio": cost,
-            "tokens_to_baseline": tokens,
-            "seconds_to_baseline": tokens and tokens * pace * cost,
-            "baseline_tokens": int(total),
-            "baseline_seconds": total * pace,
-            "measured": {
-                name: {"baseline": fmean(b for _, b in values)}
-                | asdict(stats.difference(*zip(*values, strict=True)))
-                for name, values in both.items()
-            },
-        }
-
-
-def compare(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
-    cells: dict[tuple[Any, str], dict[str, Run]] = defaultdict(dict)
-    for run in runs:
-        condition = tuple(sorted((k, v) for k, v in run.labels.items() if k not in (axis, "seed")))
-        cells[condition, run.labels[axis]][run.labels["seed"]] = run
-    comparisons = []
-    for (condition, arm), seeds in [item for item in cells.items() if item[0][1] != baseline]:
-        bases, c = cells.get((condition, baseline), {}), Comparison(arm, dict(condition), [])
-        for seed in seeds | bases:
-            pair = [side[seed] for side in (seeds, bases) if seed in side]
-            if len(pair) == 2 and all(run.finished for run in pair):
-                c.pairs.append((pair[0], pair[1]))
-            elif len(pair) == 1:
-                c.notes.append(f"seed {seed} is left out: only {pair[0].labels[axis]} has it")
-            for run in (run for run in pair if not run.finished):
-                c.notes.append(f"seed {seed} is left out; {run.labels[axis]}: {run.trouble}")
-                if run.diverged:  # the seeds that survive are not a fair sample
-                    c.withheld = f"{run.labels[axis]} diverged in seed {seed}"
-        c.check_pairing(axis)
-        c.withheld = c.withheld or ("" if c.pairs else "no finished pair")
-        comparisons.append(c)
-    ps = [1.0 if c.withheld or c.difference.p is None else c.difference.p for c in comparisons]
-    for c, p in zip(comparisons, stats.holm(ps), strict=True):
-        c.verdict = (
-            f"can't tell: {c.withheld}" if c.withheld else stats.verdict(c.difference, p, len(ps))
-        )
-    return comparisons

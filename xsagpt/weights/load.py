@@ -1,5 +1,6 @@
 """From a model argument to a network and its tokenizer."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,11 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from xsagpt import model as network
 from xsagpt.console import UserError, notice
-from xsagpt.files import file_digest, read_json
-from xsagpt.model import GPT, GPTConfig
-from xsagpt.runs import checkpoint
+from xsagpt.files import read_json
+from xsagpt.model import GPT
+from xsagpt.runs import checkpoint, identity
+from xsagpt.runs.record import read_config
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.gpt2 import GPT2, gpt2_config, gpt2_weights
 from xsagpt.weights.nanogpt import read_nanogpt
@@ -30,6 +31,9 @@ class SavedModel:
         self.checkpoint: Path | None = None
         self.step: int | None = None
         self.record: dict[str, Any] = {}  # config.json, if these are the weights of a run
+        self.folder, self.code = path, identity.Finding("current")
+        self.checked = False
+        self.conditions: dict[str, Any] = {}  # of a measurement: its dtype, the tokens it read
         self.weights: Callable[[], dict[str, Tensor]]
         if (short := self.name.removeprefix("openai-community/")) in GPT2:
             self.config, self.tokenizer = gpt2_config(short), "gpt2"
@@ -37,14 +41,15 @@ class SavedModel:
         elif (export := read_json(path / "config.json")).get("model_type") == "xsagpt":
             if export["format"] > EXPORT_FORMAT:
                 raise UserError(f"{name} has format {export['format']}. Upgrade xsagpt.")
-            self.describe(export, path)
+            self.describe(export, export)
             self.weights = lambda: load_file(path / "model.safetensors")
         elif folder := checkpoint.newest_whole(path, "model"):
             manifest = checkpoint.read_manifest(folder)
             self.checkpoint, self.step = folder, manifest["progress"]["step"]
-            self.record = read_json(folder.parent.parent / "config.json")
-            self.describe(self.record | manifest, folder.parent.parent)
-            self.weights = lambda: self.load().state_dict()
+            self.folder = folder.resolve().parent.parent if folder == path else path
+            self.record = self.run_record()
+            self.describe(manifest, self.record)
+            self.weights = lambda: self.build().state_dict()
         elif (file := path / "ckpt.pt" if path.is_dir() else path).is_file():
             self.config, self.tokenizer, weights = read_nanogpt(file)
             self.weights = lambda: weights
@@ -54,17 +59,50 @@ class SavedModel:
                 f"folder, an export, nanoGPT's ckpt.pt, or one of {', '.join(GPT2)}."
             )
 
-    def describe(self, stored: dict[str, Any], folder: Path) -> None:
+    def run_record(self) -> dict[str, Any]:
+        """With the code as it was at this checkpoint's step."""
+        record = read_json(self.folder / "config.json")
+        if "settings" not in record:
+            notice(f"{self.name} has no readable config.json, so its code cannot be checked")
+            return {}
+        record = read_config(self.folder) or {}
+        for change in reversed(record["changes"]):
+            if "code" in change and self.step <= change["iter"]:
+                record |= {"code": change["code"], "model_digest": change["from"]}
+        return record
+
+    def describe(self, stored: dict[str, Any], record: dict[str, Any]) -> None:
         self.tokenizer = stored["tokenizer"]
-        fields: Any = {
-            k: tuple(v) if isinstance(v, list) else v for k, v in stored["model"].items()
-        }
+        if record:
+            self.code = identity.examine(record, self.folder)
+        if self.code.state == "unknown":
+            self.check_code()
         try:
-            self.config = GPTConfig(**fields)
+            self.config = identity.stored_config(stored["model"])
+            if not record and (gone := stored["model"].keys() - vars(self.config).keys()):
+                raise ValueError(f"{min(gone)} is no longer a setting")
         except (TypeError, ValueError) as error:
-            raise UserError(f"{self.name} needs the model.py in {folder} ({error})") from None
-        if stored.get("model_digest") not in (None, file_digest(Path(network.__file__))):
-            notice(f"model.py has been edited since {self.name} was made; using it as it is now")
+            raise UserError(f"{self.name} needs the model.py that made it ({error})") from None
+
+    def check_code(self) -> None:
+        """Refuse weights that today's code would turn into another network. Speaks only once."""
+        if not self.checked:
+            identity.require_current(self.code, self.name, self.folder)
+        self.checked = True
+
+    def which_step(self) -> str | None:
+        """For a run's folder: the step that is loaded, and how to get its best."""
+        if not self.checkpoint or self.checkpoint == Path(self.name).expanduser():
+            return None
+        progress = checkpoint.read_manifest(self.checkpoint)["progress"]
+        said, best = (
+            f"{self.name}: using its last checkpoint, step {self.step}",
+            progress["best_step"],
+        )
+        for folder in checkpoint.list_checkpoints(self.folder):
+            if checkpoint.step_of(folder) == best != self.step:
+                return f"{said}. For the best, step {best}, give {shlex.quote(str(folder))}"
+        return said if best in (None, self.step) else f"{said}; its best, step {best}, was not kept"
 
     @torch.no_grad()
     def fill(self, model: GPT) -> None:
@@ -80,27 +118,36 @@ class SavedModel:
         except SafetensorError as error:
             raise UserError(f"the weights of {self.name} are damaged: {error}") from None
         own = dict(model.named_parameters()) | dict(model.named_buffers())
-        if extra := stored.keys() - own.keys() - {"lm_head.weight"}:
+        every = model.state_dict(keep_vars=True)  # a tied weight is here under each of its names
+        if extra := stored.keys() - own.keys() - every.keys():
             raise UserError(f"{self.name} holds {min(extra)}, which the model lacks")
+        first = {id(tensor): name for name, tensor in own.items()}
+        for name in stored.keys() - own.keys():
+            tied = first.get(id(every[name]), name)
+            if not stored.setdefault(tied, stored[name]).equal(stored[name]):
+                raise UserError(f"the model ties {name} to {tied}, but in {self.name} they differ")
         for name, target in own.items():
-            if name not in stored and name not in model.state_dict():
+            if name not in stored and name not in every:
                 continue  # a buffer that the model makes for itself
             source = stored.get(name, torch.empty(0))
             if name == "transformer.wpe.weight":
                 source = source[: len(target)]
-            if name == "transformer.wte.weight" and self.config.vocab_size <= len(source) < len(
-                target
-            ):
+            by_token = name in ("transformer.wte.weight", "lm_head.weight")
+            if by_token and self.config.vocab_size <= len(source) < len(target):
                 target = target.zero_()[: len(source)]
             if source.shape != target.shape:
                 raise UserError(f"{self.name} lacks {name} of shape {list(target.shape)}")
             target.copy_(source)
 
-    def load(self, device: str | torch.device = "cpu") -> GPT:
+    def build(self) -> GPT:
         with torch.random.fork_rng(devices=[]):
             model = GPT(self.config)
         self.fill(model)
-        return model.to(device).eval()
+        return model
+
+    def load(self, device: str | torch.device = "cpu") -> GPT:
+        self.check_code()
+        return self.build().to(device).eval()
 
 
 def load_model(name: str | Path, device: str = "cpu") -> tuple[GPT, Tokenizer]:

@@ -1,0 +1,103 @@
+"""One cell of a sweep: what its folder holds, and whether that still answers the question."""
+
+import itertools
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+
+from xsagpt.configurator import Settings, with_role
+from xsagpt.console import UserError
+from xsagpt.runs import identity, outcome
+from xsagpt.runs.checkpoint import list_checkpoints
+from xsagpt.runs.record import EXPERIMENT, RECIPE, Record, Unreadable, read_config
+from xsagpt.runs.resume import open_data, refuse_changes, refuse_other_start
+from xsagpt.training.parallel import World
+
+
+@dataclass
+class Cell:
+    labels: dict[str, str]  # its value on each axis
+    given: dict[str, Any]  # what train.py is given
+    settings: Settings
+
+    @property
+    def folder(self) -> Path:
+        return Path(self.settings.out_dir)
+
+    def state(self) -> tuple[str, str]:
+        """new, started, finished, diverged, stale or damaged; and why, where that needs saying."""
+        folder, s = self.folder, self.settings
+        try:
+            record = read_config(folder)
+        except Unreadable:
+            return "damaged", "its config.json cannot be read. Restore it, or move the folder away"
+        failure = outcome.read_failure(folder)
+        if not record:
+            return "new", failure.get("message", "")
+        saved, finished = list_checkpoints(folder), outcome.finished_at(folder, record)
+        old = record["settings"]
+        diverged = failure.get("diverged") and all(
+            old[name] == getattr(s, name) or getattr(s, name) == "auto"
+            for name in EXPERIMENT + RECIPE
+        )
+        if not (saved or finished or diverged):
+            return "new", failure.get("message", "")
+        if not (code := identity.examine(record, folder)).usable:
+            return "stale", code.reason
+        if diverged:
+            return "diverged", failure["message"]
+        if finished is None or finished < max(s.max_iters, old["max_iters"] * bool(saved)):
+            return "started", failure.get("message", "")
+        if outcome.last_evaluation(folder) != finished:
+            return "started" if saved else "damaged", "its metrics.jsonl is cut short"
+        return "finished", ""
+
+    def status(self) -> str:
+        return self.state()[0]
+
+    def over(self) -> bool:
+        """Whether there is nothing to train in this folder."""
+        return self.status() not in ("new", "started")
+
+    def results(self) -> Record | None:
+        """Its record, if it has results that another launch would build on."""
+        record = None if self.status() == "damaged" else read_config(self.folder)
+        if record and (list_checkpoints(self.folder) or outcome.finished_at(self.folder, record)):
+            return record
+        return None
+
+    def set_aside(self) -> Path | None:
+        """Move a stale cell out of the way, whole. None if another job has it, or has moved it."""
+        root = self.folder.parent
+        try:
+            with FileLock(root / ".lock"), FileLock(self.folder / ".lock", timeout=0):
+                if self.status() != "stale":
+                    return None
+                places = (root / "stale" / str(n) / self.folder.name for n in itertools.count(1))
+                place = next(place for place in places if not place.exists())
+                place.parent.mkdir(parents=True, exist_ok=True)
+                return self.folder.rename(place)
+        except Timeout:
+            return None
+
+
+def check_unchanged(cells: list[Cell]) -> None:
+    """A run may change its recipe halfway, but a cell that did would spoil the comparison."""
+    alone, same_data = World(torch.device("cpu"), torch.float32), set()
+    about_data = [*with_role("indirect"), "tokenizer", "shuffle_mb"]
+    for cell in cells:
+        if not (record := cell.results()):
+            continue
+        s, old = cell.settings, record["settings"]
+        if s.init_from == "scratch" and not cell.over():
+            raise UserError(f"init_from=scratch cannot continue {cell.folder}. Use init_from=auto.")
+        free = {"dtype"} | ({"lr_decay_iters"} if s.max_iters > old["max_iters"] else set())
+        refuse_changes(s, old, [name for name in EXPERIMENT + RECIPE if name not in free])
+        refuse_other_start(s, record)
+        data = str([record["data"], *(getattr(s, name) for name in about_data)])
+        if data not in same_data:
+            open_data(s, record, alone)  # which refuses other content
+            same_data.add(data)

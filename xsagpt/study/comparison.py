@@ -1,0 +1,204 @@
+"""Pairing each arm with its baseline, and deciding from what happened whether they compare."""
+
+from collections import Counter, defaultdict
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from statistics import fmean, median
+from typing import Any
+
+from xsagpt.study import stats
+from xsagpt.study.results import Run, tokens_to_reach
+
+
+def same_batches(a: Run, b: Run) -> bool:
+    """At every step of which both have a record."""
+    steps = a.hashes.keys() & b.hashes.keys()
+    return bool(steps) and all(a.hashes[step] == b.hashes[step] for step in steps)
+
+
+def other_test(a: Run, b: Run) -> str:
+    """Why the two final losses are not of the same tokens; empty if they are."""
+    if a.settings["tokenizer"] != b.settings["tokenizer"]:
+        return "tokenizer differs, so the losses measure different things"
+    hashed = a.scored and b.scored  # version 0.1.0 kept no hash: go by what chose its tokens
+    if a.scored == b.scored if hashed else a.chose_tokens == b.chose_tokens:
+        return ""
+    causes = [name for name in a.chose_tokens if a.chose_tokens[name] != b.chose_tokens[name]]
+    cause = f" ({', '.join(causes)} differs)" if causes else ""
+    return f"the arms were scored on different validation tokens{cause}"
+
+
+def other_length(a: Run, b: Run, axis: str) -> str:
+    """Empty unless their lengths differ in a way that the grid did not ask for."""
+    if a.length == b.length or (a.varies_length(axis) and b.varies_length(axis)):
+        return ""
+    if a.steps != b.steps:
+        return f"step {a.steps:,} against step {b.steps:,}, which is not what the grid varies"
+    if a.in_sweep and not (a.plan and b.plan):  # of version 0.1.0, where only its grid can do this
+        return ""
+    return f"{a.length[1]:,} tokens against {b.length[1]:,}, which is not what the grid varies"
+
+
+def other_history(a: Run, b: Run) -> str:
+    """Extending one of two runs, say, leaves them at one step by different schedules."""
+    if a.recipe_changes == b.recipe_changes:
+        return ""
+    odd = a.recipe_changes + b.recipe_changes
+    step, name = next(c for c in odd if c not in a.recipe_changes or c not in b.recipe_changes)
+    return f"{name} was changed at step {step:,} in one arm only"
+
+
+def other_code(a: Run, b: Run) -> str:
+    """A variant that model.py has lost can only be held against a baseline from the same file."""
+    lost = [run for run in (a, b) if run.code.state == "unknown"]
+    if lost and a.text != b.text:
+        return f"the arms were trained with different code, and {lost[0].code.reason}"
+    return ""
+
+
+@dataclass
+class Comparison:
+    arm: str
+    condition: dict[str, str]  # its value on each other axis
+    pairs: list[tuple[Run, Run]]  # (arm, baseline) of each seed in which both finished
+    notes: list[str] = field(default_factory=list)
+    withheld: str = ""  # why no verdict can be given
+    verdict: str = ""
+
+    @property
+    def name(self) -> str:
+        return ", ".join([self.arm, *(f"{axis}={value}" for axis, value in self.condition.items())])
+
+    @cached_property
+    def difference(self) -> stats.Difference:
+        return stats.difference([a.final for a, _ in self.pairs], [b.final for _, b in self.pairs])
+
+    def note(self, text: str) -> None:
+        if text not in self.notes:
+            self.notes.append(text)
+
+    def withhold(self, reason: str) -> None:
+        """The first reason goes in the verdict, and the others in the notes."""
+        if reason and self.withheld and reason != self.withheld:
+            self.note(reason)
+        self.withheld = self.withheld or reason
+
+    def add_seed(self, seed: str, runs: list[Run], axis: str) -> None:
+        if len(runs) == 2 and not any(run.trouble for run in runs):
+            self.pairs.append((runs[0], runs[1]))
+        elif len(runs) == 1:
+            self.note(f"seed {seed} is left out: only {runs[0].labels[axis]} has it")
+        for run in (run for run in runs if run.trouble):
+            arm = run.labels[axis]
+            self.note(f"seed {seed} is left out; {arm}: {run.trouble}")
+            if run.code.state == "stale":
+                self.withhold(f"{arm} is stale")
+            elif run.diverged:  # the seeds that survive are not a fair sample
+                self.withhold(f"{arm} diverged in seed {seed}")
+            elif run.may_have_diverged:
+                self.withhold(f"{arm} stopped in seed {seed}, and did not record why")
+
+    def check_pairs(self, axis: str) -> None:
+        for a, b in self.pairs:
+            if not same_batches(a, b):
+                self.note(f"seed {a.labels['seed']} is not paired: its batches differ")
+            for run in (a, b):
+                if run.record.get("unchecked"):
+                    self.withhold(f"{run.labels[axis]} was trained with model_check=False")
+                if run.unsound:
+                    self.withhold(f"{run.labels[axis]} fails the model check")
+                    self.note(run.unsound)
+                if run.mixed_code:
+                    self.withhold(f"the code of {run.labels[axis]} was changed in mid-run")
+                if run.gap:
+                    self.note(f"{run.folder.name}: {run.gap}")
+                if run.code.state != "current":
+                    self.note(f"{run.labels[axis]}: {run.code.reason}")
+            for reason in (other_test(a, b), other_length(a, b, axis)):
+                self.withhold(reason)
+            if a.length == b.length:
+                self.withhold(other_history(a, b))
+            self.withhold(other_code(a, b))
+
+    def name_differences(self, axis: str) -> None:
+        differing = {
+            f"{name} ({a.facts.get(name)} against {b.facts.get(name)})": None
+            for a, b in self.pairs
+            for name in a.facts | b.facts
+            if name != axis and a.facts.get(name) != b.facts.get(name)
+        }
+        if differing:
+            self.note(f"differs from the baseline in {', '.join(differing)}")
+        facts = [a.facts for a, _ in self.pairs]
+        names = dict.fromkeys(name for each in facts for name in each if name != "seed")
+        if mixed := [name for name in names if len({str(each.get(name)) for each in facts}) > 1]:
+            self.note(f"its seeds differ from one another in {', '.join(mixed)}")
+
+    def measured(self) -> dict[str, dict[str, Any]]:
+        """The scores that both runs of a pair have, taken in the same way. Notes the others."""
+        both, alone = defaultdict(list), dict[str, None]()
+        for a, b in self.pairs:
+            for key in a.scores | b.scores:
+                if key in a.scores and key in b.scores:
+                    both[key].append((a.scores[key], b.scores[key]))
+                else:
+                    alone[key[0]] = None
+        if alone:
+            self.note(f"not taken in the same way for both runs of a pair: {', '.join(alone)}")
+        found, count = {}, Counter[str]()
+        for (label, _), values in both.items():
+            count[label] += 1
+            name = label if count[label] == 1 else f"{label} (sample {count[label]})"
+            found[name] = {"baseline": fmean(b for _, b in values)}
+            found[name] |= asdict(stats.difference(*zip(*values, strict=True)))
+        return found
+
+    def summary(self) -> dict[str, Any]:
+        measured = self.measured()
+        out = {
+            "arm": self.arm,
+            "condition": self.condition,
+            "verdict": self.verdict,
+            "notes": self.notes,
+        }
+        if not self.pairs:
+            return out
+        arms, bases = ([pair[i] for pair in self.pairs] for i in (0, 1))
+        target, total = fmean(b.final for b in bases), fmean(b.length[1] for b in bases)
+        cost = median(a.token_seconds / b.token_seconds for a, b in self.pairs)
+        tokens, pace = tokens_to_reach(arms, target), fmean(b.token_seconds for b in bases)
+        return out | {
+            "difference": asdict(self.difference),
+            "loss": fmean(a.final for a in arms),
+            "baseline_loss": target,
+            "by_seed": {a.labels["seed"]: [a.final, b.final] for a, b in self.pairs},
+            "parameters": [arms[0].parameters(), bases[0].parameters()],
+            "time_ratio": cost,
+            "tokens_to_baseline": tokens,
+            "seconds_to_baseline": tokens and tokens * pace * cost,
+            "baseline_tokens": int(total),
+            "baseline_seconds": total * pace,
+            "measured": measured,
+        }
+
+
+def compare(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
+    cells: dict[tuple[Any, str], dict[str, Run]] = defaultdict(dict)
+    for run in runs:
+        condition = tuple(sorted((k, v) for k, v in run.labels.items() if k not in (axis, "seed")))
+        cells[condition, run.labels[axis]][run.labels["seed"]] = run
+    comparisons = []
+    for (condition, arm), seeds in [item for item in cells.items() if item[0][1] != baseline]:
+        bases, c = cells.get((condition, baseline), {}), Comparison(arm, dict(condition), [])
+        for seed in seeds | bases:
+            c.add_seed(seed, [side[seed] for side in (seeds, bases) if seed in side], axis)
+        c.check_pairs(axis)
+        c.name_differences(axis)
+        c.withheld = c.withheld or ("" if c.pairs else "no finished pair")
+        comparisons.append(c)
+    ps = [1.0 if c.withheld or c.difference.p is None else c.difference.p for c in comparisons]
+    for c, p in zip(comparisons, stats.holm(ps), strict=True):
+        c.verdict = (
+            f"can't tell: {c.withheld}" if c.withheld else stats.verdict(c.difference, p, len(ps))
+        )
+    return comparisons
