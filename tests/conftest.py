@@ -32,6 +32,10 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from tests.runs import documents, write_jsonl  # noqa: E402
+from xsagpt.model import ATTENTION, GPT  # noqa: E402
+from xsagpt.training.check import check_model  # noqa: E402
+
+FINDINGS = {}
 
 hypothesis.settings.register_profile(
     "quick",
@@ -44,17 +48,45 @@ hypothesis.settings.register_profile(
 hypothesis.settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shared")
+    write_jsonl(folder / "corpus.jsonl", documents(200))
+    return folder
+
+
 @pytest.fixture(autouse=True)
-def isolated(tmp_path, monkeypatch):
-    """Each test runs in its own folder, with its own cache and a small corpus.jsonl."""
+def isolated(tmp_path, monkeypatch, shared, request):
+    """Each test runs in its own folder, with a small corpus.jsonl. Tests share one token cache,
+    except those of reading and streaming."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("XSAGPT_CACHE", str(tmp_path / "cache"))
-    write_jsonl("corpus.jsonl", documents(200))
+    about_data = request.path.name in ("test_text.py", "test_stream.py")
+    monkeypatch.setenv("XSAGPT_CACHE", str((tmp_path if about_data else shared) / "cache"))
+    shutil.copy(shared / "corpus.jsonl", tmp_path)
     torch.manual_seed(0)
 
 
 @pytest.fixture
-def hub():
+def own_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("XSAGPT_CACHE", str(tmp_path / "cache"))
+
+
+@pytest.fixture(autouse=True)
+def checked_once(monkeypatch):
+    """Tiny runs train the same few networks hundreds of times. One that has passed the check is
+    not checked again, unless a test has replaced a variant or a method of GPT."""
+
+    def check_once(config):
+        key = (repr(config), *ATTENTION.values(), *filter(callable, vars(GPT).values()))
+        if key not in FINDINGS:
+            FINDINGS[key] = check_model(config)
+        return FINDINGS[key]
+
+    monkeypatch.setattr("xsagpt.training.check.check_model", check_once)
+
+
+@pytest.fixture
+def hub(own_cache):
     yield HUB
     HUB.reset()
 
@@ -79,7 +111,7 @@ def vocab_file(download):
 
 
 @pytest.fixture
-def vocabulary(vocab_file, tmp_path):
+def vocabulary(vocab_file, tmp_path, own_cache):
     (tmp_path / "cache/gpt2").mkdir(parents=True)
     shutil.copy(vocab_file, tmp_path / "cache/gpt2")
 

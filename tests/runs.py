@@ -1,6 +1,8 @@
 """Tiny training runs, in this process or in others, and what they leave behind."""
 
 import json
+import multiprocessing
+import os
 import random
 import socket
 import subprocess
@@ -14,6 +16,7 @@ import numpy as np
 import psutil
 from safetensors.torch import load_file
 
+from xsagpt import cli
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
 from xsagpt.corpus.index import open_index, pin_revision
@@ -22,6 +25,9 @@ from xsagpt.corpus.shards import Corpus
 from xsagpt.runs.checkpoint import list_checkpoints, step_of
 
 ROOT = Path(__file__).parent.parent
+# Importing torch takes seconds. One process does it, and is then copied for each that a test needs.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload(["tests.runs", "pytest", "torch._dynamo", "torch.distributed.fsdp"])
 TINY = {
     "dataset": "corpus.jsonl",
     "tokenizer": "bytes",
@@ -184,3 +190,44 @@ def background(arguments, log="log.txt", **options):
         if process.poll() is None:
             signal_all(family(process), 9)
         process.wait()
+
+
+def train_command(**settings):
+    """What `python train.py` does, for `forked`."""
+    cli.run(trainer.main, flags(**settings))
+
+
+def in_child(action, environment):
+    os.environ.clear()
+    os.environ.update(environment)
+    log = os.open("log.txt", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    action()
+
+
+@contextmanager
+def forked(action, processes=1):
+    """Runs `action` in each rank of a new job, which writes to log.txt. It must be picklable."""
+    job = {"WORLD_SIZE": processes, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    children = []
+    for rank in range(processes):
+        place = {name: str(value) for name, value in (job | {"RANK": rank}).items()}
+        children.append(FORKS.Process(target=in_child, args=(action, os.environ | place)))
+        children[-1].start()
+    try:
+        yield children
+    finally:
+        for child in children:
+            child.kill()
+            child.join()
+
+
+def run_forked(action, processes=1, status=0):
+    """Like `execute`. Returns what the ranks printed."""
+    Path("log.txt").write_text("")
+    with forked(action, processes) as children:
+        for child in children:
+            child.join(400)
+            assert child.exitcode == status, Path("log.txt").read_text()
+    return Path("log.txt").read_text()

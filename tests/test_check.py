@@ -4,6 +4,7 @@ import os
 import random
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,6 +13,8 @@ from torch import nn
 
 from tests.models import VARIANTS
 from tests.released_variants import RELEASED
+from tests.runs import saved_steps, train
+from xsagpt.console import UserError
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
 from xsagpt.training.check import Unsound, check_model
 from xsagpt.training.miniature import NoMiniature, miniature, random_tokens
@@ -222,3 +225,16 @@ def test_sound_variants_pass_in_silence(name, monkeypatch):
     assert check_model(GPTConfig(**SMALL | settings | {"block_size": 80}, dropout=0.1)) == []
     assert torch.get_rng_state().equal(state)
     assert torch.get_default_dtype() == torch.float32
+
+
+def test_training_is_refused_before_anything_is_written(monkeypatch, capsys):
+    class Peeking(Attention):
+        def attend(self, q, k, v, inputs):
+            return super().attend(q, k, v + ahead(v), inputs)
+
+    monkeypatch.setitem(ATTENTION, "peek", Peeking)
+    with pytest.raises(UserError, match="attn_mode=peek sees the future.*model_check=False"):
+        train(attn_mode="peek")
+    assert not Path("out").exists()
+    assert saved_steps(train(attn_mode="peek", model_check=False)) == [6]
+    assert "no verdict" in capsys.readouterr().err

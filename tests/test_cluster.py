@@ -3,7 +3,10 @@
 import os
 import signal
 import sys
+import time
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -18,11 +21,22 @@ from tests.runs import (
     execute,
     flags,
     rows,
+    run_forked,
     saved_steps,
     train,
+    train_command,
     wait_for,
 )
-from xsagpt.model import ATTENTION
+from xsagpt import cli, sweep
+from xsagpt import train as trainer
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError
+from xsagpt.corpus.loader import Loader
+from xsagpt.model import ATTENTION, GPT
+from xsagpt.runs import checkpoint, folder
+from xsagpt.training import loopback
+from xsagpt.training.compile import warm_up
+from xsagpt.training.parallel import World, join_world
 
 ENDLESS = {"max_iters": 10**6, "checkpoint_minutes": 0}
 
@@ -36,12 +50,13 @@ def assert_close_runs(a, b):
     torch.testing.assert_close(xsagpt.load(a)(idx)[0], xsagpt.load(b)(idx)[0], atol=1e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_every_mode_under_ddp_and_fsdp_matches_one_process():
     arms = {mode: {"attn_mode": mode} for mode in ATTENTION}
     arms["recomputed"] = {"attn_mode": "local", "activation_checkpointing": True, "dropout": 0.1}
     arms["muon"] = {"optimizer": "muon"}
     grid = {"arm": arms, "parallel": ["ddp", "fsdp"]}
-    execute([*command("sweep.py", 2), *flags(n_sink=1), f"--grid={grid}"])
+    run_forked(partial(cli.run, sweep.main, [*flags(n_sink=1), f"--grid={grid}"]), 2)
     for name, settings in arms.items():
         alone = train(name, n_sink=1, **settings | {"activation_checkpointing": False})
         for layout in grid["parallel"]:
@@ -53,38 +68,182 @@ def test_every_mode_under_ddp_and_fsdp_matches_one_process():
 
 
 def test_a_run_goes_on_under_any_layout():
-    execute([*command("train.py", 2), *flags(attn_mode="diff", max_iters=3, parallel="fsdp")])
+    sharded = partial(train_command, attn_mode="diff", parallel="fsdp")
+    run_forked(partial(sharded, max_iters=3), 2)
     train(attn_mode="diff", max_iters=6, batch_size=8)
-    execute(
-        [
-            *command("train.py", 4),
-            *flags(attn_mode="diff", max_iters=9, batch_size=1, parallel="fsdp"),
-        ]
-    )
+    run_forked(partial(sharded, max_iters=9, batch_size=1), 4)
     assert_close_runs("out", train("alone", attn_mode="diff", max_iters=9))
 
 
+@pytest.mark.slow
 def test_saved_compiled_under_ddp_and_loaded_plain():
     execute([*command("train.py", 2), *flags(attn_mode="local", compile=True)])
     assert_close_runs("out", train("alone", attn_mode="local"))
 
 
-@pytest.mark.parametrize(
-    ("number", "processes"), [(signal.SIGTERM, 2), (signal.SIGUSR1, 1), (signal.SIGINT, 1)]
-)
-def test_a_signal_to_every_process_saves_the_last_step(number, processes):
-    settings = flags(**ENDLESS, wandb_log=number == signal.SIGTERM)  # whose process dies first
-    with background([*command("train.py", processes), *settings]) as process:
+def assert_saved_on(number):
+    steps = len(rows("out"))
+    assert saved_steps("out") == [steps]
+    assert f"{number.name}: saved and stopped at step {steps}" in Path("log.txt").read_text()
+
+
+@pytest.mark.slow
+def test_sigterm_to_torchrun_and_wandb_and_every_rank_saves_the_last_step():
+    with background([*command("train.py", 2), *flags(**ENDLESS, wandb_log=True)]) as process:
         wait_for(lambda: len(rows("out")) > 3)
         everyone = runs.family(process)
-        runs.signal_all(everyone, number)
+        runs.signal_all(everyone, signal.SIGTERM)
         assert process.wait(60) != 0
     wait_for(lambda: runs.gone(everyone), 10)
-    assert saved_steps("out") == [len(rows("out"))]
-    assert (
-        f"{number.name}: saved and stopped at step {len(rows('out'))}"
-        in Path("log.txt").read_text()
-    )
+    assert_saved_on(signal.SIGTERM)
+
+
+@pytest.mark.parametrize(("number", "processes"), [(signal.SIGUSR1, 2), (signal.SIGINT, 1)])
+def test_a_signal_to_one_rank_and_its_workers_stops_all(number, processes, own_cache):
+    with runs.forked(partial(train_command, **ENDLESS), processes) as ranks:
+        wait_for(lambda: len(rows("out")) > 3)
+        everyone = runs.family(ranks[-1])
+        runs.signal_all(everyone, number)
+        wait_for(lambda: [rank.exitcode for rank in ranks] == [128 + number] * processes, 60)
+    wait_for(lambda: runs.gone(everyone), 10)
+    assert_saved_on(number)
+
+
+def count_in_the_loop(steps):
+    """Prints the collectives and the waits for a tensor's value that train.py makes in its loop.
+    DDP's own reduction of the gradients is in C++, and is not counted."""
+    counts, loop = {"collectives": 0, "waits": 0}, trainer.loop
+
+    def count(owner, name, kind):
+        original = getattr(owner, name)
+
+        def counted(*args, **options):
+            counts[kind] += 1
+            return original(*args, **options)
+
+        setattr(owner, name, counted)
+
+    def counted_loop(*args):
+        for name in ("allreduce", "allgather", "broadcast", "barrier"):
+            count(torch.distributed.ProcessGroup, name, "collectives")
+        for name in ("item", "tolist", "__bool__", "__float__"):
+            count(torch.Tensor, name, "waits")
+        count(xsagpt.device, "synchronize", "waits")
+        loop(*args)
+
+    ready = Loader.ready
+    Loader.ready = lambda self, timeout=None: ready(self)  # as if the data were always ahead
+    trainer.loop = counted_loop
+    train(f"out{steps}", max_iters=steps, stop_grace=1000)
+    if os.environ["RANK"] == "0":
+        print(counts["collectives"], counts["waits"])
+
+
+def test_a_step_has_one_collective_and_one_wait():
+    short, long = (run_forked(partial(count_in_the_loop, n), 2).split()[-2:] for n in (2, 12))
+    assert [int(b) - int(a) for a, b in zip(short, long, strict=True)] == [10, 10]
+
+
+def watch_gradients():
+    s = Settings(**runs.TINY).resolved()
+    with join_world(s) as world:
+        parts, places = trainer.build(s, world), set()
+        warm_up(parts.net, s, world)
+        for p in parts.model.parameters():
+            p.register_post_accumulate_grad_hook(
+                lambda p: places.add(p.grad.untyped_storage().data_ptr())
+            )
+        for step, batch in enumerate(runs.stream(2)):
+            trainer.train_step(parts, batch.tokens, step, s, world)
+    assert len(places) == 1  # so small a model has one bucket
+
+
+def test_ddp_accumulates_in_its_bucket():
+    run_forked(watch_gradients, 2)
+
+
+def fall_behind(where):
+    """Rank 1 has another batch, or is late: for good in a step, or for a while in a save."""
+    step, save, take = trainer.train_step, checkpoint.save, Loader.__next__
+    if os.environ["RANK"] == "1" and where == "batch":
+        Loader.__next__ = lambda self: take(self)._replace(hash="0" * 16)
+    if os.environ["RANK"] == "1" and where == "step":
+        trainer.train_step = lambda *args: time.sleep(1000) if args[2] == 3 else step(*args)
+    if os.environ["RANK"] == "1" and where == "save":
+        checkpoint.save = lambda *args: time.sleep(3) or save(*args)
+    train_command(collective_timeout=2)
+
+
+def test_ranks_with_other_batches_stop():
+    said = run_forked(partial(fall_behind, "batch"), 2, status=1)
+    assert said.count("disagree about the batch of step 1") == 2
+
+
+@pytest.mark.slow
+def test_a_silent_rank_is_given_up_but_a_slow_save_is_not():
+    with runs.forked(partial(fall_behind, "step"), 2) as (first, _):
+        wait_for(lambda: first.exitcode == 1)
+    assert "error: another process has died" in Path("log.txt").read_text()
+    assert Path("out/.training").exists()
+    run_forked(partial(fall_behind, "save"), 2)
+    assert saved_steps("out") == [6]
+
+
+def train_untied(**settings):
+    init = GPT.__init__
+
+    def untied(self, *args):
+        init(self, *args)
+        self.lm_head.weight = torch.nn.Parameter(self.lm_head.weight.detach().clone())
+
+    GPT.__init__ = untied
+    train(parallel="fsdp", **settings)
+
+
+def test_an_untied_head_is_saved_under_fsdp():
+    for settings in ({"max_iters": 3}, {}, {"out_dir": "whole"}):
+        run_forked(partial(train_untied, **settings), 2)
+    runs.assert_same_run("out", "whole")
+    manifest = checkpoint.read_manifest(Path("out/checkpoints/step-00000006"))
+    assert len(manifest["tensors"]["model/lm_head.weight"]["chunks"]) == 2
+
+
+@pytest.mark.parametrize(
+    ("address", "route", "chosen", "message"),
+    [
+        ("127.0.1.1", "eno1\t00000000\t0100000A", "eno1", "gloo uses eno1"),
+        ("127.0.1.1", "eno1\t0000000A\t00000000", None, "set GLOO_SOCKET_IFNAME"),
+        ("10.0.0.2", "eno1\t00000000\t0100000A", None, None),
+    ],
+)
+def test_a_host_name_on_the_loopback(address, route, chosen, message, monkeypatch, capsys):
+    env = {"WORLD_SIZE": "16", "LOCAL_WORLD_SIZE": "8", "MASTER_ADDR": "node0"}
+    resolver = SimpleNamespace(gethostname=lambda: "node1", gethostbyname=lambda name: address)
+    Path("route").write_text(f"Iface\tDestination\tGateway\n{route}\n")
+    monkeypatch.setattr(loopback, "os", SimpleNamespace(environ=env))
+    monkeypatch.setattr(loopback, "socket", resolver)
+    monkeypatch.setattr(loopback, "ROUTES", Path("route"))
+    loopback.avoid_loopback()
+    assert env.get("GLOO_SOCKET_IFNAME") == chosen
+    said = capsys.readouterr().err
+    assert message in said if message else not said
+
+
+def test_a_folder_that_nfs_shows_after_a_minute_is_accepted(monkeypatch):
+    s, world, waits = Settings(), World(torch.device("cpu"), torch.float32), []
+
+    def sleep(seconds):
+        waits.append(seconds)
+        if sum(waits) == 61:
+            Path("out").mkdir()
+            Path("out/config.json").write_text("this launch")
+
+    monkeypatch.setattr(folder, "time", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr(folder, "write_record", lambda *args: {"launch_id": "this launch"})
+    folder.begin(s, None, None, 0, world)
+    Path("out/config.json").write_text("an earlier one")
+    with pytest.raises(UserError, match="all nodes share"):
+        folder.begin(s, None, None, 0, world)
 
 
 def test_a_step_longer_than_the_grace_is_dropped(monkeypatch):
@@ -106,6 +265,7 @@ def test_a_step_longer_than_the_grace_is_dropped(monkeypatch):
     runs.assert_same_run(train(), train("whole"))
 
 
+@pytest.mark.slow
 def test_two_nodes_with_their_own_caches_and_one_killed(hub):
     hub.publish("HuggingFaceFW/fineweb", fineweb([parquet(runs.documents(300))]))
     settings = {"dataset": "fineweb100b", "checkpoint_interval": 5}
@@ -132,19 +292,34 @@ def test_two_nodes_with_their_own_caches_and_one_killed(hub):
     assert_close_runs("out", train("alone", **settings, max_iters=steps))
 
 
-def test_the_slurm_script_stops_early_and_requeues(tmp_path):
-    """With stand-ins for Slurm's own commands."""
-    Path("bin").mkdir()
-    stand_ins = {
-        "srun": 'while [[ $1 == --* ]]; do shift; done; exec "$@"',
-        "scontrol": 'if [ $1 = show ]; then echo 127.0.0.1; else echo "$@" > requeued; fi',
-    }
-    for name, body in stand_ins.items():
+def slurm(srun):
+    """A job's environment, with stand-ins for Slurm's own commands."""
+    Path("bin").mkdir(exist_ok=True)
+    scontrol = 'if [ $1 = show ]; then echo 127.0.0.1; else echo "$@" >> requeued; fi'
+    for name, body in {"srun": srun, "scontrol": scontrol}.items():
         Path("bin", name).write_text(f"#!/bin/bash\n{body}\n")
         Path("bin", name).chmod(0o755)
     env = os.environ | {"SLURM_JOB_ID": "7", "SLURM_NNODES": "1", "SLURM_NODEID": "0"}
     env |= {"SLURM_JOB_NODELIST": "here", "SLURM_GPUS_ON_NODE": "1", "PORT": str(runs.free_port())}
-    env["PATH"] = f"{tmp_path}/bin:{Path(sys.executable).parent}:{env['PATH']}"
+    return env | {"PATH": f"{Path.cwd()}/bin:{Path(sys.executable).parent}:{env['PATH']}"}
+
+
+def test_the_slurm_script_requeues_a_crash_three_times_for_each_checkpoint():
+    def requeues(srun):
+        Path("requeued").write_text("")
+        for _ in range(5):
+            execute(["bash", runs.ROOT / "scripts/train.slurm", "out"], status=1, env=slurm(srun))
+        return Path("requeued").read_text().count("requeue 7")
+
+    assert requeues("touch out/.training; exit 1") == 3
+    Path("out/checkpoints/step-00000010").mkdir(parents=True)
+    assert requeues("exit 1") == 0  # a mistake, a divergence or the user's own STOP
+    assert requeues("touch out/.training; exit 1") == 3
+
+
+@pytest.mark.slow
+def test_the_slurm_script_stops_early_and_requeues():
+    env = slurm('while [[ $1 == --* ]]; do shift; done; exec "$@"')
     script = ["bash", runs.ROOT / "scripts/train.slurm", "out", *flags(**ENDLESS)]
     with background(script, env=env) as job:
         wait_for(lambda: len(rows("out")) > 3)

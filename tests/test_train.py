@@ -5,11 +5,12 @@ import json
 import math
 import os
 import pty
+import resource
 import shutil
-import subprocess
 import sys
 import termios
 import threading
+from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -22,6 +23,7 @@ from filelock import FileLock
 import xsagpt
 from tests import reference, runs
 from tests.runs import assert_same_run, column, rows, saved_steps, snapshot, train
+from xsagpt import device
 from xsagpt import model as network
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
@@ -64,6 +66,9 @@ def test_the_folder(capsys):
     assert [row["iter"] for row in rows(run, "val_loss")] == [0, 15, 30, 40]
     assert column(run, "val_loss")[-1] < column(run, "val_loss")[0] - 2
     assert saved_steps(run) == [25, 30, 40]
+    assert column(run, "val_tokens") == [80] * 4
+    assert json.loads((run / "finished.json").read_text()) == {"step": 40}
+    assert not (run / ".training").exists()
     assert "step 10/40: loss" in capsys.readouterr().out
     before = snapshot(run)
     train(max_iters=40, eval_only=True, batch_size=1)
@@ -74,9 +79,8 @@ def test_the_folder(capsys):
 def test_a_terminal_gets_a_bar():
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))
-    subprocess.run(
-        [*runs.command("train.py"), *runs.flags()], stdout=theirs, stderr=theirs, check=True
-    )
+    with open(theirs, "w") as terminal, redirect_stderr(terminal):
+        train()
     assert "| 6/6, loss " in os.read(ours, 10**5).decode()
 
 
@@ -85,9 +89,9 @@ def test_a_terminal_gets_a_bar():
 )
 def test_stopping_and_going_on_changes_no_bit(settings):
     settings = settings | {"dropout": 0.2, "n_sink": 1}
-    for steps in (5, 10, 20):
+    for steps in (2, 5, 9):
         train(max_iters=steps, **settings)
-    assert_same_run("out", train("whole", max_iters=20, eval_interval=7, **settings))
+    assert_same_run("out", train("whole", max_iters=9, eval_interval=4, **settings))
 
 
 def test_muon_takes_the_blocks_matrices():
@@ -135,7 +139,8 @@ def test_another_experiment_is_refused(change, message):
     assert snapshot("out") == before
 
 
-def test_a_folder_in_use_or_not_ours_is_refused():
+def test_a_folder_in_use_or_not_ours_is_refused(monkeypatch):
+    monkeypatch.setattr("xsagpt.runs.folder.LOCK_SECONDS", 0)
     with FileLock("out/.lock"), pytest.raises(UserError, match="another job"):
         train()
     Path("model.py").write_text("precious")
@@ -188,21 +193,29 @@ def test_a_full_disk_loses_only_the_new_checkpoint(monkeypatch):
     assert_same_run(train(), train("whole"))
 
 
+def train_with_small_files():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, 60_000))
+    sys.dont_write_bytecode = True
+    runs.train_command()
+
+
 def test_the_writers_own_errors_are_caught():
     """A limit on file size makes real writes fail, as a full disk does."""
     train(max_iters=3)
-    limit = "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (60_000, 60_000))"
-    code = f"{limit}; from xsagpt import cli, train; cli.run(train.main)"
-    said = runs.execute([sys.executable, "-B", "-c", code, *runs.flags()], status=1)
+    said = runs.run_forked(train_with_small_files, status=1)
     assert "error: step 6 could not be saved" in said
     assert saved_steps("out") == [3]
 
 
+def die_while_saving():
+    storage.sync = lambda path: os.kill(os.getpid(), 9)
+    train()
+
+
 def test_sigkill_during_a_save(capsys):
     train(max_iters=3)
-    code = "import os; from xsagpt import cli, train; from xsagpt.runs import storage\n"
-    code += "storage.sync = lambda path: os.kill(os.getpid(), 9); cli.run(train.main)"
-    runs.execute([sys.executable, "-c", code, *runs.flags()], status=-9)
+    runs.run_forked(die_while_saving, status=-9)
+    assert Path("out/.training").exists()
     assert_same_run(train(), train("whole"))
     assert "never finished" in capsys.readouterr().err
 
@@ -305,13 +318,15 @@ def test_the_loss_scale_survives(monkeypatch):
     assert manifest["progress"]["scaler"]["scale"] == 256
 
 
+def print_peak_memory(steps):
+    train(n_embd=1024, tokens_per_step=32, eval_tokens=16, max_iters=steps)  # 400 MB of state
+    print(device.peak_memory(torch.device("cpu")))
+
+
+@pytest.mark.slow
 def test_resuming_needs_no_more_memory():
-    code = "import sys, torch; from xsagpt import device, train; train.main(sys.argv[1:])\n"
-    code += "print(device.peak_memory(torch.device('cpu')))"
-    big = {"n_embd": 1024, "tokens_per_step": 32, "eval_tokens": 16}  # 400 MB of state
     first, resumed = (
-        int(runs.execute([sys.executable, "-c", code, *runs.flags(**big, max_iters=n)]).split()[-1])
-        for n in (2, 4)
+        int(runs.run_forked(partial(print_peak_memory, steps)).split()[-1]) for steps in (2, 4)
     )
     assert resumed < first + 50e6
 
@@ -352,6 +367,7 @@ def test_starting_from_another_runs_weights():
     assert (config.attn_mode, config.block_size, config.rope_base) == ("xsa", 32, 5e4)
 
 
+@pytest.mark.slow
 def test_no_compiler_means_a_notice_and_eager_mode(tmp_path):
     env = os.environ | {
         "CXX": str(tmp_path / "none"),
@@ -360,3 +376,42 @@ def test_no_compiler_means_a_notice_and_eager_mode(tmp_path):
     said = runs.execute([*runs.command("train.py"), *runs.flags(compile=True)], env=env)
     assert "running in eager mode" in said
     assert_same_run("out", train("eager"))
+
+
+def test_metrics_cut_short_get_a_notice(capsys):
+    path = train() / "metrics.jsonl"
+    train(max_iters=7)
+    assert "cut short" not in capsys.readouterr().err
+    os.truncate(path, path.read_text().index('{"iter": 4') + 20)
+    train(max_iters=9)
+    assert "metrics.jsonl is cut short: steps 4 to 7" in capsys.readouterr().err
+    assert [row["iter"] for row in rows("out")] == [1, 2, 3, 8, 9]
+
+
+def test_only_the_best_and_the_last_are_saved_on_request(monkeypatch):
+    losses = iter([5.0, 4.0, 3.0, 3.5, 3.2, 3.1, 3.3])
+    monkeypatch.setattr(trainer, "evaluate", lambda *args: next(losses))
+    run = train(eval_interval=1, always_save_checkpoint=False, keep_checkpoints=9)
+    assert saved_steps(run) == [1, 2, 6]
+
+
+def test_a_run_of_no_steps_saves_its_first_weights_once():
+    train(max_iters=0)
+    assert saved_steps(train(max_iters=0)) == [0]
+
+
+def test_deterministic_holds_for_the_run_and_changes_nothing_on_a_cpu(monkeypatch):
+    step, seen = trainer.train_step, set()
+
+    def watched(*args):
+        flags = torch.are_deterministic_algorithms_enabled(), torch._inductor.config.deterministic
+        cublas = os.environ["CUBLAS_WORKSPACE_CONFIG"]
+        seen.add((*flags, torch.backends.cuda.cudnn_sdp_enabled(), cublas))
+        return step(*args)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(trainer, "train_step", watched)
+        train(deterministic=True, attn_mode="local")
+    assert seen == {(True, True, False, ":4096:8")}
+    assert not torch.are_deterministic_algorithms_enabled()
+    assert_same_run("out", train("plain", attn_mode="local"))

@@ -15,6 +15,7 @@ from xsagpt.runs.record import Record, write_record
 from xsagpt.runs.resume import check_same_experiment
 from xsagpt.training.parallel import World
 
+LOCK_SECONDS = 5  # a job that was just killed may still be exiting
 NFS_SECONDS = 75  # by default NFS remembers for up to 60 s that a file was missing
 
 
@@ -26,7 +27,7 @@ def claim(s: Settings, world: World) -> Iterator[Record | None]:
     def take() -> Record | None:
         try:
             if not s.eval_only:
-                lock.acquire(timeout=5)  # a job that was just killed may still be exiting
+                lock.acquire(timeout=LOCK_SECONDS)
         except Timeout:
             raise UserError(
                 f"another job is training in {s.out_dir}. Wait for it, or choose another out_dir."
