@@ -51,6 +51,7 @@ hypothesis.settings.load_profile("quick")
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     folder = tmp_path_factory.mktemp("shared")
+    (folder / "cache").mkdir()
     write_jsonl(folder / "corpus.jsonl", documents(200))
     return folder
 
@@ -60,15 +61,17 @@ def isolated(tmp_path, monkeypatch, shared, request):
     """Each test runs in its own folder, with a small corpus.jsonl. Tests share one token cache,
     except those of reading and streaming."""
     monkeypatch.chdir(tmp_path)
-    about_data = request.path.name in ("test_text.py", "test_stream.py")
-    monkeypatch.setenv("XSAGPT_CACHE", str((tmp_path if about_data else shared) / "cache"))
+    monkeypatch.setenv("XSAGPT_CACHE", str(tmp_path / "cache"))
+    wants_own = "own_cache" in request.fixturenames
+    if not wants_own and request.path.name not in ("test_text.py", "test_stream.py"):
+        (tmp_path / "cache").symlink_to(shared / "cache")
     shutil.copy(shared / "corpus.jsonl", tmp_path)
     torch.manual_seed(0)
 
 
 @pytest.fixture
-def own_cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("XSAGPT_CACHE", str(tmp_path / "cache"))
+def own_cache():
+    """Asks `isolated` for an empty token cache."""
 
 
 @pytest.fixture(autouse=True)
