@@ -45,14 +45,19 @@ class Settings(Architecture):
     optimizer: Literal["adamw", "muon"] = "adamw"  # muon: the blocks' matrices; AdamW for the rest
     max_iters: Indirect[int] = 600_000  # optimiser steps
     learning_rate: Recipe[float] = 6e-4  # the peak
+    embedding_lr_scale: Recipe[float] = 1.0  # the embeddings' rate over learning_rate
+    head_lr_scale: Recipe[float] = 1.0  # an untied head's rate over learning_rate
+    lr_width: Recipe[int | None] = None  # matrices' rates are scaled from this n_embd; None: off
     decay_lr: Recipe[bool] = True  # False: constant, with no warm-up
     warmup_iters: Recipe[int] = 2000  # steps of linear warm-up
     schedule: Recipe[Literal["cosine", "wsd"]] = "cosine"  # wsd: warm-up, stable, decay
+    decay_fraction: Recipe[float] = 0.65  # wsd decays over this last share of lr_decay_iters
     lr_decay_iters: Recipe[int | None] = None  # where the decay ends; None: max_iters
     min_lr: Recipe[float | None] = None  # None: a tenth of the peak
     weight_decay: Recipe[float] = 0.1  # on matrices only
     beta1: Recipe[float] = 0.9  # AdamW's first moment
     beta2: Recipe[float] = 0.95  # AdamW's second moment
+    muon_momentum: Recipe[float] = 0.95  # Muon's first moment
     grad_clip: Recipe[float] = 1.0  # largest gradient norm; 0: no clipping
     # Evaluation and logs
     eval_interval: Free[int] = 2000  # steps between evaluations
@@ -90,10 +95,11 @@ class Settings(Architecture):
         super().check()
         positive = """batch_size tokens_per_step gradient_accumulation_steps eval_interval
             eval_iters eval_tokens log_interval keep_checkpoints shuffle_mb cache_gb data_workers
-            data_timeout val_fraction collective_timeout dry_run_devices"""
+            data_timeout val_fraction collective_timeout dry_run_devices embedding_lr_scale
+            head_lr_scale lr_width decay_fraction"""
         not_negative = """seed max_iters learning_rate warmup_iters lr_decay_iters min_lr
             weight_decay beta1 beta2 grad_clip checkpoint_interval checkpoint_minutes
-            milestone_interval stop_grace"""
+            milestone_interval stop_grace muon_momentum"""
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, int | float) and value <= 0 and field.name in positive.split():
@@ -102,9 +108,18 @@ class Settings(Architecture):
                 raise ValueError(f"{field.name}={value} must not be negative")
             if value == "" and field.default != "":
                 raise ValueError(f"{field.name} is empty")
-        for name in ("beta1", "beta2", "val_fraction"):
+        for name in ("beta1", "beta2", "muon_momentum", "val_fraction"):
             if (getattr(self, name) or 0) >= 1:
                 raise ValueError(f"{name}={getattr(self, name)} must be below 1")
+        if self.decay_fraction > 1:
+            raise ValueError(f"decay_fraction={self.decay_fraction} must be at most 1")
+        if self.tie_head and self.head_lr_scale != 1:
+            raise ValueError(
+                f"head_lr_scale={self.head_lr_scale} needs tie_head=False: a tied head has the "
+                "embedding's rate. Give head_lr_scale=1."
+            )
+        if self.document_mask and self.tokenizer_name.startswith("chars:"):
+            raise ValueError("document_mask needs an end-of-text token, which characters lack")
         if not re.fullmatch(r"chars:.+", self.tokenizer_name):  # from nanoGPT's meta.pkl
             convert("tokenizer", self.tokenizer_name, Literal["gpt2", "gpt2-4k", "bytes"])
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):

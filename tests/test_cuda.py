@@ -79,6 +79,28 @@ def test_the_fused_kernel_matches_the_dense_formula_and_repeats(head_dim, length
     assert all(t.isfinite().all() for t in narrow)
 
 
+def test_tiles_that_are_too_large_give_way_to_smaller_ones(monkeypatch):
+    from xsagpt.kernels import gaussian_op
+
+    q, k, v = torch.randn(3, 1, 2, 300, 256, device="cuda", dtype=torch.bfloat16)
+    centre, width = torch.full((2, 1, 2, 300), 9.0, device="cuda")
+    expected = gaussian_op.gaussian_attention(q, k, v, centre, width)
+    monkeypatch.setitem(gaussian_op.TILES, 256, [(128, 128, 8, 4)] * 3)
+    found = gaussian_op.gaussian_attention(q, k, v, centre, width)
+    assert_close(found, expected, atol=0.03, rtol=0)
+    assert any(tiles == (128, 128, 8, 4) for *_, tiles in gaussian_op.too_large)
+
+
+@pytest.mark.parametrize("mode", ["xsa", "local", "forget"])
+def test_deterministic_runs_repeat_bit_for_bit(mode):
+    shape = {"n_embd": 128, "block_size": 512, "tokens_per_step": 4096, "eval_tokens": 512}
+    options = {"device": "cuda", "dtype": "bfloat16", "compile": True, "deterministic": True}
+    for name in ("first", "second"):  # cuBLAS is set up once in a process
+        flags = runs.flags(**shape, **options, attn_mode=mode, out_dir=name, shuffle_mb=1)
+        runs.execute([*runs.command("train.py"), *flags])
+    runs.assert_same_run("first", "second")
+
+
 def test_an_edited_formula_turns_the_fused_kernel_off(monkeypatch, capsys):
     def backend(**settings):
         model = lively(torch.float32, attn_mode="local", head_dim=16, **settings).cuda()

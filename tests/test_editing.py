@@ -14,8 +14,11 @@ from xsagpt import loss as head
 from xsagpt import model as network
 from xsagpt import ops
 from xsagpt.configurator import Settings
+from xsagpt.console import UserError
 from xsagpt.eval import outliers, similarity
+from xsagpt.generate import generate
 from xsagpt.kernels import choose
+from xsagpt.measure.scoring import loglikelihoods
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
 from xsagpt.training import costs
 
@@ -117,6 +120,15 @@ def test_weights_that_a_variant_computes_itself_are_not_guessed(register):
         found = similarity.probe(model, idx)
         assert outliers.probe(model, idx)["attention logits"] == {}
     assert (list(found["self_weight"]), list(found["cos_out_v"])) == ([0], [0, 1])
+
+
+def test_a_variant_that_cannot_decode_is_neither_sampled_nor_scored_from_the_cache(register):
+    register(OwnWeights)
+    model = lively(attn_mode="mine")
+    with pytest.raises(UserError, match="mine cannot decode from the cache"):
+        next(generate(model, tokens(1, 3), 1))
+    with pytest.raises(UserError, match="mine cannot decode from the cache"):
+        loglikelihoods(model, [([1, 2, 3, 4], [5, 6]), ([1, 2, 3, 4], [7, 8])])
 
 
 @pytest.mark.parametrize(

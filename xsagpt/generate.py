@@ -4,12 +4,31 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from weakref import WeakSet
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xsagpt.console import UserError
 from xsagpt.model import GPT
+from xsagpt.training.check import cache_fault
+from xsagpt.training.miniature import miniature
+
+can_decode: WeakSet[GPT] = WeakSet()  # the models that have been tried
+
+
+def require_cache(model: GPT) -> None:
+    """Refuse a variant that gives other logits from the cache than from the whole sequence."""
+    if model not in can_decode:
+        with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.no_grad():
+            fault = cache_fault(miniature(model.config))
+        if fault:
+            raise UserError(
+                f"attn_mode={model.config.attn_mode} cannot decode from the cache: {fault}. "
+                "docs/new-variant.md says how a variant remembers earlier positions."
+            )
+        can_decode.add(model)
 
 
 def pick(
@@ -56,6 +75,7 @@ def generate(
     generator: torch.Generator | None = None,
 ) -> Iterator[Tensor]:
     """Continue idx (B, T), yielding (B, 1) at a time. Temperature 0 is greedy; top_k 0 is off."""
+    require_cache(model)
     block_size, cache, new = model.config.block_size, model.new_cache(), idx
     linears = [m for m in model.modules() if type(m) is nn.Linear]
     large = [m for m in linears if idx.is_cpu and m.weight.numel() >= 2**18]

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from xsagpt.console import UserError, progress
+from xsagpt.generate import require_cache
 from xsagpt.model import GPT, LayerCache
 
 T = TypeVar("T")
@@ -71,6 +72,7 @@ def hidden_states(
     for alone in batched([members[0] for _, members in found if len(members) == 1], len):
         yield alone, 0, model.hidden(padded(alone))
     for batch in batched([family for family in found if len(family[1]) > 1], lambda f: f[0]):
+        require_cache(model)
         cut = batch[-1][0]
         cache = [LayerCache(model.config.n_sink + cut) for _ in model.transformer.h]
         model.hidden(padded([members[0][:cut] for _, members in batch]), cache)
@@ -120,6 +122,7 @@ def loglikelihoods(
 
 def next_logits(model: GPT, tokens: Sequence[int], cache: list[LayerCache]) -> Tensor:
     """Feed one sequence's next tokens. -> (V,)"""
+    require_cache(model)
     idx = torch.tensor([tokens], device=model.lm_head.weight.device)
     return model.logits(model.hidden(idx, cache)[0, -1])
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
+from types import MethodType
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -45,6 +47,10 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
         model.head_loss.softmax_in_place = compile_static(model.head_loss.softmax_in_place)
         model.head_loss.summed_loss = compile_static(model.head_loss.summed_loss)
+    if compiled and world.device.type == "cuda":  # where each of their small kernels costs a launch
+        ends = (model, "embed"), (model.transformer.ln_f, "forward")
+        for module, method in ends:
+            setattr(module, method, compile_static(getattr(module, method)))
     for block in model.transformer.h:
         if compiled:  # blocks of one kind share a graph, so start-up does not grow with depth
             block.forward = compile_static(block.forward)
@@ -54,11 +60,36 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
         return model
     if s.parallel == "ddp":
         return DistributedDataParallel(model, gradient_as_bucket_view=True)
-    from torch.distributed.fsdp import fully_shard
+    return shard(model, world)
 
-    mesh = dist.init_device_mesh(world.device.type, (world.size,))
-    for module in (*model.transformer.h, model):
-        fully_shard(module, mesh=mesh)
+
+def layer_norm_of_any_dtype(norm: nn.LayerNorm, x: Tensor) -> Tensor:
+    weight, bias = (p if p is None else p.to(x.dtype) for p in (norm.weight, norm.bias))
+    return F.layer_norm(x, norm.normalized_shape, weight, bias, norm.eps)
+
+
+def rms_norm_of_any_dtype(norm: nn.RMSNorm, x: Tensor) -> Tensor:
+    weight = norm.weight if norm.weight is None else norm.weight.to(x.dtype)
+    return F.rms_norm(x, norm.normalized_shape, weight, norm.eps)
+
+
+def shard(model: GPT, world: World) -> nn.Module:
+    """FSDP. In bfloat16 a block's weights are gathered as such; gradients are added in float32."""
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+
+    mesh, policy = dist.init_device_mesh(world.device.type, (world.size,)), MixedPrecisionPolicy()
+    if world.dtype == torch.bfloat16:
+        policy = MixedPrecisionPolicy(world.dtype, torch.float32, cast_forward_inputs=False)
+        forwards: dict[type, Any] = {
+            nn.LayerNorm: layer_norm_of_any_dtype,
+            nn.RMSNorm: rms_norm_of_any_dtype,
+        }
+        for module in model.transformer.h.modules():  # the residual stream stays in float32
+            if type(module) in forwards:
+                module.forward = MethodType(forwards[type(module)], module)
+    for block in model.transformer.h:
+        fully_shard(block, mesh=mesh, mp_policy=policy)
+    fully_shard(model, mesh=mesh)
     return model
 
 

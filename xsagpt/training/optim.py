@@ -4,9 +4,11 @@ import math
 from typing import Any
 
 import torch
+from torch import nn
 
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT
+from xsagpt.training.muon import Muon
 
 
 class Combined(torch.optim.Optimizer):
@@ -23,25 +25,47 @@ class Combined(torch.optim.Optimizer):
             part.step()
 
 
+def kind_of(model: GPT, s: Settings) -> dict[torch.Tensor, str]:
+    """Sorts the parameters into those that may have learning rates of their own."""
+    kinds: dict[torch.Tensor, str] = {}
+    for p in model.parameters():
+        kinds[p] = "matrix" if p.dim() >= 2 else "vector"
+    # Muon suits maps between hidden spaces, and not a variant's one row for each head.
+    for p in model.transformer.h.parameters():
+        if p.dim() == 2 and len(p) > s.n_head:
+            kinds[p] = "hidden"
+    kinds[model.lm_head.weight] = "head"
+    tables = [m.weight for m in model.transformer.children() if isinstance(m, nn.Embedding)]
+    for p in (*tables, model.sinks):
+        if p is not None:
+            kinds[p] = "embedding"  # a tied head too
+    return kinds
+
+
 def make_optimizer(model: GPT, s: Settings) -> torch.optim.Optimizer:
-    # Muon suits maps between hidden spaces: not the embedding, nor a variant's one row per head.
-    hidden = [p for p in model.transformer.h.parameters() if p.dim() == 2 and len(p) > s.n_head]
-    taken = {id(p) for p in hidden if s.optimizer == "muon"}
-    rest = [p for p in model.parameters() if id(p) not in taken]
-    groups = [
-        {"params": [p for p in rest if p.dim() >= 2], "weight_decay": s.weight_decay},
-        {"params": [p for p in rest if p.dim() < 2], "weight_decay": 0.0},
-    ]
-    adamw = torch.optim.AdamW(groups, s.learning_rate, (s.beta1, s.beta2), fused=True)
-    if not taken:
-        return adamw
-    # Scaled to the size of AdamW's updates, so that one learning rate serves both.
-    muon = torch.optim.Muon(hidden, s.learning_rate, s.weight_decay, adjust_lr_fn="match_rms_adamw")
-    return Combined(muon, adamw)
+    """A group's learning rate is the schedule's times its `lr_scale`."""
+    narrower = s.lr_width / s.n_embd if s.lr_width else 1.0
+    # To move its output alike at any width, a matrix needs AdamW's rate to go as 1 / width. Muon's
+    # updates are orthogonal, and so spread over more directions: its rate goes as 1 / sqrt(width).
+    scales = {
+        "hidden": math.sqrt(narrower) if s.optimizer == "muon" else narrower,
+        "matrix": narrower,
+        "head": s.head_lr_scale * narrower,
+        "embedding": s.embedding_lr_scale,
+        "vector": 1.0,
+    }
+    kinds, groups = kind_of(model, s), {}
+    for kind, scale in scales.items():
+        if params := [p for p in model.parameters() if kinds[p] == kind]:
+            decay = 0.0 if kind == "vector" else s.weight_decay / scale  # the same for any scale
+            groups[kind] = {"params": params, "lr_scale": scale, "weight_decay": decay}
+    hidden = groups.pop("hidden", None) if s.optimizer == "muon" else None
+    adamw = torch.optim.AdamW(groups.values(), s.learning_rate, (s.beta1, s.beta2), fused=True)
+    return Combined(Muon([hidden], s.learning_rate, s.muon_momentum), adamw) if hidden else adamw
 
 
 def learning_rate(step: int, s: Settings) -> float:
-    """For the update that follows `step` finished ones: linear warm-up, then a cosine."""
+    """For the update that follows `step` finished ones: a linear warm-up, then the schedule."""
     assert s.lr_decay_iters is not None and s.min_lr is not None, "settings must be resolved"
     if not s.decay_lr:
         return s.learning_rate
@@ -49,5 +73,9 @@ def learning_rate(step: int, s: Settings) -> float:
         return s.learning_rate * (step + 1) / (s.warmup_iters + 1)
     if step >= s.lr_decay_iters:
         return s.min_lr
+    if s.schedule == "wsd":  # flat, and then a straight line down
+        decay_steps = min(s.decay_fraction * s.lr_decay_iters, s.lr_decay_iters - s.warmup_iters)
+        remaining = min(1.0, (s.lr_decay_iters - step) / decay_steps)
+        return s.min_lr + (s.learning_rate - s.min_lr) * remaining
     progress = (step - s.warmup_iters) / (s.lr_decay_iters - s.warmup_iters)
     return s.min_lr + (s.learning_rate - s.min_lr) * (1 + math.cos(math.pi * progress)) / 2
