@@ -63,6 +63,8 @@ class Settings(Architecture):
     eval_interval: Free[int] = 2000  # steps between evaluations
     eval_iters: Indirect[int] = 200  # micro-batches per evaluation, over all processes
     eval_tokens: Recipe[int | None] = None  # tokens per evaluation; None: set by eval_iters
+    final_eval_tokens: Recipe[int | None] = None  # at the last step; None: eval_tokens
+    val_datasets: Free[tuple[str, ...]] = ()  # other corpora, scored at the last step
     eval_only: Free[bool] = False  # print the validation loss, write nothing
     log_interval: Free[int] = 10  # steps between printed lines; metrics.jsonl gets every step
     wandb_log: Free[bool] = False  # also log to Weights & Biases
@@ -96,7 +98,7 @@ class Settings(Architecture):
         positive = """batch_size tokens_per_step gradient_accumulation_steps eval_interval
             eval_iters eval_tokens log_interval keep_checkpoints shuffle_mb cache_gb data_workers
             data_timeout val_fraction collective_timeout dry_run_devices embedding_lr_scale
-            head_lr_scale lr_width decay_fraction"""
+            head_lr_scale lr_width decay_fraction final_eval_tokens"""
         not_negative = """seed max_iters learning_rate warmup_iters lr_decay_iters min_lr
             weight_decay beta1 beta2 grad_clip checkpoint_interval checkpoint_minutes
             milestone_interval stop_grace muon_momentum"""

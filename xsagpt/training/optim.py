@@ -36,9 +36,9 @@ def kind_of(model: GPT, s: Settings) -> dict[torch.Tensor, str]:
             kinds[p] = "hidden"
     kinds[model.lm_head.weight] = "head"
     tables = [m.weight for m in model.transformer.children() if isinstance(m, nn.Embedding)]
-    for p in (*tables, model.sinks):
-        if p is not None:
-            kinds[p] = "embedding"  # a tied head too
+    for table in (*tables, model.sinks):
+        if table is not None:
+            kinds[table] = "embedding"  # a tied head too
     return kinds
 
 
