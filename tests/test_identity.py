@@ -25,7 +25,7 @@ from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
 from xsagpt.runs import definitions, fingerprint, identity
 from xsagpt.weights import export
 
-CONFIG = {"n_layer": 6, "n_head": 2, "n_embd": 16, "block_size": 300, "attn_mode": "own"}
+CONFIG = {"n_layer": 6, "n_head": 2, "n_embd": 16, "block_size": 640, "attn_mode": "own"}
 
 
 class Own(Attention):
@@ -45,11 +45,13 @@ class Own(Attention):
         gate = self.gate.sin() if self.edit == "gate" else self.gate.tanh()
         if self.edit == "backward pass":
             k = k.detach()
+        if self.edit == "long backward pass" and k.size(2) > 512:
+            k = k.detach()
         if self.edit == "clamp":
             q = q.clamp(-10, 10)
         y = self.softmax(q, k, v) * self.scale
         if self.edit == "long lengths":
-            y = y * (torch.arange(y.size(2)) < 290)[:, None]
+            y = y * (torch.arange(y.size(2)) < 630)[:, None]
         if self.edit == "last layer" and self.last:
             y = y * 1.01
         if self.edit == "evaluation" and not self.training:
@@ -68,6 +70,7 @@ def edited(edit):
         "initial value",
         "frozen weight",
         "backward pass",
+        "long backward pass",
         "clamp",
         "long lengths",
         "last layer",

@@ -21,6 +21,7 @@ from xsagpt.training import miniature
 
 Trial = dict[str, Any]  # kind, sizes (the settings changed), length, dtype; and once run, numbers
 SHORT, LONGEST = 48, 4096
+LENGTHS = {"medium": 600, "long": LONGEST}  # a backward pass at the longest would cost too much
 TOLERANCE = {"float64": 1e-6, "float32": 1e-3}
 INITIAL_TOLERANCE = 3e-4  # other processors round the float32 initial values differently
 SHOWS = {
@@ -28,6 +29,7 @@ SHOWS = {
     "disturbed": "once its weights have moved",
     "extreme": "with large weights",
     "dropout": "under dropout",
+    "medium": "in training on a longer sequence",
     "long": "on a long sequence",
 }
 
@@ -71,7 +73,7 @@ def run_trial(network: Any, config: GPTConfig, trial: Trial) -> list[float]:
         model = network(small, 0).to(getattr(torch, trial["dtype"]))
         if kind != "initial":
             disturb(model, extreme=kind == "extreme")
-        shape = (1 if kind == "long" else 2, trial["length"] + 1)
+        shape = (1 if kind in LENGTHS else 2, trial["length"] + 1)
         last = small.vocab_size - 1
         tokens = torch.from_numpy(np.random.RandomState(0).randint(last, size=shape))
         tokens[:, shape[1] // 8] = last  # the end of a document
@@ -98,12 +100,12 @@ def attempts(config: GPTConfig, kind: str) -> Iterator[Trial]:
     }
     narrow, longest = miniature.narrow(config), min(config.block_size, LONGEST)
     choices = [narrow, miniature.shallow(config)]
-    if kind == "long" and config.n_head > 2:
+    if kind in LENGTHS and config.n_head > 2:
         two_heads = {"n_head": 2, "n_embd": 2 * narrow["head_dim"]}
         grouped = {"n_kv_head": 1} if getattr(config, "n_kv_head", None) else {}
         choices.insert(0, narrow | two_heads | grouped)
     for sizes in choices:
-        for length in dict.fromkeys([longest if kind == "long" else min(SHORT, longest), longest]):
+        for length in dict.fromkeys([min(LENGTHS.get(kind, SHORT), longest), longest]):
             for dtype in ["float64"] if kind == "extreme" else TOLERANCE:
                 yield {"kind": kind, "sizes": common | sizes, "length": length, "dtype": dtype}
         if kind == "extreme" and sizes is narrow:
@@ -119,7 +121,8 @@ def shapes(network: Any, config: GPTConfig) -> str | None:
 
 def take(network: Any, config: GPTConfig) -> dict[str, Any]:
     """No trials if the network does not run on the CPU."""
-    skipped = {"dropout": not config.dropout, "long": config.block_size <= SHORT}
+    skipped = {"dropout": not config.dropout, "medium": config.block_size <= SHORT}
+    skipped["long"] = config.block_size <= LENGTHS["medium"]
     trials: list[Trial] = []
     for kind in (kind for kind in SHOWS if not skipped.get(kind)):
         for trial in attempts(config, kind):
