@@ -1,15 +1,16 @@
-"""A Hugging Face hub on loopback: commits, paged listings, redirects, ranges, and faults."""
+"""A Hugging Face hub on loopback: commits, paged listings, a quota, signed URLs, and faults."""
 
 import hashlib
 import io
 import json
+import math
 import threading
 import time
+from collections import Counter
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, quote, unquote, urlsplit
 
-PAGE = 2  # entries; the real hub's pages hold 1,000
 FINEWEB_CARD = """---
 configs:
 - config_name: default
@@ -38,19 +39,55 @@ def fineweb(files):
     return shards | {"README.md": FINEWEB_CARD.encode(), "data/CC-MAIN/other.parquet": b"not this"}
 
 
-class Hub(ThreadingHTTPServer):
+class Server(ThreadingHTTPServer):
     daemon_threads = True
+    request_queue_size = 256
 
-    def __init__(self):
+    def __init__(self, hub):
         super().__init__(("127.0.0.1", 0), Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
-        self.commits, self.heads = {}, {}
-        self.reset()
+        self.hub, self.url = hub, f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, daemon=True).start()
+
+    def handle_error(self, *_):  # clients are killed in mid-request on purpose
+        pass
+
+
+class Hub:
+    def __init__(self):
+        self.commits, self.heads, self.guard = {}, {}, threading.Lock()
+        self.reset()
+        self.url, self.cdn_url = Server(self).url, Server(self).url
 
     def reset(self):
         self.fault = lambda path: None  # or a status, "cut" or "stall"
+        self.page = 2  # entries of a listing; the real hub's pages hold 1,000
+        self.latency = 0.0  # seconds before each reply
+        self.quota, self.window = None, 300  # resolves allowed in so many seconds
+        self.lifetime = 3600  # seconds for which a signed URL works
+        self.key = 0  # signs the URLs: another one ends them all
         self.ranges = []  # (file, start, stop) of every range delivered
+        self.resolves = []  # the time of each, refused or not
+        self.counts = Counter()  # of requests by kind, and of bytes
+        self.window_end, self.used = 0.0, 0
+
+    def count(self, kind, amount=1):
+        with self.guard:
+            self.counts[kind] += amount
+
+    def spend(self):
+        """One resolve: whether the quota allows it, and the headers that the real hub adds."""
+        with self.guard:
+            self.resolves.append(now := time.time())
+            if self.quota is None:
+                return True, {}
+            if now >= self.window_end:
+                self.window_end, self.used = now + self.window, 0
+            self.used += 1
+            left, seconds = max(0, self.quota - self.used), math.ceil(self.window_end - now)
+            return self.used <= self.quota, {
+                "RateLimit": f'"resolvers";r={left};t={seconds}',
+                "RateLimit-Policy": f'"fixed window";"resolvers";q={self.quota};w={self.window}',
+            }
 
     def publish(self, repo, files):
         listing = [(name, hashlib.sha1(content).hexdigest()) for name, content in files.items()]
@@ -58,13 +95,14 @@ class Hub(ThreadingHTTPServer):
         self.commits[sha], self.heads[repo] = files, sha
         return sha
 
-    def handle_error(self, *_):  # clients are killed in mid-request on purpose
-        pass
-
 
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
+
+    @property
+    def hub(self):
+        return self.server.hub
 
     def log_message(self, *_):
         pass
@@ -78,6 +116,7 @@ class Handler(BaseHTTPRequestHandler):
         if self.fault == "cut":
             body, self.close_connection = body[: len(body) // 2], True
         if self.command != "HEAD":
+            self.hub.count("bytes", len(body))
             with suppress(OSError):
                 self.wfile.write(body)
 
@@ -87,22 +126,22 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         url = urlsplit(self.path)
         form = self.rfile.read(int(self.headers.get("Content-Length", 0))).decode()
-        self.query, self.fault = parse_qs(url.query or form), self.server.fault(url.path)
-        if self.fault == "stall":
-            time.sleep(4)
+        self.query, self.fault = parse_qs(url.query or form), self.hub.fault(url.path)
+        time.sleep(self.hub.latency + 4 * (self.fault == "stall"))
         if isinstance(self.fault, int):
             return self.reply(self.fault, {"error": "try later"})
         parts = unquote(url.path).strip("/").split("/")
         if parts[0] == "cdn":
-            return self.content(self.server.commits[parts[1]], "/".join(parts[2:]))
+            return self.signed(self.hub.commits[parts[1]], "/".join(parts[2:]))
         parts = [part for i, part in enumerate(parts) if i > 1 or part not in ("api", "datasets")]
         repo, (verb, revision, *path) = "/".join(parts[:2]), parts[2:] or ("revision", "main")
-        if repo not in self.server.heads:
+        self.hub.count("resolve" if verb == "resolve" else "api")
+        if repo not in self.hub.heads:
             return self.missing("RepoNotFound")
-        sha = self.server.heads[repo] if revision == "main" else revision
-        if sha not in self.server.commits:
+        sha = self.hub.heads[repo] if revision == "main" else revision
+        if sha not in self.hub.commits:
             return self.missing("RevisionNotFound")
-        files, path = self.server.commits[sha], "/".join(path)
+        files, path = self.hub.commits[sha], "/".join(path)
         if verb == "revision":
             siblings = [{"rfilename": name} for name in files]
             return self.reply(200, {"id": repo, "sha": sha, "siblings": siblings})
@@ -111,18 +150,30 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(200, [e for e in known if e["path"] in self.query["paths"]])
         if verb == "tree":
             return self.tree(files, path, url.path)
+        allowed, limits = self.hub.spend()
+        if not allowed:
+            self.hub.count("over quota")
+            return self.reply(429, {"error": "rate limit"}, limits)
         if path not in files:
             return self.missing("EntryNotFound")
         etag = f'"{hashlib.sha1((sha + path).encode()).hexdigest()}"'
-        headers = {"X-Repo-Commit": sha, "ETag": etag}
+        headers = {"X-Repo-Commit": sha, "ETag": etag} | limits
         if path.endswith((".md", ".json")):  # small files come from the hub, large ones from a CDN
             return self.content(files, path, headers)
         headers |= {"X-Linked-Etag": etag, "X-Linked-Size": len(files[path])}
-        return self.reply(
-            302, b"", headers | {"Location": f"{self.server.url}/cdn/{sha}/{quote(path)}"}
-        )
+        signature = f"Expires={math.ceil(time.time() + self.hub.lifetime)}&Key={self.hub.key}"
+        location = f"{self.hub.cdn_url}/cdn/{sha}/{quote(path)}?{signature}"
+        return self.reply(302, b"", headers | {"Location": location})
 
     do_HEAD = do_POST = do_GET
+
+    def signed(self, files, path):
+        self.hub.count("cdn")
+        self.hub.count("tokens sent to the cdn", "Authorization" in self.headers)
+        if time.time() > int(self.query["Expires"][0]) or self.query["Key"] != [str(self.hub.key)]:
+            self.hub.count("expired")
+            return self.reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+        return self.content(files, path)
 
     def entries(self, files, folder, recursive):
         prefix, found = folder + "/" * bool(folder), {}
@@ -140,11 +191,10 @@ class Handler(BaseHTTPRequestHandler):
         start = int(self.query.get("cursor", [0])[0])
         if not entries:
             return self.missing("EntryNotFound")
-        link = (
-            f'<{self.server.url}{address}?recursive={recursive}&cursor={start + PAGE}>; rel="next"'
-        )
-        more = {"Link": link} if start + PAGE < len(entries) else {}
-        return self.reply(200, entries[start : start + PAGE], more)
+        cursor = start + self.hub.page
+        link = f'<{self.hub.url}{address}?recursive={recursive}&cursor={cursor}>; rel="next"'
+        more = {"Link": link} if cursor < len(entries) else {}
+        return self.reply(200, entries[start:cursor], more)
 
     def content(self, files, path, headers=None):
         body = files[path]
@@ -153,6 +203,6 @@ class Handler(BaseHTTPRequestHandler):
         first, last = self.headers["Range"].removeprefix("bytes=").split("-")
         start, stop = int(first), min(len(body), int(last or len(body)) + 1)
         if not self.fault:
-            self.server.ranges.append((path, start, stop))
+            self.hub.ranges.append((path, start, stop))
         span = {"Content-Range": f"bytes {start}-{stop - 1}/{len(body)}"}
         return self.reply(206, body[start:stop], span | (headers or {}))

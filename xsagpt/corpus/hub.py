@@ -66,13 +66,16 @@ class Hub:
         seconds = min(STALL_SECONDS, self.patience / 3)
         request.extensions["timeout"] = dict.fromkeys(["connect", "read", "write", "pool"], seconds)
 
-    def note_quota(self, response: Any) -> None:
-        """Once the quota is spent, every process that shares the cache leaves the hub alone."""
+    def note_quota(self, response: Any) -> int:
+        """The seconds for which the hub asks to be left alone. All who share the cache obey."""
         limit = self.client.utils.parse_ratelimit_headers(response.headers)
+        asked = response.headers.get("Retry-After", "")
+        seconds = int(asked) if asked.isdigit() else 0
         if limit and limit.remaining == 0:
-            self.links.hold(limit.reset_in_seconds + 1)
-        elif (asked := response.headers.get("Retry-After", "")).isdigit():
-            self.links.hold(int(asked))
+            seconds = limit.reset_in_seconds + 1
+        if seconds:
+            self.links.hold(seconds)
+        return seconds
 
     def retry(self, call: Callable[[], T], refusal: str, patience: float | None = None) -> T:
         """Until a deadline, and around calls that `datasets` makes: http_backoff does neither.
@@ -95,9 +98,8 @@ class Hub:
                     raise HubDown(f"{self.repo} is not cached, and HF_HUB_OFFLINE is set") from None
                 if not passing(error):
                     raise UserError(f"{refusal}, and the hub says: {reason}") from None
-                if (response := response_to(error)) is not None:
-                    self.note_quota(response)
-                held = self.links.held_for()
+                response = response_to(error)
+                held = 0 if response is None else self.note_quota(response)
             waited = time.monotonic() - start
             left = (self.patience if held else patience or self.patience) - waited
             if left <= 0:
@@ -166,18 +168,23 @@ class Hub:
         def resolve() -> Any:
             time.sleep(max(0, min(self.links.held_for(), deadline - time.monotonic())))
             response = self.get_range(url, start, stop)
-            if response.history:
-                self.note_quota(response.history[0])
-                if response.status_code not in REFUSED:
-                    self.links.put(url, str(response.url))
+            self.note_quota([*response.history, response][0])
+            if response.history and response.status_code not in REFUSED:
+                self.links.put(url, str(response.url))
             return response
 
-        def get() -> bytes:
-            signed = self.links.get(url)
-            response = self.get_range(signed, start, stop) if signed else resolve()
-            if signed and response.status_code in REFUSED:
+        def reuse() -> Any:
+            if signed := self.links.get(url):
+                response = self.get_range(signed, start, stop)
+                if response.status_code not in REFUSED:
+                    return response
                 self.links.drop(url)
-                response = resolve()
+            return None
+
+        def get() -> bytes:
+            response = reuse() or resolve()
+            if response.status_code == 429 and response.url == url:  # the old URL may do meanwhile
+                response = reuse() or response
             self.client.hf_raise_for_status(response)
             if len(response.content) != stop - start:
                 raise ConnectionError(f"{len(response.content)} of {stop - start} bytes arrived")

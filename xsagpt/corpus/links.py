@@ -35,12 +35,11 @@ class Links:
         return read_json(self.folder / f"{digest(name)}.json")
 
     def get(self, url: str, since: float = 0) -> str | None:
+        """One that is due for renewal is still worth a try while the quota is spent."""
         link = self.read(url)
-        return (
-            link["signed"]
-            if link and since <= link["got"] and time.time() < link["renew"]
-            else None
-        )
+        if link and link["got"] >= since and (time.time() < link["renew"] or self.held_for()):
+            return link["signed"]
+        return None
 
     def put(self, url: str, signed: str) -> None:
         """Renewed at a random age: URLs that were signed together would all expire together."""
