@@ -14,7 +14,7 @@ from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from xsagpt.console import UserError
-from xsagpt.corpus.columns import text_of
+from xsagpt.corpus.columns import choose_column, text_of
 from xsagpt.tokenizer import SAFE_CUT
 
 KINDS = {
@@ -43,6 +43,15 @@ def clean(text: str) -> tuple[str, int]:
     except UnicodeEncodeError:
         return SURROGATE.subn("\ufffd", text)
     return text, 0
+
+
+def without_blank_ends(text: str) -> str:
+    """The blank lines around a separator belong to neither document. An indent does."""
+    if not text.strip():
+        return ""
+    start = text.rfind("\n", 0, len(text) - len(text.lstrip())) + 1
+    end = text.find("\n", len(text.rstrip()))
+    return text[start:end] if end >= 0 else text[start:]
 
 
 def open_zstd(raw: BinaryIO) -> Any:
@@ -110,6 +119,7 @@ class Records:
         self.can_seek = self.text.buffer is raw and self.text.encoding == "utf-8-sig"
         self.carry, self.line = "", 0
         self.column: str | None = None
+        self.spaced = False  # whether a CSV file has a space after each comma
         self.header = self.read_header() if kind in ("csv", "tsv") else []
 
     def mark(self) -> list[Any] | None:
@@ -152,12 +162,11 @@ class Records:
             yield text
 
     def separated(self, separator: str) -> Iterator[str]:
-        """The line ends around a separator belong to neither document."""
         text, searched = self.carry, 0
         while True:
             if (end := text.find(separator, searched)) >= 0:
                 self.carry = text[end + len(separator) :]
-                yield text[:end].strip("\n")
+                yield without_blank_ends(text[:end])
                 text, searched = self.carry, 0
             elif len(text) > MAX_RECORD:
                 raise self.too_long(f"{self.name}: the text before a {separator!r}")
@@ -167,7 +176,7 @@ class Records:
             else:
                 break
         self.carry = ""
-        if text := text.strip("\n"):
+        if text := without_blank_ends(text):
             yield text
 
     def json_rows(self) -> Iterator[tuple[str, Any]]:
@@ -200,7 +209,8 @@ class Records:
     def csv_fields(self) -> Iterator[tuple[str, list[str]]]:
         csv.field_size_limit(MAX_RECORD)
         dialect = "excel-tab" if self.kind == "tsv" else "excel"
-        reader, before = csv.reader(iter(self.text.readline, ""), dialect, strict=True), self.line
+        lines, before = iter(self.text.readline, ""), self.line
+        reader = csv.reader(lines, dialect, strict=True, skipinitialspace=self.spaced)
         try:
             for fields in reader:
                 where, self.line = f"{self.name} line {self.line + 1}", before + reader.line_num
@@ -213,14 +223,18 @@ class Records:
 
     def read_header(self) -> list[str]:
         where, header = next((row for row in self.csv_fields() if any(row[1])), ("", []))
+        self.spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
         header = [name.strip() for name in header]
-        if len(header) == 1 and (other := re.search(r"[;,|\t]", header[0])):
-            raise UserError(
-                f"{where} is one column, {header[0][:60]!r}, with {other[0]!r} in its name. The "
-                "first line names the columns: a .csv separates them by commas, a .tsv by tabs."
-            )
+        advice = "The first line must name the columns, with commas in a .csv and tabs in a .tsv."
+        if len(header) == 1 and header[0] != self.wanted and re.search(r"\W", header[0]):
+            raise UserError(f"{where} is one column, {header[0][:60]!r}. {advice}")
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise UserError(f"{where} names the column {twice[0]!r} twice")
+        try:
+            if header:
+                choose_column(where, dict.fromkeys(header, True), self.wanted)
+        except UserError as error:
+            raise UserError(f"{error} {advice}") from None
         return header
 
     def csv_rows(self) -> Iterator[tuple[str, Any]]:

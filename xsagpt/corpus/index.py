@@ -16,7 +16,7 @@ from xsagpt.console import UserError, notice
 from xsagpt.corpus import columns, remarks
 from xsagpt.corpus.cache import Cache, keep
 from xsagpt.corpus.hub import Hub, HubDown
-from xsagpt.corpus.scan import File, first_rows, scan_local, scan_remote, unit_weight
+from xsagpt.corpus.scan import File, first_marker, first_rows, scan_local, scan_remote, unit_weight
 from xsagpt.corpus.sources import HubName, locate
 from xsagpt.corpus.splits import first_splits, named_splits
 from xsagpt.corpus.token_files import check_ids
@@ -100,26 +100,33 @@ def index_hub(name: HubName, revision: str, s: "Settings", cache: Cache) -> list
     return list(files.values())
 
 
-def hub_column(index: Index, s: "Settings", cache: Cache, check_guess: bool) -> str | None:
-    """The text column, judged by the first rows of the first file that has columns."""
-    file = next((file for file in index.files if file.kind not in ("text", "tokens")), None)
-    if file is None or (file.column and not columns.is_guess(file.column, s.text_column)):
-        return file.column if file else None
+def look_into_hub(index: Index, s: "Settings", cache: Cache, check_guess: bool) -> None:
+    """Files on the hub are not read through, so the start of the first one stands for all."""
     assert index.hub and index.revision
-    memo = cache.index / f"{digest([file.digest, check_guess])}.column"
-    with FileLock(memo.with_suffix(".lock")):
-        if known := read_json(memo):
-            return known["column"]
-        hub = Hub(index.hub.repo, index.revision, s.data_timeout, cache)
-        try:
-            column, rows = first_rows(file, s.text_column, hub, index.hub.config)
-        except HubDown as error:  # its tokens may all be in the cache
-            index.remarks.append(f"the text column could not be checked: {error}")
-            return file.column
+    first, repo, config, revision = index.files[0], index.hub.repo, index.hub.config, index.revision
+
+    def look() -> dict[str, str | None]:
+        hub = Hub(repo, revision, s.data_timeout, cache)
+        if first.kind == "text":
+            return {"marker": first_marker(first, hub)}
+        column, rows = first_rows(first, s.text_column, hub, config)
         if check_guess and columns.is_guess(column, s.text_column):
-            columns.check_guess(f"{file.name} in {hub.repo}", str(column), rows)
-        keep(memo, json.dumps({"column": column}).encode())
-    return column
+            columns.check_guess(f"{first.name} in {hub.repo}", str(column), rows)
+        return {"column": column}
+
+    seen: dict[str, Any] = {}
+    column_is_clear = first.column and not columns.is_guess(first.column, s.text_column)
+    if first.one_document or (first.kind not in ("text", "tokens") and not column_is_clear):
+        memo = cache.index / f"{digest([first.digest, check_guess])}.start"
+        try:
+            with FileLock(memo.with_suffix(".lock")):
+                seen = read_json(memo) or look()
+                keep(memo, json.dumps(seen).encode())
+        except HubDown as error:  # its tokens may all be in the cache
+            index.remarks.append(f"the start of {first.name} could not be checked: {error}")
+    first.marker = seen.get("marker")
+    for file in index.files:
+        file.found = file.column or seen.get("column")
 
 
 def pin_revision(s: "Settings") -> str | None:
@@ -149,12 +156,12 @@ def split_by_name(index: Index, s: "Settings", first_rules: bool) -> None:
         replace(file, split=split) if split in ("val", "test") else file
         for file, split in zip(index.files, named, strict=True)
     ]
-    if not s.val_fraction or "val" not in named:
-        return
     val, train = (
         sum(sum(file.weights) for file in index.files if file.split == split)
         for split in ("val", "train")
     )
+    if not s.val_fraction or not val:
+        return
     # Where every file is named for its split, those names are no accident.
     all_named = set(named) <= {"train", "val", "test"}
     index.top_up = not all_named and val < s.val_fraction * (val + train)
@@ -170,9 +177,7 @@ def build_index(s: "Settings", revision: str | None, first_rules: bool) -> Index
     if isinstance(source, HubName):
         assert revision is not None
         index = Index(index_hub(source, revision, s, cache), source, revision)
-        column = hub_column(index, s, cache, check_guess=not first_rules)
-        for file in index.files:
-            file.found = None if file.kind in ("text", "tokens") else file.column or column
+        look_into_hub(index, s, cache, check_guess=not first_rules)
     else:
         index = Index(index_local(source, s, cache, check_guess=not first_rules))
     # `datasets` has already picked the train split of anything on the hub but token shards.

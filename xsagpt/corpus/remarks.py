@@ -1,6 +1,7 @@
 """What a run says about its data, so that nothing is guessed in silence."""
 
 import os
+import sys
 from collections import defaultdict
 from pathlib import PurePath
 from typing import TYPE_CHECKING
@@ -44,10 +45,12 @@ def summary(index: "Index", s: "Settings", held: float) -> str:
     named = listing("val")
     cut = "parts held out from the training files"
     validation = f"{named}; and {cut}" if index.top_up else named or cut
-    return (
+    lines = (
         f"training text, from {s.dataset}: {listing('train')}\n"
         f"validation text, {100 * held:.2g}% of the data: {validation}"
     )
+    encoding = sys.stdout.encoding or "utf-8"  # a file's name can hold what cannot be printed
+    return lines.encode(encoding, "backslashreplace").decode(encoding)
 
 
 def on_names(files: list[File], named: list[str | None]) -> list[str]:

@@ -132,12 +132,19 @@ def first_rows(
         if hub and file.kind == "table":
             placed = ((file.name, row) for row in hub.rows(config, file.name))
         else:
-            placed = formats.Records(raw, file.name, file.kind).rows()
+            placed = formats.Records(raw, file.name, file.kind, wanted).rows()
         found, rows = None, []
         for where, row in islice((item for item in placed if item[1]), FIRST_ROWS):
             _, found = columns.text_of(where, row, found, wanted)
             rows.append(row)
         return found, rows
+
+
+def first_marker(file: File, hub: Hub) -> str | None:
+    """What looks like a separator near the start of a text file."""
+    with formats.reading(file.name), open_file(file, hub) as raw:
+        match = END_MARKER.search(formats.open_text(raw, file.name).read(2**20))
+    return match[0] if match else None
 
 
 def opening(text: str) -> str | None:

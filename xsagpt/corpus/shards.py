@@ -280,10 +280,12 @@ class Corpus:
 
     def too_short(self, split: str) -> UserError:
         part = "training" if split == "train" else "validation"
+        named = any(file.split == "val" for file in self.index.files)
+        more = "set named_splits=False" if named else "raise val_fraction"
         return UserError(
             f"{self.s.dataset} is too short: its {part} part does not fill one sequence of "
             f"block_size={self.s.block_size} + 1 tokens. Lower block_size, "
-            + ("or add data." if split == "train" else "raise val_fraction, or add data.")
+            + ("or add data." if split == "train" else f"{more}, or add data.")
         )
 
     def validation(self, tokens: int) -> np.ndarray:

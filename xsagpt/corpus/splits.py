@@ -7,6 +7,8 @@ from functools import reduce
 from operator import and_
 from pathlib import PurePath
 
+from xsagpt.corpus.sources import kind_of
+
 WORDS = {
     "train": {"train", "training", "trainset"},
     "val": {"val", "valid", "validation", "valset", "dev", "devset", "eval", "heldout", "holdout"},
@@ -58,7 +60,8 @@ def named_splits(names: list[str]) -> list[str | None]:
     # books_val.txt goes with books.txt or books_00.txt, unless the folder is full of titles.
     others = {parts[-1] - SPLIT_WORDS - FILLERS for parts in rest}
     siblings = others if len(others) <= 10 else set()
-    named_throughout = 4 * labels.count("train") >= len(rest)
+    articles = not siblings or any(kind_of(name) == "text" for name in names)
+    no_titles = not articles or 4 * labels.count("train") >= len(rest)
 
     def split_of(parts: list[Words]) -> str | None:
         marked = [part for part in parts if label(part)]
@@ -68,7 +71,7 @@ def named_splits(names: list[str]) -> list[str | None]:
             for part in reversed(marked)  # pre-train/web.val.jsonl is val
             if part <= usual or part - SPLIT_WORDS - FILLERS in siblings
         ]
-        if telling := bare or fitting or (marked if named_throughout else []):
+        if telling := bare or fitting or (marked if no_titles else []):
             return label(telling[0])
         return "title" if any(label(part) != "train" for part in marked) else None
 
