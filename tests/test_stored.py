@@ -73,6 +73,9 @@ def test_a_format_1_sweep_takes_another_seed_and_is_reported(in_process):  # noq
 def test_the_releases_fingerprints_still_hold():
     """They also pin how fingerprints are taken: every run's own would go stale with these."""
     table = released.table()
+    for entry in table["variants"]:  # one with no trials would pass whatever model.py does
+        kinds = {trial["kind"] for trial in entry["fingerprint"]["trials"]}
+        assert entry["fingerprint"]["shapes"] and {"disturbed", "extreme", "medium"} <= kinds
     small = [entry for entry in table["variants"] if entry["config"]["n_layer"] == 4]
     for entry in (*small, *table["options"].values()):
         config = identity.stored_config(entry["config"])
