@@ -61,6 +61,7 @@ def chat(text):
     ("row", "listed"),
     [
         (chat, r"id, messages \(not text\)"),
+        (lambda text: {"system": "Be kind. " * 99, "turns": [text]}, r"system, turns \(not"),
         (lambda text: {"name": "a b", "text": [text]}, r"name, text \(not text\)"),
         (lambda text: {"origin": "web", "input_ids": list(text.encode())}, "origin, input_ids"),
         (lambda text: {"code": "en", "page": {"words": text}}, "code, page"),
@@ -109,6 +110,7 @@ ARTICLES = [f"{a}{b}_{b}{a}.txt" for a in "abcdefg" for b in "hijk"]
         ("my_train_train.bin", "my_train_val.bin", ""),
         ("web.chunk.00.jsonl web.chunk.01.jsonl", "web.val.jsonl", "web.test.jsonl.gz"),
         ("train.txt", "dev.txt", ""),
+        ("corpus.train", "corpus.dev", "corpus.test.gz"),
         ("shard_00.parquet shard_01.parquet", "c4_validation.parquet", ""),
         ("web.chunk.00.txt web.chunk.01.txt Val_Kilmer.txt", "web.val.txt", ""),
         ("Training/a.txt", "held-out/a.txt", "Testing/Train.txt"),

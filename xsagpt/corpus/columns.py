@@ -7,6 +7,7 @@ from typing import Any
 from xsagpt.console import UserError
 
 TEXT_COLUMNS = {"content", "contents", "body", "document", "article", "story", "code"}
+CHAT_COLUMNS = {"messages", "conversation", "conversations", "dialog", "dialogue", "turns", "chat"}
 NOT_TEXT = re.compile(
     r"(.*[\W_])?(id|idx|index|uid|uuid|guid|key|hash|sha\d*|md5|url|uri|link|path|filename|"
     r"date|time|timestamp|label|category|split|lang|language|license)",
@@ -82,11 +83,12 @@ def check_guess(name: str, column: str, rows: list[Any]) -> None:
         }
         amounts.update({key: amount(value) for key, value in row.items()})
     # Tokens and a mask beside a sentence hold about twice as much as it does.
+    names_of_text = {"text", *TEXT_COLUMNS, *CHAT_COLUMNS}
     rivals = [
         key
         for key in columns
         if amounts[key] > amounts[column] * (10 if column.lower() in TEXT_COLUMNS else 2)
-        or (not columns[key] and key.lower() in {"text", *TEXT_COLUMNS} and amounts[key])
+        or (not columns[key] and key.lower() in names_of_text and amounts[key])
     ]
     if rivals:
         reason = f"the text seems to be in {rivals[0]!r}, not in {column!r}"

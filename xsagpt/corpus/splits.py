@@ -28,12 +28,17 @@ def words_in(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", re.sub(r"(held|hold)[ _-]out", r"\1out", name))
 
 
+def without_format(name: str) -> str:
+    """In corpus.dev the suffix names a split, and stays."""
+    path = PurePath(re.sub(r"\.(gz|bz2|xz|zstd?)$", "", name, flags=re.I))
+    return path.name if path.suffix[1:].lower() in SPLIT_WORDS else path.stem
+
+
 def name_parts(names: list[str]) -> list[list[Words]]:
     """For each file, the words of its folders and then of its name, less what all files share."""
     paths = [PurePath(name) for name in names]
     depth = len(os.path.commonprefix([path.parent.parts for path in paths]))
-    stems = [re.sub(r"\.\w+(\.(gz|bz2|xz|zstd?))?$", "", path.name, flags=re.I) for path in paths]
-    counts = [Counter(words_in(stem)) for stem in stems]
+    counts = [Counter(words_in(without_format(path.name))) for path in paths]
     shared = reduce(and_, counts)
     return [
         [
