@@ -14,6 +14,7 @@ import torch
 import xsagpt
 from tests import runs
 from tests.hub import fineweb, parquet
+from tests.models import BACKBONE
 from tests.runs import (
     background,
     column,
@@ -55,6 +56,7 @@ def test_every_mode_under_ddp_and_fsdp_matches_one_process():
     arms = {mode: {"attn_mode": mode} for mode in ATTENTION}
     arms["recomputed"] = {"attn_mode": "local", "activation_checkpointing": True, "dropout": 0.1}
     arms["muon"] = {"optimizer": "muon"}
+    arms["modern"] = BACKBONE | {"attn_mode": "xsa+forget", "logit_cap": 15.0}
     grid = {"arm": arms, "parallel": ["ddp", "fsdp"]}
     run_forked(partial(cli.run, sweep.main, [*flags(n_sink=1), f"--grid={grid}"]), 2)
     for name, settings in arms.items():

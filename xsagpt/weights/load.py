@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from xsagpt.console import UserError, notice
@@ -18,6 +17,7 @@ from xsagpt.runs.record import read_config
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.gpt2 import GPT2, gpt2_config, gpt2_weights
 from xsagpt.weights.nanogpt import read_nanogpt
+from xsagpt.weights.saved import exported_weights
 
 EXPORT_FORMAT = 1
 
@@ -42,7 +42,7 @@ class SavedModel:
             if export["format"] > EXPORT_FORMAT:
                 raise UserError(f"{name} has format {export['format']}. Upgrade xsagpt.")
             self.describe(export, export)
-            self.weights = lambda: load_file(path / "model.safetensors")
+            self.weights = lambda: exported_weights(path)
         elif folder := checkpoint.newest_whole(path, "model"):
             manifest = checkpoint.read_manifest(folder)
             self.checkpoint, self.step = folder, manifest["progress"]["step"]
