@@ -41,6 +41,7 @@ class Architecture:
     window: int | None = None  # a query sees only the last so many keys, and the sinks
     document_mask: bool = False  # a query sees no earlier document
     n_sink: int = 0  # learned vectors placed before the tokens
+    bigram_rows: int = 0  # a table for pairs of tokens, so many times the vocabulary; 0: none
     embed_norm: bool = True  # a norm after the embedding
     pos_emb: Literal["rope", "learned", "none"] = "rope"  # how positions are told apart
     rope_base: float = 10000.0  # base of RoPE's wavelengths
@@ -52,6 +53,7 @@ class Architecture:
     tie_head: bool = True  # the head shares the embedding's weights
     logit_cap: float | None = None  # the head's logits z become cap x tanh(z / cap)
     bias: bool = False  # biases in the projections and LayerNorms
+    init: Literal["gpt2", "fan_in"] = "gpt2"  # how the matrices start: see GPT.initial_std
     dropout: float = 0.0  # on embeddings, attention weights and both residual branches
 
     @property
@@ -68,8 +70,11 @@ class Architecture:
             value = getattr(self, name)
             if value is not None and value <= 0:
                 raise ValueError(f"{name}={value} must be positive")
-        if self.n_sink < 0 or not 0 <= self.dropout < 1:
-            raise ValueError(f"need n_sink={self.n_sink} >= 0 and 0 <= dropout={self.dropout} < 1")
+        for name in ("n_sink", "bigram_rows"):
+            if getattr(self, name) < 0:
+                raise ValueError(f"{name}={getattr(self, name)} must not be negative")
+        if not 0 <= self.dropout < 1:
+            raise ValueError(f"dropout={self.dropout} must be at least 0 and below 1")
         for setting in fields(self):
             value, choices = getattr(self, setting.name), get_args(setting.type)
             if get_origin(setting.type) is Literal and value not in choices:
@@ -89,7 +94,8 @@ class Architecture:
 
 @dataclass(kw_only=True)
 class GPTConfig(Architecture):
-    vocab_size: int = 50257  # real tokens; the last is end-of-text, which begins a document
+    vocab_size: int = 50257  # real tokens
+    end_of_text: int = -1  # the id that begins a document; -1: the last
 
     def __post_init__(self) -> None:
         self.check()
@@ -547,6 +553,9 @@ class GPT(nn.Module):
             self.transformer.wte = nn.Embedding(padded_vocab, C)
             if config.pos_emb == "learned":
                 self.transformer.wpe = nn.Embedding(config.n_sink + config.block_size, C)
+            if config.bigram_rows:
+                self.transformer.bigrams = nn.Embedding(config.bigram_rows * padded_vocab, C)
+                self.bigram_shares = nn.Parameter(torch.full((config.n_layer,), 0.1))
             self.transformer.ln_e = make_norm(config) if config.embed_norm else nn.Identity()
             self.transformer.h = nn.ModuleList(Block(config, i) for i in range(config.n_layer))
             self.transformer.ln_f = make_norm(config)
@@ -558,9 +567,16 @@ class GPT(nn.Module):
     def initial_std(self, name: str, matrix: Tensor) -> float:
         """For each matrix that its module gave no value. It is drawn from (seed, name), so a
         variant's extra weights shift none of those that it shares with the baseline."""
-        if "c_proj" in name:  # these add up along the residual stream
-            return 0.02 / math.sqrt(2 * self.config.n_layer)
-        return 0.02
+        config = self.config
+        if name == "transformer.bigrams.weight":
+            return 0.0
+        if config.init == "gpt2":  # the c_proj add up along the residual stream
+            return 0.02 / math.sqrt(2 * config.n_layer) if "c_proj" in name else 0.02
+        if "c_proj" in name or "lm_head" in name:  # no block, and no token, has a say at first
+            return 0.0
+        if name.startswith(("transformer.wte", "transformer.wpe", "sinks")) and not config.tie_head:
+            return 1.0
+        return 1 / math.sqrt(matrix[0].numel())  # outputs start as large as inputs
 
     def new_cache(self) -> list[LayerCache]:
         return [LayerCache(self.config.n_sink + self.config.block_size) for _ in self.transformer.h]
@@ -586,7 +602,7 @@ class GPT(nn.Module):
         config = self.config
         if not config.document_mask:
             return Mask(config.window, config.n_sink)
-        begins = idx == config.vocab_size - 1
+        begins = idx == config.end_of_text % config.vocab_size
         if cache is None or cache.length == 0:
             begins = F.pad(begins, (config.n_sink, 0))
         if cache is not None:
@@ -595,11 +611,26 @@ class GPT(nn.Module):
         document_starts = (positions * begins).cummax(dim=1).values
         return Mask(config.window, config.n_sink, document_starts)
 
+    def bigram_vectors(self, idx: Tensor, mask: Mask, cache: LayerCache | None) -> Tensor:
+        """(B, T, C) a learned vector for each token together with the one before it."""
+        tokens = idx + 1  # 0 stands for a sink, and for no token
+        if cache is None or cache.length == 0:
+            tokens = F.pad(tokens, (self.config.n_sink, 0))
+        so_far = tokens if cache is None else cache.history("tokens", tokens)
+        previous = mask.shift(so_far, 1)[:, -tokens.size(1) :]
+        table = self.transformer.bigrams
+        return table((1_000_003 * previous + tokens) % table.num_embeddings)  # a hash
+
     def hidden(self, idx: Tensor, cache: list[LayerCache] | None = None) -> Tensor:
         """Tokens (B, T), following those in `cache` -> what the head reads (B, T, C)."""
-        x, rope = self.embed(idx, start=cache[0].length if cache else 0)
-        context = Context(self.visible_keys(idx, cache[0] if cache else None), shared={})
+        first_cache = cache[0] if cache else None
+        x, rope = self.embed(idx, start=first_cache.length if first_cache else 0)
+        context = Context(self.visible_keys(idx, first_cache), shared={})
+        if self.config.bigram_rows:
+            bigrams = self.bigram_vectors(idx, context.mask, first_cache)
         for i, block in enumerate(self.transformer.h):
+            if self.config.bigram_rows:
+                x = x + self.bigram_shares[i] * bigrams
             x = block(x, rope, cache[i] if cache else None, context)
         for layer in cache or ():
             layer.length += x.size(1)

@@ -18,7 +18,7 @@ VARIANTS |= {
 BACKBONE = {"norm": "rms", "mlp": "swiglu", "mlp_width": 40, "n_kv_head": 1, "qk_norm": True}
 BACKBONE |= {"value_residual": True, "tie_head": False, "window": 11, "document_mask": True}
 VARIANTS |= {mode: {"attn_mode": mode} for mode in ("xsa+diff", "xsa+local")}
-VARIANTS["backbone"] = BACKBONE | {"attn_mode": "xsa+gate", "logit_cap": 3.0}
+VARIANTS["backbone"] = BACKBONE | {"attn_mode": "xsa+gate", "logit_cap": 3.0, "bigram_rows": 2}
 
 PAGE = (Path(__file__).parent.parent / "docs/new-variant.md").read_text()
 EXAMPLE_CODE = "\n\n".join(re.findall(r"```python\n(class .*?)```", PAGE, re.DOTALL))

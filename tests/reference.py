@@ -184,6 +184,14 @@ def mlp(c, w, x):
     return linear(w, "mlp.c_proj", u)
 
 
+def bigrams(c, table, tokens):
+    ids = [0] * c.n_sink + [token + 1 for token in tokens.tolist()]
+    before = [0, *ids[:-1]]
+    if c.document_mask:
+        before = [0 if now == c.vocab_size else b for b, now in zip(before, ids, strict=True)]
+    return table[[(1_000_003 * b + now) % len(table) for b, now in zip(before, ids, strict=True)]]
+
+
 def logits(c, parameters, tokens, layers=None):
     """One sequence (T,) -> (T, vocab_size). Each layer's inputs are appended to `layers`."""
     w = {name.removeprefix("transformer."): p for name, p in parameters.items()}
@@ -195,6 +203,8 @@ def logits(c, parameters, tokens, layers=None):
     if c.embed_norm:
         x = norm(c, w, "ln_e", x)
     for i in range(c.n_layer):
+        if c.bigram_rows:
+            x = x + w["bigram_shares"][i] * bigrams(c, w["bigrams.weight"], tokens)
         own = {name.removeprefix(f"h.{i}."): p for name, p in w.items()}
         L = layer_inputs(c, own, i, norm(c, own, "ln_1", x), tokens, earlier)
         if layers is not None:

@@ -72,6 +72,7 @@ def stacks(draw):
     chosen=st.fixed_dictionaries(
         {
             "n_sink": st.integers(0, 2),
+            "bigram_rows": st.integers(0, 2),
             "n_head": st.sampled_from([2, 6]),
             "n_kv_head": st.sampled_from([None, 1, 2]),
             "head_dim": st.sampled_from([None, 2, 10]),
@@ -213,6 +214,17 @@ def test_arms_share_their_common_initial_weights(variant):
     assert base["lm_head.weight"].shape == (320, 64)
     assert base["transformer.h.1.mlp.c_fc.weight"].std() == pytest.approx(0.02, rel=0.05)
     assert base["transformer.h.1.mlp.c_proj.weight"].std() == pytest.approx(0.01, rel=0.05)
+
+
+@pytest.mark.parametrize("tie_head", [False, True])
+def test_fan_in_starts_from_blocks_that_do_nothing(tie_head):
+    shape = {"n_layer": 2, "n_head": 4, "n_embd": 64, "vocab_size": 300, "bigram_rows": 1}
+    model = GPT(GPTConfig(**shape, init="fan_in", tie_head=tie_head), seed=7)
+    idx, parts = tokens(2, 9), model.transformer
+    assert torch.equal(model.hidden(idx), parts.ln_f(parts.ln_e(parts.wte(idx))))
+    assert parts.h[0].mlp.c_fc.weight.std().item() == pytest.approx(1 / 8, rel=0.05)
+    assert parts.wte.weight.std().item() == pytest.approx(1 / 8 if tie_head else 1, rel=0.05)
+    assert model(idx)[0].any() == tie_head
 
 
 @pytest.mark.parametrize("variant", [*ATTENTION, "sigmoid", "neighbours", "backbone"])

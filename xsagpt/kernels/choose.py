@@ -68,8 +68,9 @@ class Trial:
         if config.pos_emb == "rope":
             self.rope = rope_angles(config, torch.arange(length)).float().to(self.device)
         ends = torch.rand(2, config.block_size, generator=generator) < 3 / config.block_size
-        self.mask = model.visible_keys((ends * (config.vocab_size - 1)).to(self.device), None)
-        self.shared = shared_before(model, layer, (ends * 0).to(self.device))
+        idx = ((config.end_of_text + ~ends) % config.vocab_size).to(self.device)
+        self.mask = model.visible_keys(idx, None)
+        self.shared = shared_before(model, layer, idx)
 
     def rules(self) -> list[Rules]:
         """Those of each softmax that the layer takes."""
