@@ -141,7 +141,9 @@ class HeadLoss:
             counted, ts = ts >= 0, ts.clamp_min(0)
             log_p = (logits.gather(1, ts) - self.softmax_in_place(logits, counted)) * counted
             total -= log_p.sum()
-            logits.scatter_(1, ts, log_p.expm1().to(x.dtype))  # now the gradient: p - one-hot
+            # Now the gradient, p - one-hot. On a CPU, scatter_ would copy all of a bfloat16 buffer.
+            each_row = torch.arange(len(xs), device=x.device)[:, None]
+            logits[each_row, ts] = log_p.expm1().to(x.dtype)
             torch.mm(logits, w, out=dx[i : i + rows])
             if dw.dtype == x.dtype:
                 dw.addmm_(logits.T, xs)
