@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all gpu-check lint
 
 demo: .venv/has-base
 	$(BIN)/python sweep.py config/study/demo.py
@@ -14,6 +14,10 @@ test: .venv/has-dev
 
 test-all: test
 	$(BIN)/python -m pytest -q -n 2 -m slow
+
+gpu-check: .venv/has-dev
+	$(BIN)/python scripts/gpu_check.py $(if $(DEVICE),--device="$$DEVICE") \
+		$(if $(DATA),--dataset="$$DATA") $(if $(NANOGPT),--nanogpt="$$NANOGPT")
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -4,7 +4,8 @@
     python bench.py config/sa_1p4b.py --suite=all --json=bench.json
 
 Suites: modes (train.py's step), peers (the same step against other GPTs), block (one block over
-length and width: the XSA paper's Figure 2), loader, sampler.
+length and width: the XSA paper's Figure 2), loader, sampler. `all` means these five. A sixth,
+loss, trains on your data: how soon other recipes reach the loss that the given settings end at.
 """
 
 import importlib.util
@@ -21,8 +22,8 @@ import torch
 
 from xsagpt import cli, plots
 from xsagpt import device as devices
-from xsagpt.arguments import build, read_arguments, split_arguments
-from xsagpt.benchmark import peers, subjects
+from xsagpt.arguments import build, find_config, merge, read_arguments, read_config, split_arguments
+from xsagpt.benchmark import learning, nanochat, peers, subjects
 from xsagpt.benchmark.race import Result, Setup, race
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice, table
@@ -30,12 +31,12 @@ from xsagpt.files import check_writable, save_json
 from xsagpt.model import ATTENTION
 from xsagpt.training import costs
 
-Suite = Literal["modes", "peers", "block", "loader", "sampler", "all"]
+Suite = Literal["modes", "peers", "block", "loader", "sampler", "loss", "all"]
 
 
 @dataclass(kw_only=True)
 class BenchSettings(Settings):
-    suite: tuple[Suite, ...] = ("modes",)  # any of modes, peers, block, loader, sampler; or all
+    suite: tuple[Suite, ...] = ("modes",)  # modes, peers, block, loader, sampler, all or loss
     modes: tuple[str, ...] = tuple(ATTENTION)  # the first is the baseline
     rounds: int = 7  # turns that each contender gets
     resident: bool | None = None  # keep all contenders in memory; None: if they fit
@@ -43,6 +44,11 @@ class BenchSettings(Settings):
     lengths: tuple[int, ...] = (1024, 2048, 4096, 8192, 16384)  # block: at width n_embd
     widths: tuple[int, ...] = (256, 512, 1024, 2048)  # block: at the first length
     plot: str = "out/bench/block.png"  # block: where the plot goes
+    recipes: tuple[str, ...] = ("base/modern.py",)  # loss: each is laid over the settings
+    nanochat: str | None = None  # loss: a checkout of nanochat, to race too
+    nanochat_rate: float = 1.0  # loss: a factor on its learning rates
+    first_steps: int | None = None  # loss: the first length to try; None: max_iters / 4
+    loss_plot: str = "out/bench/loss.png"  # loss: where the plot goes
     json: str | None = None  # write every measurement to this file
 
     def check(self) -> None:
@@ -53,6 +59,18 @@ class BenchSettings(Settings):
             self.training(attn_mode=mode).check()
         if self.nanogpt and not (Path(self.nanogpt).expanduser() / "model.py").is_file():
             raise ValueError(f"nanogpt={self.nanogpt} holds no model.py")
+        if self.nanochat and not (Path(self.nanochat).expanduser() / "nanochat/gpt.py").is_file():
+            raise ValueError(f"nanochat={self.nanochat} holds no nanochat/gpt.py")
+        if self.nanochat and self.n_head * self.head_size != self.n_embd:
+            raise ValueError("nanochat needs n_head x head_dim = n_embd")
+        if "loss" in self.suite and self.lr_decay_iters is not None:
+            raise ValueError("the loss suite varies the runs' length: leave lr_decay_iters unset")
+        if "loss" in self.suite and not 0 < self.first_length <= self.max_iters:
+            raise ValueError(f"first_steps={self.first_length} must lie in 1..max_iters")
+
+    @property
+    def first_length(self) -> int:
+        return self.max_iters // 4 if self.first_steps is None else self.first_steps
 
     def training(self, **changes: Any) -> Settings:
         shared = {name: getattr(self, name) for name in asdict(Settings())}
@@ -174,12 +192,54 @@ def sampler_suite(s: BenchSettings) -> dict[str, Any]:
     return {name: asdict(r) | {"tokens_per_s": new / r.median} for name, r in results.items()}
 
 
+def loss_suite(s: BenchSettings) -> dict[str, Any]:
+    entrants = {"as given": learning.Entrant(learning.ours, s.training)}
+    for recipe in s.recipes:
+        changes = merge(read_config(find_config(recipe)), get_type_hints(Settings))
+        entrants[recipe] = learning.Entrant(learning.ours, partial(s.training, **changes))
+    if s.nanochat:
+        theirs = partial(nanochat.learner, s.nanochat, s.nanochat_rate)
+        entrants["nanochat"] = learning.Entrant(theirs, s.training)
+    subjects.open_data(s.training()).close()  # a wrong path should not cost the race
+    results = run({name: entrant.work for name, entrant in entrants.items()}, s)
+    base = results["as given"]
+    seconds = {name: base.median * r.over(base)[0] for name, r in results.items()}
+
+    def trained(name: str, steps: int) -> learning.Curve:
+        curve = entrants[name].run(steps)
+        print(f"{name}: {curve[steps]:.3f} after {steps:,} steps", flush=True)
+        return curve
+
+    print("The steps are timed. What follows trains, and needs no quiet machine.", flush=True)
+    devices.tune(subjects.alone(s).device)
+    runs = {"as given": [trained("as given", s.max_iters)]}
+    target, needed = runs["as given"][0][s.max_iters], {"as given": float(s.max_iters)}
+    for name in list(entrants)[1:]:
+        runs[name] = learning.bracket(partial(trained, name), target, s.first_length, s.max_iters)
+        if steps := learning.steps_to(target, learning.final_losses(runs[name])):
+            needed[name] = steps
+
+    rows, out = [], {}
+    for name, r in results.items():
+        time = needed[name] * seconds[name] if name in needed else None
+        out[name] = {"step_seconds": r.seconds, "runs": runs[name], "seconds_to_target": time}
+        cells = ["not reached", "", ""]
+        if time:
+            speed_up = s.max_iters * base.median / time
+            cells = [f"{needed[name]:,.0f}", f"{time:,.1f}", f"{speed_up:.2f}"]
+        rows.append([name, spread(r.over(base)), *cells])
+    print(table(["", "step time", f"steps to {target:.3f}", "seconds", "times as fast"], rows))
+    learning.plot(s.loss_plot, runs, seconds, target)
+    return {"target": target, "contenders": out}
+
+
 SUITES = {
     "modes": modes_suite,
     "peers": peers_suite,
     "block": block_suite,
     "loader": loader_suite,
     "sampler": sampler_suite,
+    "loss": loss_suite,
 }
 
 
@@ -196,7 +256,7 @@ def main(argv: Sequence[str]) -> None:
     if not split_arguments(argv, get_type_hints(BenchSettings))[0]:
         argv = ["bench_small", *argv]
     s = build(BenchSettings, read_arguments(BenchSettings, argv, __doc__))
-    chosen = [name for name in SUITES if name in s.suite or "all" in s.suite]
+    chosen = [name for name in SUITES if name in s.suite or ("all" in s.suite and name != "loss")]
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("bench.py measures one device: run it with python, not torchrun")
     if {"peers", "sampler"} & set(chosen) and not importlib.util.find_spec("transformers"):
@@ -205,6 +265,7 @@ def main(argv: Sequence[str]) -> None:
         print(costs.dry_run(s.training()))
         return
     check_writable(s.json, s.plot if "block" in chosen else None)
+    check_writable(s.loss_plot if "loss" in chosen else None)
     world = subjects.alone(s)
     machine = f"{hardware(world.device)}, torch {torch.__version__}, {str(world.dtype)[6:]}"
     print(

@@ -31,11 +31,21 @@ def alone(s: Settings) -> World:
     return World(device, devices.choose_dtype(s.dtype, device))
 
 
+def open_data(s: Settings) -> Corpus:
+    return Corpus(open_index(s, pin_revision(s)), s)
+
+
 def step(s: Settings) -> Work:
     """train.py's own step."""
     world, tokens = alone(s), random_batch(s)
-    parts = train.build(s, world)
-    return lambda: train.train_step(parts, tokens, 0, s, world)
+    with devices.deterministic(s.deterministic):
+        parts = train.build(s, world)
+
+    def work() -> None:
+        with devices.deterministic(s.deterministic):
+            train.train_step(parts, tokens, 0, s, world)
+
+    return work
 
 
 def block(s: Settings) -> Work:
@@ -90,7 +100,7 @@ def loader_rates(s: Settings) -> dict[str, float]:
         if s.tokenizer_name.startswith("gpt2"):
             shutil.copytree(gpt2_vocabulary(s.cache_dir).parent, f"{folder}/gpt2")
         s = replace(s, cache_dir=folder, data_workers=1)
-        with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
+        with closing(open_data(s)) as corpus:
             units = corpus.shard_units("train", 0)
             corpus.unit_length(units[0])  # starts the worker
             start = time.perf_counter()
