@@ -38,6 +38,7 @@ class Settings(Architecture):
     data_timeout: Free[float] = 600.0  # seconds of failed requests before a run saves and exits
     # Batch
     batch_size: Free[int] = 12  # sequences per micro-step and process
+    larger_batch_size: Free[int | None] = None  # in its place, on GPUs where it fits and divides
     tokens_per_step: int | None = None  # the global batch; None: set by the accumulation steps
     gradient_accumulation_steps: Indirect[int | None] = None  # over all processes; None: 40
     seed: int = 1337  # of the initial weights, the order of the data, and dropout
@@ -98,7 +99,7 @@ class Settings(Architecture):
         positive = """batch_size tokens_per_step gradient_accumulation_steps eval_interval
             eval_iters eval_tokens log_interval keep_checkpoints shuffle_mb cache_gb data_workers
             data_timeout val_fraction collective_timeout dry_run_devices embedding_lr_scale
-            head_lr_scale lr_width decay_fraction final_eval_tokens"""
+            head_lr_scale lr_width decay_fraction final_eval_tokens larger_batch_size"""
         not_negative = """seed max_iters learning_rate warmup_iters lr_decay_iters min_lr
             weight_decay beta1 beta2 grad_clip checkpoint_interval checkpoint_minutes
             milestone_interval stop_grace muon_momentum"""

@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -11,7 +12,9 @@ from hypothesis import strategies as st
 from tests import runs
 from tests.models import tokens
 from xsagpt import train as trainer
+from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
+from xsagpt.training import costs
 from xsagpt.training.muon import Muon, orthogonalise
 from xsagpt.training.optim import learning_rate
 from xsagpt.training.parallel import World
@@ -104,3 +107,18 @@ def test_fsdp_gathers_bfloat16_and_muon_makes_one_collective_a_shape():
     parts = trainer.build(s, world)
     alone = [trainer.train_step(parts, batch.numpy(), i, s, world)["loss"] for i in range(3)]
     assert found["loss"] == pytest.approx(alone, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("gigabytes", "processes", "device", "expected"),
+    [(85, 8, "cuda", 8), (60, 8, "cuda", 4), (85, 64, "cuda", 4), (85, 8, "cpu", 4)],
+)
+def test_the_larger_batch_is_taken_only_where_it_fits(
+    gigabytes, processes, device, expected, monkeypatch
+):
+    monkeypatch.setattr(costs.devices, "capacity", lambda _: gigabytes * 1e9)
+    world = SimpleNamespace(device=torch.device(device), dtype=torch.bfloat16, size=processes)
+    world.gather = lambda fits: [fits]
+    s = Settings(**read_arguments(Settings, ["sa_1p4b"], "")).resolved()
+    chosen = costs.with_largest_batch(s, world)
+    assert (chosen.batch_size, chosen.step_tokens) == (expected, 524_288)

@@ -144,7 +144,7 @@ def test_presets_are_the_papers(size, count, rate):
     assert costs.size_of(costs.skeleton(parse(f"xsa_{size}"))).non_embedding == count
 
 
-def test_a_dry_run_touches_nothing(capsys, monkeypatch):
+def test_a_dry_run_touches_nothing(capsys, monkeypatch, own_cache):
     monkeypatch.setattr(socket.socket, "connect", None)
     assert train.main(["local_2p7b", "--dry_run=True", "--device=cpu", "--dry_run_devices=8"]) == 0
     out = capsys.readouterr().out

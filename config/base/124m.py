@@ -7,3 +7,4 @@ head_dim = 64
 block_size = 1024
 learning_rate = 6e-4
 batch_size = 16
+larger_batch_size = 32

@@ -144,6 +144,17 @@ def dry_run(s: Settings) -> str:
     return "\n".join(f"{name:<28} {value}" for name, value in lines.items())
 
 
+def with_largest_batch(s: Settings, world: World) -> Settings:
+    """A GPU is a few percent faster on larger micro-batches. The global batch stays as it is."""
+    if world.device.type != "cuda" or not s.larger_batch_size or s.gradient_accumulation_steps:
+        return s
+    if s.step_tokens % (s.larger_batch_size * s.block_size * world.size):
+        return s
+    larger = replace(s, batch_size=s.larger_batch_size)
+    needed = sum(memory(larger, "cuda", world.dtype, world.size).values())
+    return larger if all(world.gather(needed <= devices.capacity(world.device))) else s
+
+
 def check_fits(s: Settings, world: World) -> None:
     if not s.memory_check or s.eval_only:
         return
