@@ -9,9 +9,9 @@ import re
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Literal, TypeVar, get_type_hints
 
-from xsagpt.arguments import convert
 from xsagpt.console import SettingError
 from xsagpt.model import Architecture, GPTConfig
+from xsagpt.tokenizer import end_of_text, identify
 
 T = TypeVar("T")
 Recipe = Annotated[T, "recipe"]  # moves the curve; a run may change it halfway, and records that
@@ -29,7 +29,7 @@ class Settings(Architecture):
     text_column: Indirect[str | None] = None  # None: found where there is one clear choice
     document_separator: Indirect[str | None] = None  # splits text files; None: one document each
     named_splits: Indirect[bool] = True  # files named val, dev or test are held out
-    tokenizer: str | None = None  # gpt2, gpt2-4k or bytes; None: gpt2, but bytes for stdlib
+    tokenizer: str | None = None  # gpt2, gpt2-4k, bytes, owner/name or a file; None: gpt2
     val_fraction: float | None = None  # held out; None: 0.05%, raised to 2 MB but not past 10%
     shuffle_mb: float = 64.0  # text that is shuffled together
     cache_dir: Free[str | None] = None  # None: $XSAGPT_CACHE, else ~/.cache/xsagpt
@@ -121,10 +121,8 @@ class Settings(Architecture):
                 f"head_lr_scale={self.head_lr_scale} needs tie_head=False: a tied head has the "
                 "embedding's rate. Give head_lr_scale=1."
             )
-        if self.document_mask and self.tokenizer_name.startswith("chars:"):
+        if self.document_mask and (self.tokenizer or "").startswith("chars:"):
             raise ValueError("document_mask needs an end-of-text token, which characters lack")
-        if not re.fullmatch(r"chars:.+", self.tokenizer_name):  # from nanoGPT's meta.pkl
-            convert("tokenizer", self.tokenizer_name, Literal["gpt2", "gpt2-4k", "bytes"])
         if not re.fullmatch(r"auto|cpu|mps|cuda(:\d+)?", self.device):
             raise ValueError(f"device={self.device!r} is not auto, cpu, mps, cuda or cuda:N")
         if self.tokens_per_step and self.gradient_accumulation_steps:
@@ -142,7 +140,7 @@ class Settings(Architecture):
 
     @property
     def tokenizer_name(self) -> str:
-        return self.tokenizer or ("bytes" if self.dataset == "stdlib" else "gpt2")
+        return identify(self.tokenizer or ("bytes" if self.dataset == "stdlib" else "gpt2"))
 
     def resolved(self) -> "Settings":
         """A copy in which the defaults that follow from other settings are filled in."""
@@ -158,6 +156,8 @@ class Settings(Architecture):
 
     def model_config(self, vocab_size: int) -> GPTConfig:
         network = {field.name: getattr(self, field.name) for field in fields(Architecture)}
+        if self.tokenizer_name.startswith("json:"):  # a tokenizer.json need not put it last
+            network["end_of_text"] = end_of_text(self.tokenizer_name)
         return GPTConfig(**network, vocab_size=vocab_size)
 
     def accumulation(self, processes: int) -> int:

@@ -3,7 +3,6 @@
 python sample.py out/demo --start="def " --temperature=0.8 --top_k=50 --seed=1
 """
 
-import codecs
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,7 +60,7 @@ def main(argv: Sequence[str]) -> None:
     model, tokenizer = source.load(device), Tokenizer(source.tokenizer)
     if step := source.which_step():
         notice(step)
-    ids = tokenizer.encode(prompt).tolist() or [tokenizer.eot]
+    ids = tokenizer.start + tokenizer.encode(prompt).tolist() or [tokenizer.eot]
     if len(ids) > model.config.block_size:
         notice(
             f"only the last {model.config.block_size} of the prompt's {len(ids)} tokens are seen"
@@ -70,11 +69,11 @@ def main(argv: Sequence[str]) -> None:
     generator = torch.Generator().manual_seed(s.seed % 2**64)  # all that torch takes
     for number in range(s.num_samples):
         print("-" * 40 + "\n" + prompt if number else prompt, end="")
-        decoder = codecs.getincrementaldecoder("utf-8")("replace")  # a token may end mid-character
+        tokens = generate(model, idx, s.max_new_tokens, s.temperature, s.top_k, generator)
         with autocast(device, getattr(torch, s.dtype)):
-            for token in generate(model, idx, s.max_new_tokens, s.temperature, s.top_k, generator):
-                print(decoder.decode(tokenizer.decode_bytes([int(token)])), end="", flush=True)
-        print(decoder.decode(b"", final=True))
+            for text in tokenizer.decode_stream(ids, map(int, tokens)):
+                print(text, end="", flush=True)
+        print()
 
 
 if __name__ == "__main__":

@@ -25,8 +25,9 @@ BOOK = "\n\n".join(TEXTS)
 LINES = "".join(json.dumps({"id": "x", "text": t}, ensure_ascii=False) + "\n" for t in TEXTS)
 
 
-def llmc(tokens):
-    return struct.pack("<256i", 20240520, 1, len(tokens), *[0] * 253) + np.uint16(tokens).tobytes()
+def llmc(tokens, version=1):
+    magic, dtype = (20240801, np.uint32) if version == 7 else (20240520, np.uint16)
+    return struct.pack("<256i", magic, version, len(tokens), *[0] * 253) + dtype(tokens).tobytes()
 
 
 @pytest.mark.parametrize("name", tokenizers.VOCAB_SIZES)
@@ -133,6 +134,7 @@ def test_a_header_is_never_read_as_tokens():
     [
         ("a.bin", np.uint16([1, 257] * 99).tobytes(), "token id 257"),
         ("a.bin", np.uint32([1, 2] * 99).tobytes(), "must be uint16"),
+        ("a.bin", llmc([1] * 99, version=2), "version 2"),
         ("a.bin", llmc([1] * 99)[:-2], "cut short"),
         ("a.bin", b"\1" * 99, "cut short"),
         ("a.txt", b"too short", "too short"),

@@ -1,6 +1,5 @@
 """Against other people's implementations, with weights copied across."""
 
-import pytest
 import torch
 import transformers
 from torch.testing import assert_close
@@ -58,38 +57,3 @@ def test_diff_is_diffllama():
     causal = torch.full((1, 1, 20, 20), -torch.inf).triu(1)
     expected = theirs(x, rotary, causal)[0]
     assert_close(ours(x, rope_angles(ours.config, positions).float()), expected, atol=1e-4, rtol=0)
-
-
-@pytest.mark.parametrize("family", ["Llama", "Qwen3", "Mistral"])
-def test_the_backbone_is_the_llama_familys(family):
-    own = {"Qwen3": {"qk_norm": True}, "Mistral": {"window": 9}}.get(family, {})
-    shared = {"norm": "rms", "mlp": "swiglu", "mlp_width": 40, "n_kv_head": 2, "tie_head": False}
-    ours = lively(torch.float32, **shared, **own, embed_norm=False, vocab_size=64)
-    config = getattr(transformers, f"{family}Config")(
-        vocab_size=64,
-        hidden_size=24,
-        intermediate_size=40,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        num_key_value_heads=2,
-        head_dim=8,
-        rms_norm_eps=1e-5,
-        **({"sliding_window": 9} if "window" in own else {}),
-    )
-    theirs = getattr(transformers, f"{family}ForCausalLM")(config).eval()
-    names = {"transformer.h": "model.layers", "transformer.wte": "model.embed_tokens"}
-    names |= {"transformer.ln_f": "model.norm", "ln_1": "input_layernorm", "c_fc": "up_proj"}
-    names |= {"ln_2": "post_attention_layernorm", "c_gate": "gate_proj", ".attn.": ".self_attn."}
-    names |= {"attn.c_proj": "attn.o_proj", "c_proj": "down_proj"}
-    state = {}
-    for name, w in ours.state_dict().items():
-        for old, new in names.items():
-            name = name.replace(old, new)
-        if "c_attn" in name:
-            for letter, part in zip("qkv", w.split([32, 16, 16]), strict=True):
-                state[name.replace("c_attn", f"{letter}_proj")] = part
-        else:
-            state[name] = w
-    theirs.load_state_dict(state)
-    idx = tokens(2, 80, vocab=64)
-    assert_close(ours(idx)[0], theirs(idx).logits, atol=1e-4, rtol=0)

@@ -77,6 +77,8 @@ def generate(
     """Continue idx (B, T), yielding (B, 1) at a time. Temperature 0 is greedy; top_k 0 is off."""
     require_cache(model)
     block_size, cache, new = model.config.block_size, model.new_cache(), idx
+    for layer in cache:  # a pretrained model's full context can take gigabytes
+        layer.capacity = min(layer.capacity, model.config.n_sink + idx.size(1) + max_new_tokens)
     linears = [m for m in model.modules() if type(m) is nn.Linear]
     large = [m for m in linears if idx.is_cpu and m.weight.numel() >= 2**18]
     for _ in range(max_new_tokens):

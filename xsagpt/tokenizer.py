@@ -1,5 +1,8 @@
-"""Text to token ids and back: GPT-2's BPE, its first 4,096 ranks, bytes, or characters."""
+"""Text to token ids and back: GPT-2's BPE, its first 4,096 ranks, bytes, characters, or any
+tokenizer.json."""
 
+import codecs
+import difflib
 import hashlib
 import json
 import re
@@ -7,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote
 
 import numpy as np
@@ -15,7 +19,8 @@ import tiktoken.load
 from filelock import FileLock
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from xsagpt.console import UserError
+from xsagpt import tokenizer_files
+from xsagpt.console import SettingError, UserError
 from xsagpt.files import cache_root, write_atomic
 
 VOCAB_SIZES = {"gpt2": 50257, "gpt2-4k": 4096, "bytes": 257}  # the last id is end-of-text
@@ -26,14 +31,15 @@ DOWNLOAD_SECONDS = 30
 
 # GPT-2 never merges across the start of whitespace, so a cut there changes no token.
 SAFE_CUT = re.compile(r"(?<=\S)[ \n]")
+BETWEEN_WORDS = re.compile(r"(?<=\w) (?=\w)")  # others do, as in ".\n"
 PIECE = 2**15  # characters per call: tiktoken's regex overflows its stack on far longer runs
 
 
-def split_safely(text: str) -> Iterator[str]:
+def split_safely(text: str, safe: re.Pattern[str] = SAFE_CUT) -> Iterator[str]:
     """Pieces of at most 2 * PIECE characters. Only a run with no safe cut is cut anywhere."""
     start = 0
     while len(text) - start > 2 * PIECE:
-        cut = SAFE_CUT.search(text, start + PIECE, start + 2 * PIECE)
+        cut = safe.search(text, start + PIECE, start + 2 * PIECE)
         end = cut.start() if cut else start + 2 * PIECE
         yield text[start:end]
         start = end
@@ -45,8 +51,34 @@ def alphabet(name: str) -> str:
     return unquote(name.removeprefix("chars:")) if name.startswith("chars:") else ""
 
 
+def identify(setting: str) -> str:
+    """The name under which runs and caches know what the `tokenizer` setting means."""
+    if setting in VOCAB_SIZES or alphabet(setting) or tokenizer_files.parse(setting):
+        return setting
+    if found := tokenizer_files.find(setting):
+        return str(found)
+    close = difflib.get_close_matches(setting.lower(), VOCAB_SIZES, n=1)
+    raise SettingError(
+        f"tokenizer={setting} is not one of {', '.join(VOCAB_SIZES)}, nor a tokenizer.json that "
+        f"exists, nor owner/name on the hub.{f' Did you mean {close[0]}?' if close else ''}"
+    )
+
+
 def vocab_size(name: str) -> int:
+    if own := tokenizer_files.parse(name):
+        return own.size
     return len(alphabet(name)) or VOCAB_SIZES[name]
+
+
+def end_of_text(name: str) -> int:
+    """The id that goes before each document."""
+    if own := tokenizer_files.parse(name):
+        return own.eot
+    return max(0, alphabet(name).find("\n")) if alphabet(name) else vocab_size(name) - 1
+
+
+def id_bytes(name: str) -> int:
+    return 2 if vocab_size(name) <= 2**16 else 4
 
 
 def byte_spelling() -> dict[int, int]:
@@ -59,8 +91,27 @@ class Tokenizer:
     def __init__(self, name: str, cache_dir: str | None = None) -> None:
         self.name, self.cache_dir = name, cache_dir
         self.vocab_size, self.alphabet = vocab_size(name), alphabet(name)
-        self.eot = max(0, self.alphabet.find("\n")) if self.alphabet else self.vocab_size - 1
+        self.eot, self.dtype = end_of_text(name), np.dtype(f"<u{id_bytes(name)}")
         self.ids = {char: i for i, char in enumerate(self.alphabet)}
+        self.file = tokenizer_files.parse(name)
+
+    @cached_property
+    def theirs(self) -> Any:
+        """The `tokenizers` library's object, if this is a tokenizer.json."""
+        return self.file and tokenizer_files.load(tokenizer_files.content(self.file))
+
+    @cached_property
+    def start(self) -> list[int]:
+        """What goes before a prompt: nothing, unless the tokenizer says so."""
+        return tokenizer_files.own_start(self.theirs) if self.file else []
+
+    @cached_property
+    def ends(self) -> set[int]:
+        """The ids with which a model ends its text."""
+        if not self.file:
+            return set() if self.alphabet else {self.eot}
+        patterns = tokenizer_files.DOCUMENT_ENDS + tokenizer_files.TURN_ENDS
+        return {self.eot, *tokenizer_files.special_ids(self.theirs, patterns)}
 
     @cached_property
     def encoding(self) -> tiktoken.Encoding:
@@ -79,8 +130,12 @@ class Tokenizer:
             special_tokens={"<|endoftext|>": self.eot},
         )
 
-    def encode(self, text: str) -> np.ndarray:
-        """uint16 ids. The characters <|endoftext|> are ordinary text."""
+    def encode(self, text: str, continued: bool = False) -> np.ndarray:
+        """The characters <|endoftext|> are ordinary text. `continued` text follows other text."""
+        if self.file:
+            parts = enumerate(split_safely(text, BETWEEN_WORDS))
+            ids = [self.their_ids(part, continued or i > 0) for i, part in parts]
+            return np.concatenate([np.array(part, self.dtype) for part in ids])
         if self.name == "bytes":
             return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
         if self.alphabet:
@@ -91,13 +146,44 @@ class Tokenizer:
         pieces = [encode(piece, disallowed_special=()) for piece in split_safely(text)]
         return np.concatenate(pieces, dtype=np.uint16, casting="unsafe")
 
+    def their_ids(self, text: str, continued: bool) -> list[int]:
+        """Many tokenizers put a space before a text. To avoid that in the middle of one, something
+        that does not merge with it is put in front, and its ids are taken off."""
+
+        def ids(text: str) -> list[int]:
+            try:
+                return self.theirs.encode(text, add_special_tokens=False).ids
+            except Exception as error:  # the library raises bare Exceptions
+                raise UserError(f"the tokenizer fails on {text[:40]!r}…: {error}") from None
+
+        if continued:
+            front = "a" if text[:1].isspace() else "\n"
+            own, joined = ids(front), ids(front + text)
+            if joined[: len(own)] == own:
+                return joined[len(own) :]
+        return ids(text)
+
     def decode_bytes(self, ids: Iterable[int]) -> bytes:
         if self.alphabet:
             return "".join(self.alphabet[i] for i in ids).encode()
         return self.encoding.decode_bytes([int(i) for i in ids])
 
     def decode(self, ids: Iterable[int]) -> str:
+        if self.file:
+            return self.theirs.decode([int(i) for i in ids], skip_special_tokens=False)
         return self.decode_bytes(ids).decode(errors="replace")
+
+    def decode_stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
+        """The text that `ids` add to a prompt, as they come. A token may end mid-character."""
+        if self.file:
+            from tokenizers.decoders import DecodeStream
+
+            stream = DecodeStream(prompt, skip_special_tokens=False)
+            yield from (stream.step(self.theirs, i) or "" for i in ids)
+        else:
+            decoder = codecs.getincrementaldecoder("utf-8")("replace")
+            yield from (decoder.decode(self.decode_bytes([i])) for i in ids)
+            yield decoder.decode(b"", final=True)
 
 
 def from_tiktoken() -> bytes:

@@ -21,8 +21,9 @@ from filelock import BaseFileLock, FileLock
 from xsagpt.console import notice
 from xsagpt.files import cache_root, read_json
 
-VERSION = 1
-HEADER = struct.Struct("<4sIQI")  # magic, version, tokens, CRC-32 of the tokens; then uint16s
+VERSION = 1  # of the folder's layout
+HEADER = struct.Struct("<4sIQI")  # magic, format, tokens, CRC-32 of the tokens; then the tokens
+FORMATS = {2: 1, 4: 2}  # by the bytes of an id: format 1 holds uint16, and format 2 uint32
 MAGIC = b"XSAT"
 TRIM_TO = 0.9  # of the limit, so that the next look at every file is far off
 HOUR = 3600
@@ -81,7 +82,7 @@ class Cache:
             return True
         return False
 
-    def write(self, key: str, chunks: Iterable[np.ndarray]) -> None:
+    def write(self, key: str, chunks: Iterable[np.ndarray], width: int = 2) -> None:
         """If the folder is deleted meanwhile, `open` finds nothing and the unit is made again."""
         count, checksum = 0, 0
         with unless_gone():
@@ -91,19 +92,19 @@ class Cache:
                     file.write(chunk.data)
                     count, checksum = count + len(chunk), zlib.crc32(chunk.data, checksum)
                 file.seek(0)
-                file.write(HEADER.pack(MAGIC, VERSION, count, checksum))
-            self.added(HEADER.size + 2 * count)
+                file.write(HEADER.pack(MAGIC, FORMATS[width], count, checksum))
+            self.added(HEADER.size + width * count)
 
-    def open(self, key: str) -> tuple[BinaryIO, int] | None:
+    def open(self, key: str, width: int = 2) -> tuple[BinaryIO, int] | None:
         """An open unit and its count of tokens."""
         with unless_gone():
             file = self.path(key).open("rb")
             header, size, checksum = file.read(HEADER.size), 0, 0
             while block := file.read(2**20):
                 size, checksum = size + len(block), zlib.crc32(block, checksum)
-            if header == HEADER.pack(MAGIC, VERSION, size // 2, checksum):
+            if header == HEADER.pack(MAGIC, FORMATS[width], size // width, checksum):
                 self.touch(self.path(key))
-                return file, size // 2
+                return file, size // width
             file.close()
             notice(f"{self.path(key)} is damaged and is made again", every_rank=True)
             self.path(key).unlink()

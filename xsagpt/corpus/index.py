@@ -21,7 +21,7 @@ from xsagpt.corpus.sources import HubName, locate
 from xsagpt.corpus.splits import first_splits, named_splits
 from xsagpt.corpus.token_files import check_ids
 from xsagpt.files import digest, read_json, write_atomic
-from xsagpt.tokenizer import vocab_size
+from xsagpt.tokenizer import id_bytes, vocab_size
 
 if TYPE_CHECKING:
     from xsagpt.configurator import Settings
@@ -66,8 +66,13 @@ def remember(path: Path, files: dict[str, File]) -> None:
     keep(path, json.dumps({"digest": digest(stored), "files": stored}).encode())
 
 
+def wide_ids(s: "Settings") -> list[str]:
+    """For the name of a scan's record: bare token files are read by the tokenizer's width."""
+    return ["uint32"] if id_bytes(s.tokenizer_name) == 4 else []
+
+
 def index_local(paths: list[Path], s: "Settings", cache: Cache, check_guess: bool) -> list[File]:
-    how = [s.text_column, unit_weight(s), s.document_separator, check_guess]
+    how = [s.text_column, unit_weight(s), s.document_separator, check_guess, *wide_ids(s)]
     memo = cache.index / f"{digest([s.dataset, str(paths[0]), *how])}.json"
     with FileLock(memo.with_suffix(".lock")):
         known, files = recall(memo), {}
@@ -83,7 +88,7 @@ def index_local(paths: list[Path], s: "Settings", cache: Cache, check_guess: boo
 
 
 def hub_memo(name: HubName, revision: str, s: "Settings", cache: Cache) -> Path:
-    how = [s.text_column, unit_weight(s), *filter(None, [s.document_separator])]
+    how = [s.text_column, unit_weight(s), *filter(None, [s.document_separator]), *wide_ids(s)]
     return cache.index / f"{digest([asdict(name), revision, *how])}.json"
 
 
@@ -185,7 +190,7 @@ def build_index(s: "Settings", revision: str | None, first_rules: bool) -> Index
     if s.dataset != "stdlib" and s.named_splits and names_count:
         split_by_name(index, s, first_rules)
     for file in index.files:
-        check_ids(file.largest_id, vocab_size(s.tokenizer_name), file.name)
+        check_ids(file.largest_id, vocab_size(s.tokenizer_name), file.name, file.width)
     index.remarks += remarks.on_content(index.files, s)
     index.files = [file for file in index.files if file.split != "test" and any(file.weights)]
     if not any(file.split == "train" for file in index.files):

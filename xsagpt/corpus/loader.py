@@ -25,7 +25,7 @@ class Position(NamedTuple):
 
 
 class Batch(NamedTuple):
-    tokens: np.ndarray  # (sequences in the global batch, block_size + 1), uint16
+    tokens: np.ndarray  # (sequences in the global batch, block_size + 1), uint16 or uint32
     hash: str
     position: Position  # where the next batch starts
     epoch: int  # from 0
@@ -55,7 +55,8 @@ class Lookahead:
 def batches(corpus: Corpus, start: Position) -> Generator[Batch, None, None]:
     """Every process reads the whole global batch: it is 1 MB, and each can then hash it."""
     s, per_epoch = corpus.s, corpus.n_shards["train"]
-    tokens, filled, empty = np.empty((s.step_tokens // s.block_size, s.block_size + 1), "<u2"), 0, 0
+    shape = s.step_tokens // s.block_size, s.block_size + 1
+    tokens, filled, empty = np.empty(shape, corpus.tokenizer.dtype), 0, 0
     lookahead = Lookahead(corpus)
     with ThreadPoolExecutor(1) as ahead:
         coming = ahead.submit(corpus.shard, "train", start.shard)

@@ -7,6 +7,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING
 
 from xsagpt.corpus.scan import File
+from xsagpt.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
     from xsagpt.configurator import Settings
@@ -26,7 +27,7 @@ def names(files: list[File], among: list[File]) -> str:
 
 def how_read(file: File) -> str:
     if file.kind == "tokens":
-        return "uint16 tokens"
+        return f"uint{8 * file.width} tokens"
     if file.kind == "text":
         return f"documents split at {file.separator!r}" if file.separator else "one document a file"
     return f"column {file.found!r}" if file.found else "no column's name is known"
@@ -49,6 +50,11 @@ def summary(index: "Index", s: "Settings", held: float) -> str:
         f"training text, from {s.dataset}: {listing('train')}\n"
         f"validation text, {100 * held:.2g}% of the data: {validation}"
     )
+    if (tokenizer := Tokenizer(s.tokenizer_name)).file:
+        lines += (
+            f"\ntokenizer {tokenizer.name}: {tokenizer.vocab_size:,} ids, and "
+            f"{tokenizer.decode([tokenizer.eot])} before each document"
+        )
     encoding = sys.stdout.encoding or "utf-8"  # a file's name can hold what cannot be printed
     return lines.encode(encoding, "backslashreplace").decode(encoding)
 

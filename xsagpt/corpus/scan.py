@@ -18,6 +18,7 @@ from xsagpt.corpus.cache import keep, unless_gone
 from xsagpt.corpus.hub import Hub, RemoteFile
 from xsagpt.corpus.sources import kind_of
 from xsagpt.files import digest, file_digest
+from xsagpt.tokenizer import id_bytes
 
 if TYPE_CHECKING:
     from xsagpt.configurator import Settings
@@ -50,6 +51,11 @@ class File:
     marker: str | None = None  # in a text file that is one document, what looks like a separator
     found: str | None = None  # the column that is read, whether it was asked for or not
     opening: str | None = None  # a digest of the start of its text
+    wide: bool | None = None  # True if its tokens are uint32
+
+    @property
+    def width(self) -> int:
+        return 4 if self.wide else 2
 
     @property
     def one_document(self) -> bool:
@@ -183,8 +189,10 @@ def cut_records(file: File, records: formats.Records | arrow.ArrowRecords, unit:
         file.weights = [sum(file.weights[i : i + n]) for i in range(0, len(file.weights), n)]
 
 
-def cut_tokens(file: File, head: bytes, unit: int) -> None:
-    file.offset, count = token_files.token_layout(head, file.size, file.name)
+def cut_tokens(file: File, head: bytes, s: "Settings") -> None:
+    unit, usual = unit_weight(s), id_bytes(s.tokenizer_name)
+    file.offset, count, width = token_files.token_layout(head, file.size, file.name, usual)
+    file.wide = width == 4 or None
     file.cuts = [*range(0, count, unit), count]
     file.weights = [BYTES_PER_TOKEN * min(unit, count - start) for start in file.cuts[:-1]]
 
@@ -212,9 +220,9 @@ def scan_local(path: Path, s: "Settings", check_guess: bool) -> File:
             cut_parquet(file, None)
             file.opening = opening("".join(row[file.found] or "" for row in rows))
         elif kind == "tokens":
-            cut_tokens(file, raw.read(token_files.LLMC_HEADER), unit)
+            cut_tokens(file, raw.read(token_files.LLMC_HEADER), s)
             hasher = xxhash.xxh3_128()
-            for tokens in token_files.read_tokens(raw, file.offset, file.cuts[-1]):
+            for tokens in token_files.read_tokens(raw, file.offset, file.cuts[-1], file.width):
                 hasher.update(tokens.data)
                 file.largest_id = max(file.largest_id, int(tokens.max()))
             file.digest = hasher.hexdigest()
@@ -230,7 +238,7 @@ def scan_remote(hub: Hub, path: str, size: int, s: "Settings") -> File:
         if kind == "parquet":
             cut_parquet(file, hub)
         elif kind == "tokens":
-            cut_tokens(file, hub.read(path, 0, min(size, token_files.LLMC_HEADER)), unit_weight(s))
+            cut_tokens(file, hub.read(path, 0, min(size, token_files.LLMC_HEADER)), s)
         else:  # no way in but from the start, so the whole file is one piece
             packed = not path.lower().endswith(formats.suffix(path))
             file.cuts, file.weights = [0, None], [size * (3 if packed else 1)]

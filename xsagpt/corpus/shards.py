@@ -30,8 +30,8 @@ from xsagpt.tokenizer import Tokenizer, gpt2_vocabulary
 if TYPE_CHECKING:
     from xsagpt.configurator import Settings
 
-# Bytes of cache per byte of text, on the high side. With a token for each byte it is 2.
-CACHE_RATIO = {"gpt2": 0.6, "gpt2-4k": 0.8}
+# Tokens for a byte of text, on the high side, with a vocabulary of at least so many ids.
+TOKENS_A_BYTE = {32000: 0.3, 4096: 0.4, 0: 1.0}
 ATTEMPTS = 20  # at a unit that is deleted or replaced each time before it can be read
 
 
@@ -58,11 +58,13 @@ class Span:
     offset: int  # bytes
     length: int  # tokens
     reopen: Callable[[], "Span"]
+    width: int = 2  # bytes of a token
 
     def read(self, start: int, stop: int) -> np.ndarray:
+        size, offset = self.width * (stop - start), self.offset + self.width * start
         for _ in range(ATTEMPTS):
             try:
-                content = os.pread(self.file.fileno(), 2 * (stop - start), self.offset + 2 * start)
+                content = os.pread(self.file.fileno(), size, offset)
             except OSError as error:
                 # On NFS an open file does not outlive its deletion by another node.
                 if error.errno != errno.ESTALE:
@@ -71,9 +73,9 @@ class Span:
                     self.file.close()
                 self.file = self.reopen().file
                 continue
-            if len(content) != 2 * (stop - start):
+            if len(content) != size:
                 raise UserError(f"{self.file.name} was cut short while in use")
-            return np.frombuffer(content, "<u2")
+            return np.frombuffer(content, f"<u{self.width}")
         raise UserError(f"{self.file.name} is a stale file handle however often it is opened")
 
 
@@ -106,6 +108,7 @@ class Corpus:
     def __init__(self, index: Index, s: "Settings") -> None:
         self.index, self.s = index, s
         self.tokenizer = Tokenizer(s.tokenizer_name, s.cache_dir)
+        self.width = self.tokenizer.dtype.itemsize
         self.cache, self.workers = Cache(s.cache_dir), Workers()
         self.pool = ThreadPoolExecutor(s.data_workers)
         self.units: list[list[tuple[int, int]]] = []  # (file, piece) pairs
@@ -167,8 +170,10 @@ class Corpus:
 
     def cache_bytes(self, unit: int) -> float:
         if self.index.files[self.units[unit][0][0]].kind == "tokens":
-            return 0 if self.in_place(unit) else 2 * self.weights[unit] / BYTES_PER_TOKEN
-        return self.weights[unit] * CACHE_RATIO.get(self.tokenizer.name, 2.0)
+            return 0 if self.in_place(unit) else self.width * self.weights[unit] / BYTES_PER_TOKEN
+        ids = 0 if self.tokenizer.alphabet else self.tokenizer.vocab_size
+        ratio = next(ratio for least, ratio in TOKENS_A_BYTE.items() if ids >= least)
+        return self.weights[unit] * (self.width * ratio)
 
     def check_cache(self) -> int:
         """Returns how many training shards may be made ahead without evicting one another."""
@@ -218,11 +223,12 @@ class Corpus:
             ((f, i),) = self.units[unit]
             file = self.index.files[f]
             start, stop = file.cuts[i : i + 2]
-            return Span(open_file(file, None), file.offset + 2 * start, stop - start, reopen)
+            offset = file.offset + file.width * start
+            return Span(open_file(file, None), offset, stop - start, reopen, file.width)
         job = self.job(unit)
         for _ in range(ATTEMPTS):
-            if opened := self.cache.open(job["key"]):
-                return Span(opened[0], HEADER.size, opened[1], reopen)
+            if opened := self.cache.open(job["key"], self.width):
+                return Span(opened[0], HEADER.size, opened[1], reopen, self.width)
             self.workers.build(job)
         raise UserError(
             f"tokens written to {self.cache.bounded} vanish before they can be read. Raise "
@@ -247,7 +253,7 @@ class Corpus:
             cut += int(starts[np.abs(starts).argmin()]) if len(starts) else 0
         if split == "train":
             return replace(span, length=cut)
-        return replace(span, offset=span.offset + 2 * cut, length=span.length - cut)
+        return replace(span, offset=span.offset + span.width * cut, length=span.length - cut)
 
     def seed(self, split: str) -> int:
         return self.s.seed if split == "train" else 0
@@ -293,7 +299,8 @@ class Corpus:
         wanted, blocks = max(1, tokens // self.s.block_size), list[np.ndarray]()
         for number in range(self.n_shards["val"]):
             shard = self.shard("val", number)
-            blocks.append(np.empty((min(wanted, len(shard)), self.s.block_size + 1), np.uint16))
+            shape = min(wanted, len(shard)), self.s.block_size + 1
+            blocks.append(np.empty(shape, self.tokenizer.dtype))
             for row, out in enumerate(blocks[-1]):
                 shard.read(row, out)
             shard.close()

@@ -1,4 +1,4 @@
-"""Files of uint16 tokens: llm.c's shards, and nanoGPT's bare files."""
+"""Files of uint16 or uint32 tokens: llm.c's shards, and nanoGPT's bare files."""
 
 import struct
 from collections.abc import Iterator
@@ -8,51 +8,62 @@ import numpy as np
 
 from xsagpt.console import UserError
 
-LLMC_MAGIC, LLMC_UINT32_MAGIC, LLMC_HEADER = 20240520, 20240801, 1024
+LLMC_HEADER = 1024
+LLMC_WIDTHS = {(20240520, 1): 2, (20240801, 7): 4}  # bytes of an id, by magic number and version
 
 
-def looks_wide(head: bytes) -> bool:
-    """Read as uint16, every other value of a wider id is its upper half: 0, or close to it."""
-    halves = np.frombuffer(head, "<u2")
+def looks_wider(head: bytes, width: int) -> bool:
+    """Read too narrowly, every other value of an id is its upper half: 0, or close to it."""
+    halves = np.frombuffer(head, f"<u{width}")
     if len(halves) < 32 or not halves.any():
         return False
     lower, upper = halves[::2].max(), halves[1::2].max()
     return bool(upper == 0 or (upper < 16 and lower > 255))  # 16: a million ids
 
 
-def token_layout(head: bytes, size: int, name: str) -> tuple[int, int]:
-    """(bytes before the first token, tokens) of an llm.c shard or a bare uint16 file."""
+def token_layout(head: bytes, size: int, name: str, width: int) -> tuple[int, int, int]:
+    """(bytes before the first token, tokens, bytes of each). A shard's header gives the width. A
+    bare file must have the one given, which is that of the tokenizer's ids."""
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
-    if magic == LLMC_UINT32_MAGIC or (magic == LLMC_MAGIC and version != 1):
-        raise UserError(f"{name} is an llm.c shard of version {version}; only 1 (uint16) is read")
-    if magic == LLMC_MAGIC:
-        if size != LLMC_HEADER + 2 * count:
+    if magic in dict(LLMC_WIDTHS.keys()):
+        if (magic, version) not in LLMC_WIDTHS:
+            raise UserError(
+                f"{name} is an llm.c shard of version {version}; only 1 (uint16) and 7 (uint32) "
+                "are read"
+            )
+        width = LLMC_WIDTHS[magic, version]
+        if size != LLMC_HEADER + width * count:
             raise UserError(
                 f"{name} is cut short or damaged: its header promises {count:,} tokens, "
-                f"but it holds {max(0, size - LLMC_HEADER) // 2:,}"
+                f"but it holds {max(0, size - LLMC_HEADER) // width:,}"
             )
-        return LLMC_HEADER, count
-    if size % 2:
+        return LLMC_HEADER, count, width
+    kind = f"uint{8 * width}"
+    if size % width:
         raise UserError(
-            f"{name} is cut short: {size:,} bytes are not a whole number of uint16 tokens"
+            f"{name} is cut short: {size:,} bytes are not a whole number of {kind} tokens"
         )
     if head.startswith((b"\x93NUMPY", b"PK\x03\x04", b"\x1f\x8b\x08")):
-        raise UserError(f"{name} is a NumPy, zip or gzip file, not bare uint16 tokens")
-    if looks_wide(head):
-        raise UserError(f"{name} holds 32- or 64-bit integers; token files must be uint16")
-    return 0, size // 2
+        raise UserError(f"{name} is a NumPy, zip or gzip file, not bare {kind} tokens")
+    if looks_wider(head, width):
+        raise UserError(
+            f"{name} holds {'32- or ' * (width == 2)}64-bit integers, but with this tokenizer a "
+            f"bare token file must be {kind}. Set tokenizer to the one that wrote it: uint32 is "
+            "read for those with more than 65,536 ids."
+        )
+    return 0, size // width, width
 
 
-def check_ids(largest: int, vocab_size: int, name: str) -> None:
+def check_ids(largest: int, vocab_size: int, name: str, width: int) -> None:
     if largest >= vocab_size:
         raise UserError(
-            f"{name}, read as uint16, holds the token id {largest}, beyond the tokenizer's "
-            f"{vocab_size:,} ids. Set tokenizer to the one that wrote it. Wider ids are not read."
+            f"{name}, read as uint{8 * width}, holds the token id {largest}, beyond the "
+            f"tokenizer's {vocab_size:,} ids. Set tokenizer to the one that wrote it."
         )
 
 
-def read_tokens(raw: BinaryIO, offset: int, count: int) -> Iterator[np.ndarray]:
+def read_tokens(raw: BinaryIO, offset: int, count: int, width: int) -> Iterator[np.ndarray]:
     raw.seek(offset)
     for start in range(0, count, 2**20):
         size = min(2**20, count - start)
-        yield np.frombuffer(raw.read(2 * size), "<u2", size)
+        yield np.frombuffer(raw.read(width * size), f"<u{width}", size)

@@ -19,6 +19,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from xsagpt import tokenizer_files
 from xsagpt.console import UserError
 from xsagpt.corpus import formats, token_files
 from xsagpt.corpus.arrow import parquet_rows
@@ -26,7 +27,7 @@ from xsagpt.corpus.cache import Cache, unless_gone
 from xsagpt.corpus.columns import text_of
 from xsagpt.corpus.hub import Hub
 from xsagpt.corpus.scan import File, open_file, open_records, parquet_metadata
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.tokenizer import Tokenizer, id_bytes
 
 Job = dict[str, Any]  # made by Corpus.job
 get_tokenizer = cache(Tokenizer)
@@ -73,36 +74,38 @@ def tokenise(job: Job, counts: Counter[str]) -> Iterator[np.ndarray]:
     """A unit's tokens, with end-of-text before each document."""
     tokenizer = get_tokenizer(job["tokenizer"], job["cache_dir"])
     hub = job["repo"] and get_hub(job["repo"], job["revision"], job["patience"], job["cache_dir"])
-    eot = np.array([tokenizer.eot], np.uint16)
+    eot = np.array([tokenizer.eot], tokenizer.dtype)
     for piece in job["pieces"]:
         file = File(**piece)
         start, stop = file.cuts
         with formats.reading(file.name), open_file(file, hub) as raw:
             if file.kind == "tokens":
-                for tokens in token_files.read_tokens(raw, file.offset + 2 * start, stop - start):
-                    token_files.check_ids(int(tokens.max()), tokenizer.vocab_size, file.name)
-                    yield tokens
+                offset, width = file.offset + file.width * start, file.width
+                for tokens in token_files.read_tokens(raw, offset, stop - start, width):
+                    token_files.check_ids(int(tokens.max()), tokenizer.vocab_size, file.name, width)
+                    yield tokens.astype(tokenizer.dtype, copy=False)
                 continue
             for number, record in enumerate(texts(job, file, raw, hub), start):
                 text, replaced = formats.clean(record)
                 if hub or file.kind == "parquet":  # the index has counted the others
                     counts.update(skipped=not text, replaced=replaced)
-                if text and (number == 0 or not file.one_document):
+                continued = file.one_document and number > 0
+                if text and not continued:
                     yield eot
                 if text:
-                    yield tokenizer.encode(text)
+                    yield tokenizer.encode(text, continued)
 
 
 def build(job: Job) -> Counter[str]:
     cache, counts = Cache(job["cache_dir"]), Counter[str](skipped=0, replaced=0)
     with unless_gone(), cache.lock(job["key"]):
         if not cache.touch(cache.path(job["key"])):  # else another process got there first
-            cache.write(job["key"], tokenise(job, counts))
+            cache.write(job["key"], tokenise(job, counts), id_bytes(job["tokenizer"]))
     return counts
 
 
 def serve() -> None:
-    """Answer each line of standard input with one of standard output."""
+    """After the tokenizers' files, answer each line of standard input with one of output."""
     replies, sys.stdout = sys.stdout, sys.stderr
     jobs: queue.SimpleQueue[str] = queue.SimpleQueue()
 
@@ -112,6 +115,7 @@ def serve() -> None:
         os._exit(0)  # the trainer is gone, even if by SIGKILL: do not finish the job
 
     threading.Thread(target=listen, daemon=True).start()
+    tokenizer_files.CONTENTS.update(json.loads(jobs.get()))
     while True:
         try:
             reply: dict[str, Any] = {"counts": build(json.loads(jobs.get()))}
@@ -126,6 +130,7 @@ class Workers:
     def __init__(self) -> None:
         self.idle: list[subprocess.Popen[str]] = []
         self.started: list[subprocess.Popen[str]] = []
+        self.greeted: set[subprocess.Popen[str]] = set()
         self.guard, self.closed = threading.Lock(), False
         self.counts = Counter[str]()
 
@@ -148,6 +153,9 @@ class Workers:
         process = self.take()
         assert process.stdin and process.stdout
         try:
+            if process not in self.greeted:  # not through the cache, which may be deleted
+                self.greeted.add(process)
+                print(json.dumps(tokenizer_files.CONTENTS), file=process.stdin)
             print(json.dumps(job), file=process.stdin, flush=True)
             reply = json.loads(process.stdout.readline())
         except (OSError, ValueError):

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError, notice
 from xsagpt.files import digest, file_digest, sync, write_json
@@ -192,6 +193,7 @@ def save(
             "tied_once": True,
             **table,
         }
+        tokenizer_files.keep(s.tokenizer_name, partial)
         write_json(partial / MANIFEST, {"xxh3_128": digest(manifest), **manifest}, indent=None)
         partial.rename(final)
         sync(final.parent)

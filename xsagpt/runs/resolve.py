@@ -6,15 +6,35 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
+from xsagpt import tokenizer_files
 from xsagpt.arguments import build
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
+from xsagpt.console import SettingError, UserError, notice
 from xsagpt.corpus.sources import locate
 from xsagpt.runs import outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import NETWORK, OWN_INIT, read_record
+from xsagpt.tokenizer import identify
+from xsagpt.weights.growing import starts_as_identity
 from xsagpt.weights.load import SavedModel
 from xsagpt.weights.nanogpt import NoAlphabet, character_tokenizer
+
+
+def inherited_tokenizer(source: SavedModel, asked: str | None) -> str:
+    own = tokenizer_files.parse(source.tokenizer)
+    if own and own.digest == tokenizer_files.MISSING:
+        found = tokenizer_files.parse(identify(asked)) if asked else None
+        if not found or found.size > own.size:
+            raise UserError(
+                f"{source.name} holds no tokenizer.json. Set tokenizer to the one that it was "
+                f"trained with, which has at most {own.size:,} ids."
+            )
+        return str(found._replace(size=own.size))
+    if asked and not tokenizer_files.same(identify(asked), source.tokenizer):
+        raise UserError(
+            f"tokenizer={asked}, but the weights of {source.name} have tokenizer={source.tokenizer}"
+        )
+    return source.tokenizer
 
 
 def inherit(given: dict[str, Any]) -> dict[str, Any]:
@@ -26,13 +46,20 @@ def inherit(given: dict[str, Any]) -> dict[str, Any]:
     elif source.code.state == "stale":  # a new run belongs to today's code
         notice(f"{init} was trained with other code: {source.code.reason}")
     theirs = {name: getattr(source.config, name) for name in NETWORK}
-    theirs["tokenizer"] = source.tokenizer
-    for name in theirs.keys() & given.keys() - {"block_size", "rope_base"}:
-        if given[name] not in (theirs[name], None):
-            raise UserError(
-                f"{name}={given[name]}, but the weights of {init} have {name}={theirs[name]}"
-            )
+    changes = {
+        name: given[name]
+        for name in sorted(theirs.keys() & given.keys() - {"block_size", "rope_base"})
+        if given[name] not in (theirs[name], None)
+    }
+    if changes and not starts_as_identity(source.config, changes):
+        ours, own = (", ".join(f"{n}={side[n]}" for n in changes) for side in (changes, theirs))
+        raise UserError(
+            f"{ours}, but the weights of {init} have {own}. Only a variant that starts by "
+            "changing nothing can be added to them, such as --attn_mode=xsa --xsa_gate=True."
+        )
+    tokenizer = inherited_tokenizer(source, given.get("tokenizer"))
     given = theirs | {name: value for name, value in given.items() if value is not None}
+    given["tokenizer"] = tokenizer
     if given["pos_emb"] == "learned" and given["block_size"] > theirs["block_size"]:
         raise UserError(
             f"block_size={given['block_size']}, but {init} has learned only "
@@ -69,6 +96,22 @@ def with_alphabet(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
+def with_own_tokenizer(given: dict[str, Any], folder: Path, own: str) -> dict[str, Any]:
+    """A run that has a copy of its tokenizer.json does not need the original again."""
+    if not (tokenizer_files.parse(own) and given.get("tokenizer")):
+        return given
+    tokenizer_files.recall(own, folder, *list_checkpoints(folder))
+    try:
+        if not tokenizer_files.same(identify(given["tokenizer"]), own):
+            raise UserError(
+                f"{folder} holds another experiment: tokenizer={given['tokenizer']} is not what it "
+                f"began with. Nothing was changed. To go on with its own, give --tokenizer={folder}"
+            )
+    except (SettingError, tokenizer_files.NotDownloaded):
+        notice(f"tokenizer={given['tokenizer']} cannot be found, so the run uses its own copy")
+    return given | {"tokenizer": own}
+
+
 def settle(given: dict[str, Any], look: bool = True) -> Settings:
     """Resolve the settings. With `look`, a run in out_dir supplies those that it has fixed."""
     folder = Path(given.get("out_dir", Settings.out_dir)).expanduser()
@@ -80,6 +123,8 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
         given = {name: record["settings"][name] for name in (*NETWORK, "tokenizer")} | given
     elif init not in OWN_INIT:
         given = inherit(given)
+    if record:
+        given = with_own_tokenizer(given, folder, record["settings"]["tokenizer"])
     if not (begun and given.get("tokenizer")):  # a run that has begun goes on as it began
         given = with_alphabet(given)
     s = build(Settings, given)

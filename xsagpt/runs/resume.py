@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any
 
+from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.corpus.index import Index, pin_revision
@@ -35,6 +36,14 @@ def refuse_other_start(s: Settings, record: Record) -> None:
         raise refuse(s, [f"init_from is {began} there and {s.init_from} now"])
 
 
+def refuse_other_tokenizer(s: Settings) -> None:
+    """A new run writes a copy of its own, which must not replace a file of the user's."""
+    found = Path(s.out_dir) / tokenizer_files.FILE
+    in_the_way = tokenizer_files.parse(s.tokenizer_name) and found.exists()
+    if in_the_way and not tokenizer_files.same(str(tokenizer_files.read(found)), s.tokenizer_name):
+        raise refuse(s, [f"{found} is not this run's tokenizer"])
+
+
 def check_same_experiment(s: Settings) -> Record | None:
     folder = Path(s.out_dir)
     record, saved = read_record(folder), list_checkpoints(folder)
@@ -47,6 +56,8 @@ def check_same_experiment(s: Settings) -> Record | None:
             f"init_from=scratch would overwrite the run in {s.out_dir}. Use init_from=auto to "
             "continue it, or choose another out_dir."
         )
+    if not (folder / "config.json").exists():
+        refuse_other_tokenizer(s)
     if record:
         refuse_changes(s, record["settings"], EXPERIMENT)
     if record and saved:

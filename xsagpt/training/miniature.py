@@ -145,6 +145,8 @@ def miniature(
         try:
             with seeded(seed):
                 small = replace(config, **changes, vocab_size=min(config.vocab_size, VOCABULARY))
+                if hasattr(small, "end_of_text"):
+                    small.end_of_text = -1  # as in random_tokens
                 model = GPT(small, seed)
                 disturb(model, seed, noise)
                 with torch.no_grad(), forgetting(model):

@@ -4,6 +4,7 @@ xsagpt export out/xsa exported/xsa
 AutoModelForCausalLM.from_pretrained("exported/xsa", trust_remote_code=True)
 """
 
+import json
 import os
 import shutil
 from collections.abc import Sequence
@@ -13,7 +14,7 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from xsagpt import cli
+from xsagpt import cli, tokenizer_files
 from xsagpt import model as network
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, table
@@ -40,9 +41,10 @@ def last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
     return parts
 
 
-def tokenizer_files(tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
+def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
     """In the format of the `tokenizers` library."""
-    end = tokenizer.alphabet[tokenizer.eot] if tokenizer.alphabet else END
+    if tokenizer.file:
+        return json.loads(tokenizer_files.content(tokenizer.file))
     main: dict[str, Any] = {"version": "1.0", "added_tokens": [], "decoder": {"type": "Fuse"}}
     vocab, merges = tokenizer.ids, []
     if not tokenizer.alphabet:
@@ -56,8 +58,16 @@ def tokenizer_files(tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
         merges = [list(map(spell, last_merge(token, ranks))) for token in ranks if len(token) > 1]
         by_byte = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True}
         main |= {"pre_tokenizer": by_byte, "decoder": by_byte}
+    return main | {"model": {"type": "BPE", "vocab": vocab, "merges": merges}}
+
+
+def describe_tokenizer(tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
+    """The content of its two files, by their names."""
+    end = tokenizer.alphabet[tokenizer.eot] if tokenizer.alphabet else END
+    if tokenizer.file:
+        end = tokenizer.theirs.id_to_token(tokenizer.eot)
     return {
-        "tokenizer.json": main | {"model": {"type": "BPE", "vocab": vocab, "merges": merges}},
+        "tokenizer.json": tokenizer_json(tokenizer),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
             **dict.fromkeys(["bos_token", "eos_token", "pad_token"], end),
@@ -71,6 +81,8 @@ def tokenizer_files(tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
 
 def model_card(source: SavedModel, name: str, parameters: int) -> str:
     facts = {"parameters": f"{parameters:,}", "tokenizer": source.tokenizer.split(":")[0]}
+    if tokenizer_files.parse(source.tokenizer):
+        facts["tokenizer"] = tokenizer_files.FILE
     if source.record:
         settings = source.record["settings"]
         data = source.record["data"]["hub"] or [Path(settings["dataset"]).name]  # no local path
@@ -125,10 +137,12 @@ def export(source: SavedModel, target: Path) -> None:
         "head_dim": model.config.head_size,
         **special,
     }
-    files = {"config.json": config, "generation_config.json": special}
+    ends = {"eos_token_id": sorted(tokenizer.ends)} if len(tokenizer.ends) > 1 else {}
+    files = {"config.json": config, "generation_config.json": special | ends}
+    files |= describe_tokenizer(tokenizer, model.config.block_size)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:
-        for name, content in (files | tokenizer_files(tokenizer, model.config.block_size)).items():
+        for name, content in files.items():
             write_json(partial / name, content)
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         save_file(tensors, partial / "model.safetensors", {"format": "pt"})

@@ -9,6 +9,7 @@ import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from xsagpt import tokenizer_files
 from xsagpt.console import UserError, notice
 from xsagpt.files import read_json
 from xsagpt.model import GPT
@@ -16,15 +17,16 @@ from xsagpt.runs import checkpoint, identity
 from xsagpt.runs.record import read_config
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.gpt2 import GPT2, gpt2_config, gpt2_weights
+from xsagpt.weights.llama import Llama
 from xsagpt.weights.nanogpt import read_nanogpt
-from xsagpt.weights.saved import exported_weights
+from xsagpt.weights.saved import exported_tokenizer, exported_weights
 
 EXPORT_FORMAT = 1
 
 
 class SavedModel:
     """Trained weights, not yet loaded: a run or one of its checkpoints, an export, a GPT-2 name,
-    or nanoGPT's ckpt.pt."""
+    nanoGPT's ckpt.pt, or a model of Llama's family in a folder or on the hub."""
 
     def __init__(self, name: str | Path) -> None:
         self.name, path = str(name), Path(name).expanduser()
@@ -42,13 +44,21 @@ class SavedModel:
             if export["format"] > EXPORT_FORMAT:
                 raise UserError(f"{name} has format {export['format']}. Upgrade xsagpt.")
             self.describe(export, export)
+            self.tokenizer = exported_tokenizer(path, self.tokenizer)
             self.weights = lambda: exported_weights(path)
+        elif "model_type" in export or (
+            not path.exists() and tokenizer_files.is_hub_name(self.name)
+        ):
+            llama = Llama(self.name)
+            self.config, self.tokenizer = llama.config, llama.tokenizer()
+            self.weights = llama.weights
         elif folder := checkpoint.newest_whole(path, "model"):
             manifest = checkpoint.read_manifest(folder)
             self.checkpoint, self.step = folder, manifest["progress"]["step"]
             self.folder = folder.resolve().parent.parent if folder == path else path
             self.record = self.run_record()
             self.describe(manifest, self.record)
+            tokenizer_files.recall(self.tokenizer, folder, self.folder)
             self.weights = lambda: self.build().state_dict()
         elif (file := path / "ckpt.pt" if path.is_dir() else path).is_file():
             self.config, self.tokenizer, weights = read_nanogpt(file)
@@ -56,7 +66,8 @@ class SavedModel:
         else:
             raise UserError(
                 f"{name} {'holds no model' if path.is_dir() else 'does not exist'}. Give a run's "
-                f"folder, an export, nanoGPT's ckpt.pt, or one of {', '.join(GPT2)}."
+                f"folder, an export, nanoGPT's ckpt.pt, a Llama-family model's folder or "
+                f"owner/name, or one of {', '.join(GPT2)}."
             )
 
     def run_record(self) -> dict[str, Any]:
@@ -104,13 +115,22 @@ class SavedModel:
                 return f"{said}. For the best, step {best}, give {shlex.quote(str(folder))}"
         return said if best in (None, self.step) else f"{said}; its best, step {best}, was not kept"
 
+    def added_in(self, model: GPT) -> set[str]:
+        """The weights that `model` has because its settings are not those of this network."""
+        if model.config == self.config:
+            return set()
+        with torch.device("meta"):
+            return model.state_dict().keys() - GPT(self.config).state_dict().keys()
+
     @torch.no_grad()
     def fill(self, model: GPT) -> None:
-        """`model` may have fewer learned positions, and more padding in its vocabulary."""
+        """`model` may have fewer learned positions, more padding in its vocabulary, and a variant
+        that was added. That keeps its initial weights."""
+        added = self.added_in(model)
         cropped = (
             self.config.pos_emb == "learned" and model.config.block_size < self.config.block_size
         )
-        if self.checkpoint and not cropped:
+        if self.checkpoint and not cropped and not added:
             checkpoint.load(self.checkpoint, model)
             return
         try:
@@ -127,8 +147,8 @@ class SavedModel:
             if not stored.setdefault(tied, stored[name]).equal(stored[name]):
                 raise UserError(f"the model ties {name} to {tied}, but in {self.name} they differ")
         for name, target in own.items():
-            if name not in stored and name not in every:
-                continue  # a buffer that the model makes for itself
+            if name in added or (name not in stored and name not in every):
+                continue  # the latter is a buffer that the model makes for itself
             source = stored.get(name, torch.empty(0))
             if name == "transformer.wpe.weight":
                 source = source[: len(target)]
