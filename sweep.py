@@ -1,6 +1,7 @@
 """Train every cell of a grid under out_dir. Run it again to continue, or to add seeds.
 
     python sweep.py config/cpu_small.py --grid='{"attn_mode": ["sa", "xsa"], "seed": [1, 2, 3]}'
+    python sweep.py config/study/laptop_modes.py --tune='{"learning_rate": [2e-3, 4e-3, 8e-3]}'
     python sweep.py config/study/laptop_modes.py --dry_run=True
 
 Takes the arguments of train.py. Then compare the arms with eval/report.py.
@@ -10,25 +11,26 @@ import os
 import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, get_type_hints
 
 from xsagpt import cli, train
-from xsagpt.arguments import build, merge, read_layers
+from xsagpt.arguments import Layer, build, merge, read_layers
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice, table
 from xsagpt.corpus.sources import locate
-from xsagpt.runs.outcome import note_failure
-from xsagpt.study import launch, snapshot
+from xsagpt.study import launch, snapshot, tuning
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.grid import KINDS, expand, register
 from xsagpt.training import costs
-from xsagpt.training.check import Unsound, check_model
-from xsagpt.training.miniature import VOCABULARY
 
 
 @dataclass(kw_only=True)
 class Options:
     grid: dict[str, Any] = field(default_factory=dict)  # setting: values, or axis: {label: group}
+    tune: dict[str, Any] = field(default_factory=dict)  # setting: values; each arm gets its best
+    tune_seeds: tuple[int, ...] = (1_000_001, 1_000_002)  # of the trials; none of the grid's
+    tune_extensions: int = 3  # values that may be added past the edges, for each setting
     jobs: int | None = None  # cells at a time; None: one for each GPU, or each core
     cell: int | None = None  # train only this cell, from 0; None: $SLURM_ARRAY_TASK_ID, or all
 
@@ -38,24 +40,29 @@ class SweepSettings(Options, Settings):
     pass
 
 
-def cost_table(cells: list[Cell]) -> str:
-    rows, left = [], 0.0
+def cost_table(cells: list[Cell], trials: list[Cell]) -> str:
+    def flops(cell: Cell) -> int:
+        s = cell.settings
+        return costs.size_of(costs.skeleton(s)).flops_per_token * s.step_tokens * s.max_iters
+
+    rows = []
     for number, cell in enumerate(cells):
-        s, status = cell.settings, cell.status()
-        size, tokens = costs.size_of(costs.skeleton(s)), s.step_tokens * s.max_iters
-        flops = size.flops_per_token * tokens
-        left += flops if status in ("new", "started", "stale") else 0
-        rows.append(
-            [number, cell.folder.name, f"{size.total:,}", f"{tokens:,}", f"{flops:.2e}", status]
-        )
+        s = cell.settings
+        sizes = [f"{costs.size_of(costs.skeleton(s)).total:,}", f"{s.step_tokens * s.max_iters:,}"]
+        rows.append([number, cell.folder.name, *sizes, f"{flops(cell):.2e}", cell.status()])
+    left = [cell for cell in cells + trials if cell.status() in ("new", "started", "stale")]
     header = ["cell", "folder", "parameters", "tokens", "FLOPs", "status"]
-    array = f"As a Slurm array: --array=0-{len(cells) - 1}"
-    return f"{table(header, rows)}\n{left:.2e} FLOPs to go. {array}"
+    tuned = f"Tuning comes first: {len(trials)} trials, more if a best value is at an edge.\n"
+    return (
+        f"{table(header, rows)}\n{tuned if trials else ''}{sum(map(flops, left)):.2e} FLOPs to go. "
+        f"As a Slurm array: --array=0-{len(cells) - 1}"
+    )
 
 
 def warn_of_unlike_tests(cells: list[Cell]) -> None:
     """The report decides this from the tokens scored, but by then the time is spent."""
-    sizes = {(cell.settings.eval_tokens or 0, cell.settings.block_size) for cell in cells}
+    settings = [cell.settings for cell in cells]
+    sizes = {(s.final_eval_tokens or s.eval_tokens or 0, s.block_size) for s in settings}
     if len(counts := sorted({max(1, tokens // length) * length for tokens, length in sizes})) > 1:
         notice(
             f"cells validate on {counts[0]:,} to {counts[-1]:,} tokens, and arms that differ in "
@@ -63,83 +70,78 @@ def warn_of_unlike_tests(cells: list[Cell]) -> None:
         )
 
 
-def make_way(cells: list[Cell]) -> None:
-    """Stale cells are trained again, and their old results are kept."""
-    for cell in cells:
-        status, reason = cell.state()
-        if status == "stale" and (place := cell.set_aside()):
-            print(
-                f"{cell.folder.name} is stale: {reason}. It is kept in {place.parent}", flush=True
-            )
-        elif status == "started" and "cut short" in reason:
-            notice(f"{cell.folder.name}: {reason}")
+class Sweep:
+    """What the config files and flags ask for, checked as far as it can be without training."""
 
+    def __init__(self, layers: list[Layer]) -> None:
+        given = merge(layers, get_type_hints(SweepSettings))
+        self.options = o = build(Options, {k: v for k, v in given.items() if k not in KINDS})
+        *files, (_, flags) = [(at, {k: own[k] for k in own if k in KINDS}) for at, own in layers]
+        self.cells = expand(o.grid, files, flags)
+        self.settings = s = self.cells[0].settings
+        self.root, self.first = self.cells[0].folder.parent, os.environ.get("RANK", "0") == "0"
+        processes = (s.dry_run and s.dry_run_devices) or int(os.environ.get("WORLD_SIZE", 1))
+        self.tuning = None
+        if o.tune:
+            values = tuning.read_values(o.tune, [*o.grid, *flags])
+            self.tuning = tuning.Tuning(values, o.tune_seeds, o.tune_extensions)
+            self.tuning.check(self.cells, processes)
+            self.cells = [tuning.as_last_trained(cell, values) for cell in self.cells]
+        for cell in self.cells:
+            cell.settings.accumulation(processes)
 
-def sound(cells: list[Cell]) -> list[Cell]:
-    """Each cell checks its network too, but only when its turn comes, and into its own log."""
-    refusals: dict[str, str] = {}  # by network; empty if it passed
-    passed = []
-    for cell in cells:
-        config = cell.settings.model_config(VOCABULARY)
-        network = repr(config) if cell.settings.model_check else None
-        if network and network not in refusals:
-            refusals[network] = ""
-            try:
-                for finding in check_model(config):
-                    notice(f"{cell.folder.name}: {finding}")
-            except Unsound as error:
-                refusals[network] = str(error)
-                notice(f"{cell.folder.name} and its other seeds are not trained: {error}")
-        if network and refusals[network]:
-            note_failure(cell.folder, refusals[network], diverged=False)
-        else:
-            passed.append(cell)
-    return passed
+    def show_costs(self) -> None:
+        if self.first:
+            trials = self.tuning.first_trials(self.cells) if self.tuning else []
+            print(cost_table(self.cells, trials))
+
+    def run(self, number: int | None = None) -> int:
+        """Train every cell, or that one. Returns the exit status."""
+        if number is not None and number >= len(self.cells):
+            raise UserError(f"cell={number}, but the cells are 0 to {len(self.cells) - 1}")
+        for dataset in {cell.settings.dataset for cell in self.cells}:
+            locate(dataset, quiet=True)
+        check_unchanged(self.cells)
+        warn_of_unlike_tests(self.cells)
+        register(self.cells)
+        wanted = self.cells if number is None else [self.cells[number]]
+        ready, stopped = wanted, 0
+        reasons: dict[str, str] = {}  # by folder, why a cell is not finished
+        with launch.open_job(self.root, self.settings, train.train, self.options.jobs) as job:
+            if self.tuning:
+                run_trials = launch.train_cells if number is None else launch.train_with_others
+                groups = tuning.by_condition(self.cells, wanted)
+                choices, stopped = self.tuning.run(groups, partial(run_trials, job=job), job.world)
+                ready = []
+                if not stopped:
+                    job.world.on_first(lambda: tuning.announce(choices, wanted))
+                    ready, reasons = tuning.apply(choices, wanted)
+            stopped = stopped or launch.train_cells(ready, job)
+            states = job.world.on_first(lambda: {cell.folder.name: cell.state() for cell in ready})
+        finished = [name for name, (status, _) in states.items() if status == "finished"]
+        reasons |= {name: reason for name, (_, reason) in states.items() if reason}
+        if self.first:
+            print(f"{len(finished)} of {len(wanted)} cell(s) are finished.")
+            for name, reason in reasons.items():
+                print(f"  {name}: {reason}")
+            if stopped:
+                print("The same command continues the sweep.")
+        return 128 + stopped if stopped else int(len(finished) < len(wanted))
 
 
 def main(argv: Sequence[str]) -> int:
-    layers = read_layers(SweepSettings, argv, __doc__)
-    given = merge(layers, get_type_hints(SweepSettings))
-    options = build(Options, {name: value for name, value in given.items() if name not in KINDS})
-    *files, flags = [(at, {k: v for k, v in layer.items() if k in KINDS}) for at, layer in layers]
-    cells = expand(options.grid, files, flags[1])
-    s, first = cells[0].settings, os.environ.get("RANK", "0") == "0"
-    processes = s.dry_run_devices if s.dry_run else None
-    processes = processes or int(os.environ.get("WORLD_SIZE", 1))
-    for cell in cells:
-        cell.settings.accumulation(processes)
-    if s.dry_run:
-        print(cost_table(cells) if first else "", end="\n" * first)
+    sweep = Sweep(read_layers(SweepSettings, argv, __doc__))
+    if sweep.settings.dry_run:
+        sweep.show_costs()
         return 0
-    for dataset in {cell.settings.dataset for cell in cells}:
-        locate(dataset, quiet=True)
-    root = cells[0].folder.parent
-    snapshot.share_with_job(root, argv)
-    check_unchanged(cells)
-    warn_of_unlike_tests(cells)
-    number = os.environ.get("SLURM_ARRAY_TASK_ID") if options.cell is None else options.cell
-    if number is not None and int(number) >= len(cells):
-        raise UserError(f"cell={number}, but the cells are 0 to {len(cells) - 1}")
-    register(cells)
-    cells = cells if number is None else [cells[int(number)]]
-
-    if first:
-        make_way(cells)
-    if processes > 1:
-        stopped = launch.one_by_one(cells, train.train)
-    else:
-        to_do = sound([cell for cell in cells if not cell.over()])
-        stopped = launch.side_by_side(to_do, options.jobs) if to_do else 0
-    states = [(cell, *cell.state()) for cell in cells]
-    others = [state for state in states if state[1] != "finished"]
-    if first:
-        print(f"{len(cells) - len(others)} of {len(cells)} cell(s) are finished.")
-        for cell, _, reason in others:
-            if reason:
-                print(f"  {cell.folder.name}: {reason}")
-        report = f"Compare them with: python eval/report.py {shlex.quote(str(root))}"
-        print("The same command continues the sweep." if stopped else report)
-    return 128 + stopped if stopped else int(bool(others))
+    snapshot.share_with_job(sweep.root, ["xsagpt.sweep", *argv])
+    number = sweep.options.cell
+    if number is None and "SLURM_ARRAY_TASK_ID" in os.environ:
+        number = int(os.environ["SLURM_ARRAY_TASK_ID"])
+    status = sweep.run(number)
+    if sweep.first and status < 128:
+        print(f"Compare them with: python eval/report.py {shlex.quote(str(sweep.root))}")
+    return status
 
 
 if __name__ == "__main__":

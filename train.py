@@ -10,6 +10,7 @@ import time
 import zlib
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,10 +39,11 @@ from xsagpt.training import costs
 from xsagpt.training.check import check_before_training
 from xsagpt.training.compile import accumulating, evaluating, parallelise, warm_up
 from xsagpt.training.lockstep import Lockstep
-from xsagpt.training.metrics import Metrics, describe_scored
+from xsagpt.training.metrics import Metrics
 from xsagpt.training.optim import learning_rate, make_optimizer
 from xsagpt.training.parallel import World, join_world, whole
 from xsagpt.training.stopping import Stop
+from xsagpt.training.validation import Validation, further_lines
 from xsagpt.training.wandb_log import check_wandb
 from xsagpt.weights.load import SavedModel
 
@@ -153,7 +155,7 @@ def evaluate(
 def loop(
     parts: Parts,
     progress: Progress,
-    held_out: np.ndarray,
+    validation: Validation,
     metrics: Metrics,
     saver: Saver,
     ranks: Lockstep,
@@ -161,19 +163,19 @@ def loop(
     world: World,
 ) -> None:
     """Evaluate and save when due, take a step, log it: until max_iters, or until asked to stop."""
-    scored = describe_scored(held_out)
-    evaluated_step = progress.step if world.gather(metrics.evaluated)[0] else None
+    score = partial(evaluate, parts.model, s=s, world=world, ranks=ranks)
+    evaluation = world.gather(metrics.evaluation)[0]  # of this step, if an earlier launch made it
     pass_to_mention = 2
 
     while True:
         finished = progress.step >= s.max_iters
         evaluation_due = finished or every(s.eval_interval, progress.step)
-        if evaluation_due and progress.step != evaluated_step:
-            val_loss = evaluate(parts.model, held_out, s, world, ranks)
-            if val_loss is None:
+        if evaluation_due and validation.lacks(evaluation, finished):
+            evaluation = validation.evaluate(score, finished, evaluation)
+            if evaluation is None:
                 break
-            metrics.write({"iter": progress.step, "val_loss": val_loss, **scored})
-            progress.note_evaluation(val_loss)
+            metrics.write({"iter": progress.step, **evaluation})
+            progress.note_evaluation(evaluation.get("curve_loss") or evaluation["val_loss"])
             ranks.must_meet = True  # a signal may have come meanwhile
         if saver.due(evaluation_due, ranks.clock):
             saver.save()
@@ -197,6 +199,7 @@ def loop(
 
         seconds = time.monotonic() - began
         progress.step += 1
+        evaluation = None
         progress.seconds += seconds
         progress.shard, progress.row = batch.position
         metrics.write(
@@ -228,7 +231,7 @@ def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Pro
 
 def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None = None) -> int:
     """Cheap checks first, then the data, then the model. Returns the exit status."""
-    folder = Path(s.out_dir)
+    s, folder = costs.with_largest_batch(s, world), Path(s.out_dir)
     micro_steps = s.accumulation(world.size)
     check_wandb(s)
     world.together(lambda: costs.check_fits(s, world))
@@ -240,12 +243,13 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
         index = open_data(s, record, world)
         corpus = world.together(lambda: Corpus(index, s))
         stack.callback(corpus.close)
-        held_out = world.together(lambda: corpus.validation(s.eval_tokens or 0))
+        validation = Validation(corpus, s, world)
         parts, progress = restore(resumed, s, world)
         if s.eval_only:
-            val_loss = evaluate(parts.model, held_out, s, world)
-            if world.rank == 0:
-                print(f"{corpus.describe()}\nstep {progress.step}: val_loss {val_loss}")
+            row = validation.evaluate(partial(evaluate, parts.model, s=s, world=world), True)
+            if row and world.rank == 0:
+                print(corpus.describe(), *further_lines(row, progress.step), sep="\n")
+                print(f"step {progress.step}: val_loss {row['val_loss']}")
             return 0
 
         loader = Loader(corpus, Position(progress.shard, progress.row))
@@ -258,7 +262,7 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
             f"{s.attn_mode}, {costs.size_of(parts.model).total:,} parameters, "
             f"on {world.size} x {world.device.type} in {record['settings']['dtype']}; "
             f"{s.step_tokens:,} tokens a step in {micro_steps} micro-step(s); "
-            f"validating on {held_out[:, 1:].size:,} tokens of {s.dataset}"
+            f"validating on {validation.describe()} of {s.dataset}"
         )
         metrics.say(corpus.describe())
         if resumed:
@@ -278,7 +282,7 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
             world.waiting(s.collective_timeout),
         ):
             ranks = Lockstep(loader, stop, s, world)
-            loop(parts, progress, held_out, metrics, saver, ranks, s, world)
+            loop(parts, progress, validation, metrics, saver, ranks, s, world)
             if ranks.signal:
                 stop.keep_catching()
         if not ranks.stopped:

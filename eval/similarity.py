@@ -1,6 +1,7 @@
 """The XSA paper's Figure 1, by layer and head; and what sinks and each variant have learned.
 
 python eval/similarity.py out/sa out/xsa
+python eval/similarity.py out/laptop_modes  # a sweep: each arm, with its interval
 python eval/similarity.py gpt2 --dataset=fineweb10b --json=heads.json
 """
 
@@ -24,6 +25,7 @@ from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, head_statistics, watching
 from xsagpt.model import GPT
+from xsagpt.study.arms import Arms, footnote, mean_of, open_sweep, with_interval
 from xsagpt.weights.load import SavedModel
 
 Heads = dict[str, dict[int, list[float]]]  # quantity -> layer -> each head's value
@@ -58,10 +60,47 @@ def probe(model: GPT, tokens: torch.Tensor) -> Heads:
     return {name: {i: t.tolist() for i, t in layers.items()} for name, layers in totals.items()}
 
 
-def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
+def quantities(results: dict[str, Heads]) -> list[str]:
     seen = dict.fromkeys(name for heads in results.values() for name in heads)
-    names = [name for name in TITLES | seen if name in seen]
-    rows = []
+    return [name for name in TITLES | seen if name in seen]
+
+
+def mention_unseen(label: str, heads: Heads) -> None:
+    if unseen := sorted(heads["cos_v_v"].keys() - heads.get("self_weight", {}).keys()):
+        print(
+            f"{label}: the attention weights are not measurable in layers {unseen}, which "
+            "compute them without Attention.softmax."
+        )
+
+
+def show_arms(results: dict[str, Heads], arms: Arms, s: SimilarityOptions) -> None:
+    """Means over heads, since a head of one seed is not the same head in another."""
+
+    def by_layer(runs: list[str], name: str) -> dict[int, list[float]]:
+        layers = results[runs[0]].get(name, {})
+        return {i: [float(np.mean(results[run][name][i])) for run in runs] for i in layers}
+
+    names, rows = quantities(results), []
+    for arm, runs in arms.items():
+        columns = [by_layer(runs, name) for name in names]
+        for i in results[runs[0]]["cos_v_v"]:
+            rows.append([arm, i, *(with_interval(c[i], 3) if i in c else "" for c in columns)])
+    print(table(["arm", "layer", *names], rows), footnote(arms), sep="\n")
+    for arm, runs in arms.items():
+        mention_unseen(arm, results[runs[0]])
+    with plots.panels(s.plot, len(names)) as axes:
+        for ax, name in zip(axes, names, strict=True):
+            for i, (arm, runs) in enumerate(arms.items()):
+                if layers := {at: mean_of(each) for at, each in by_layer(runs, name).items()}:
+                    x, y = np.add(list(layers), 0.04 * i), [m.mean for m in layers.values()]
+                    widths = [m.half_width or 0 for m in layers.values()]
+                    ax.errorbar(x, y, widths, marker="o", capsize=3, color=f"C{i}", label=arm)
+            ax.set(title=TITLES.get(name, name), xlabel="layer (bars: 95% interval)")
+            ax.locator_params(axis="x", integer=True)
+
+
+def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
+    names, rows = quantities(results), []
     for label, heads in results.items():
         for layer, values in heads["cos_v_v"].items():
             for head in [None, *range(len(values) * s.heads)]:
@@ -72,11 +111,7 @@ def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
                 rows.append([label, layer, "mean" if head is None else head, *cells])
     print(table(["model", "layer", "head", *names], rows))
     for label, heads in results.items():
-        if unseen := sorted(heads["cos_v_v"].keys() - heads.get("self_weight", {}).keys()):
-            print(
-                f"{label}: the attention weights are not measurable in layers {unseen}, which "
-                "compute them without Attention.softmax."
-            )
+        mention_unseen(label, heads)
     with plots.panels(s.plot, len(names)) as axes:
         for ax, name in zip(axes, names, strict=True):
             for i, (label, heads) in enumerate(results.items()):
@@ -91,6 +126,9 @@ def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(SimilarityOptions, argv, __doc__)
+    names, arms = open_sweep(names)
+    if arms and s.heads:
+        raise UserError("heads=True needs single runs: a head means nothing across seeds")
     sources = models.open_sources(names, s, s.plot)
     length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
     if length < 2:
@@ -103,7 +141,10 @@ def main(argv: Sequence[str]) -> None:
 
     results = models.each(sources, s, measure)
     save_json(s.json, results)
-    show(results, s)
+    if arms:
+        show_arms(results, arms, s)
+    else:
+        show(results, s)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Score models with lm-evaluation-harness; by default on the XSA paper's eight tasks.
 
 python eval/tasks.py out/sa out/xsa
+python eval/tasks.py out/laptop_modes  # a sweep: each arm, with its interval
 python eval/tasks.py gpt2 --tasks=piqa,gsm8k --limit=200 --num_fewshot=5 --json=scores.json
 """
 
@@ -25,6 +26,7 @@ from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.files import save_json
 from xsagpt.measure.models import Options, each, keep_with_run, open_sources
 from xsagpt.model import GPT
+from xsagpt.study.arms import Arms, footnote, open_sweep, with_interval
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
@@ -89,10 +91,20 @@ def show(summaries: dict[str, dict[str, Any]]) -> str:
     return table(["task", "chance", *summaries], rows)
 
 
+def show_arms(summaries: dict[str, dict[str, Any]], arms: Arms) -> str:
+    rows = []
+    for name, first in next(iter(summaries.values())).items():
+        each = [[summaries[run][name]["score"] for run in runs] for runs in arms.values()]
+        chance = "" if first["chance"] is None else f"{first['chance']:.1f}"
+        rows.append([name, chance, *(with_interval(values, 2) for values in each)])
+    return table(["task", "chance", *arms], rows)
+
+
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(TaskOptions, argv, __doc__)
     if not importlib.util.find_spec("lm_eval"):
         raise UserError("this needs lm-evaluation-harness: pip install 'xsagpt[eval]'")
+    names, arms = open_sweep(names)
     sources = open_sources(names, s)
     quiet_datasets()
     from lm_eval import simple_evaluate
@@ -114,9 +126,10 @@ def main(argv: Sequence[str]) -> None:
         return result
 
     results = each(sources, s, measure)
-    save_json(s.json, results if len(results) > 1 else next(iter(results.values())))
-    print(show({label: scores(result) for label, result in results.items()}))
-    print("± is one standard error over examples.")
+    save_json(s.json, results if arms or len(results) > 1 else next(iter(results.values())))
+    summaries = {label: scores(result) for label, result in results.items()}
+    print(show_arms(summaries, arms) if arms else show(summaries))
+    print(footnote(arms) if arms else "± is one standard error over examples.")
 
 
 if __name__ == "__main__":

@@ -39,9 +39,7 @@ def no_plots(monkeypatch):
 @pytest.fixture
 def in_process(monkeypatch):
     """Cells trained one by one, as under torchrun: no process to start for each."""
-    monkeypatch.setattr(
-        launch, "side_by_side", lambda cells, _: launch.one_by_one(cells, sweep.train.train)
-    )
+    monkeypatch.setattr(launch, "side_by_side", launch.one_by_one)
 
 
 def run_sweep(grid, **settings):
@@ -70,7 +68,9 @@ def test_verdicts_allow_for_the_number_of_comparisons():
     ps = np.random.default_rng(0).uniform(size=(4000, 6))
     assert np.mean([min(stats.holm(row)) < 0.05 for row in ps]) == pytest.approx(0.05, abs=0.012)
     d = stats.Difference(3, -0.5, 2.5, 0.5, 1.0)
-    assert stats.verdict(d, 0.5, 1) == "can't tell: about 34 seeds would"  # the textbook figure
+    assert (
+        stats.verdict(d, 0.5, 1) == "can't tell: about 34 seeds would settle it"
+    )  # the textbook figure
     assert stats.verdict(d, 0.04, 1) == "better"
     assert "one seed" in stats.verdict(stats.difference([1.0], [9.0]), 1.0, 1)
 
@@ -234,6 +234,7 @@ def test_scores_accumulate_and_like_is_compared_with_like():
     similarity.main(["out/sa1", "--samples=2"]), similarity.main(["out/xsa1", "--samples=3"])
     (c,) = comparisons()
     differences = {name: m["mean"] for name, m in c["measured"].items()}
+    assert differences.pop("bits per byte") == pytest.approx(c["difference"]["mean"] / np.log(2))
     assert differences == {"piqa acc": 2, "boolq acc (3-shot)": 1}
     assert "piqa acc (3-shot), own acc, cos_y_v" in c["notes"][0]
 
@@ -265,6 +266,12 @@ def test_every_value_gets_a_folder_of_its_own(values):
     assert len({cell.folder for cell in cells}) == len(values)
     assert all(c.folder.parent.name == "out" and len(c.folder.name) <= 255 for c in cells)
     assert folder_name({"attn_mode": "xsa+gate", "seed": "1"}) == "attn_mode=xsa+gate,seed=1"
+
+
+def test_a_batch_size_that_is_asked_for_is_used():
+    preset = ("", {"batch_size": 4, "larger_batch_size": 8})
+    cells = expand({"arm": {"a": {}, "b": {"batch_size": 2}}}, [preset], {})
+    assert [cell.settings.larger_batch_size for cell in cells] == [8, None]
 
 
 def test_a_grid_in_json(capsys):
@@ -335,7 +342,7 @@ def test_a_slurm_array_task_trains_one_cell(in_process, monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_TASK_ID", "1")
     assert run_sweep(PAIR) == 0
     assert [path.name for path in Path("out").glob("attn*")] == ["attn_mode=xsa,seed=1337"]
-    assert comparisons()[0]["verdict"] == "can't tell: no finished pair"
+    assert comparisons()[0]["verdict"] == "can't tell: there is no finished pair"
 
 
 @pytest.mark.parametrize(

@@ -389,8 +389,8 @@ def test_metrics_cut_short_get_a_notice(capsys):
 
 
 def test_only_the_best_and_the_last_are_saved_on_request(monkeypatch):
-    losses = iter([5.0, 4.0, 3.0, 3.5, 3.2, 3.1, 3.3])
-    monkeypatch.setattr(trainer, "evaluate", lambda *args: next(losses))
+    losses = iter([5.0, 4.0, 3.0, 3.5, 3.2, 3.1])
+    monkeypatch.setattr(trainer, "evaluate", lambda *_, **__: next(losses, 3.3))
     run = train(eval_interval=1, always_save_checkpoint=False, keep_checkpoints=9)
     assert saved_steps(run) == [1, 2, 6]
 

@@ -18,7 +18,8 @@ sys.meta_path.insert(0, pinned.Finder)
 
 
 def load(model: str | Path, device: str = "cpu") -> "GPT":
-    """A run, one of its checkpoints, an export, a GPT-2 name or nanoGPT's ckpt.pt; in eval mode."""
+    """A run, one of its checkpoints, an export, a GPT-2 name, nanoGPT's ckpt.pt, or a Llama-family
+    model's folder or owner/name; in eval mode."""
     from xsagpt.weights.load import load_model  # not at the top: data workers must not import torch
 
     return load_model(model, device)[0]

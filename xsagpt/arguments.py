@@ -52,6 +52,9 @@ def convert(name: str, value: Any, kind: Any) -> Any:
                     return parsed
         raise SettingError(f'{name}={text} is not a dictionary, such as {{"seed": [1, 2, 3]}}')
     if get_origin(kind) is tuple:
+        if isinstance(value, str) and text.startswith(("(", "[")):  # quoted items may hold spaces
+            with suppress(ValueError, SyntaxError):
+                value = ast.literal_eval(text)
         items = (
             value
             if isinstance(value, list | tuple | range | set)
@@ -155,6 +158,8 @@ def merge(layers: list[Layer], kinds: dict[str, Any]) -> dict[str, Any]:
         for names in ALTERNATIVES:
             if names & layer.keys():
                 given = {key: value for key, value in given.items() if key not in names}
+        if "batch_size" in layer:  # a preset's larger one must not overrule what was asked for
+            given.pop("larger_batch_size", None)
         for key, value in layer.items():
             if key not in kinds:
                 raise SettingError(f"{origin}{key} is not a setting.{nearest(key, kinds)}")

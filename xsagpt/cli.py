@@ -2,10 +2,13 @@
 
 import importlib
 import sys
+import traceback
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import NoReturn
 
 import xsagpt
+from xsagpt import pinned
 from xsagpt.console import SettingError, UserError
 
 COMMANDS = {
@@ -13,6 +16,7 @@ COMMANDS = {
     "sample": ("xsagpt.sample", "text from a trained model"),
     "bench": ("xsagpt.bench", "measure speed and memory"),
     "sweep": ("xsagpt.sweep", "train a grid of paired runs"),
+    "verdict": ("xsagpt.study.verdict", "is this attention better? Tunes, trains, and says"),
     "report": ("xsagpt.eval.report", "compare the arms of a sweep, with error bars"),
     "tasks": ("xsagpt.eval.tasks", "lm-eval's tasks; by default the XSA paper's eight"),
     "similarity": ("xsagpt.eval.similarity", "the similarity bias, and what a variant learned"),
@@ -35,6 +39,12 @@ def run(
     except (UserError, SettingError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         sys.exit(getattr(error, "status", 1))
+    except ValueError as error:  # the network's files cannot import UserError: exports carry them
+        raised_in = traceback.extract_tb(error.__traceback__)[-1]
+        if (file := Path(raised_in.filename)) not in pinned.network_paths().values():
+            raise
+        print(f"error: {error} ({file.name}, line {raised_in.lineno})", file=sys.stderr)
+        sys.exit(1)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         sys.exit(130)

@@ -15,14 +15,28 @@ def fitted(text: str, width: int) -> str:
     return "\n".join(textwrap.fill(line, width) for line in text.split("\n"))
 
 
-def add_legend(ax: Any) -> None:
-    """matplotlib's own would leave out a label that starts with an underscore."""
+def add_legend(figure: Any) -> None:
+    """One for all the panels, below them, where it covers no data. matplotlib's own would leave out
+    a label that starts with an underscore."""
     unnamed = re.compile(r"_child\d+|_container\d+|_nolegend_")
-    drawn = (*ax.lines, *ax.collections, *ax.patches, *ax.containers)
-    if named := [a for a in drawn if a.get_label() and not unnamed.fullmatch(a.get_label())]:
-        legend = ax.legend(named, ["label"] * len(named), frameon=False, fontsize=8)
-        for text, artist in zip(legend.get_texts(), named, strict=True):
-            text.set(text=fitted(artist.get_label(), 40), parse_math=False)
+    named: dict[str, Any] = {}
+    for ax in figure.axes:
+        for artist in (*ax.lines, *ax.collections, *ax.patches, *ax.containers):
+            if artist.get_label() and not unnamed.fullmatch(artist.get_label()):
+                named.setdefault(artist.get_label(), artist)
+    if named:
+        labels = [fitted(label, 40) for label in named]
+        widest = max(len(line) for label in labels for line in label.split("\n"))
+        columns = max(1, int(10 * figure.get_figwidth() / (widest + 8)))  # 10 characters an inch
+        legend = figure.legend(
+            named.values(),
+            ["label"] * len(named),
+            loc="outside lower center",
+            ncols=columns,
+            frameon=False,
+        )
+        for text, label in zip(legend.get_texts(), labels, strict=True):
+            text.set(text=label, parse_math=False)
 
 
 def keep_as_text(ax: Any) -> None:
@@ -35,8 +49,11 @@ def keep_as_text(ax: Any) -> None:
 
 
 @contextmanager
-def panels(path: str | Path, count: int, columns: int = 3) -> Iterator[list[Any]]:
+def panels(
+    path: str | Path, count: int, columns: int = 3, also_pdf: bool = False
+) -> Iterator[list[Any]]:
     """Gives the axes, then writes the PNG. Needs no display."""
+    from matplotlib import rc_context
     from matplotlib.figure import Figure
 
     columns = min(count, columns)
@@ -48,11 +65,14 @@ def panels(path: str | Path, count: int, columns: int = 3) -> Iterator[list[Any]
         if not ax.images:
             ax.grid(alpha=0.25)
             ax.spines[["top", "right"]].set_visible(False)
-        add_legend(ax)
         keep_as_text(ax)
+    add_legend(figure)
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path, dpi=110, format=None if path.suffix in (".pdf", ".svg") else "png")
+    with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
+        figure.savefig(path, dpi=110, format=None if path.suffix in (".pdf", ".svg") else "png")
+        if also_pdf:
+            figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
     print(f"plot: {path}")
 
 

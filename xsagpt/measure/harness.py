@@ -32,8 +32,11 @@ class Harnessed(TemplateLM):
     def eot_token_id(self) -> int:
         return self.codec.eot
 
-    def tok_encode(self, string: str, *_: Any, **__: Any) -> list[int]:
-        return self.codec.encode(string).tolist()
+    def tok_encode(
+        self, string: str, add_special_tokens: bool | None = None, **_: Any
+    ) -> list[int]:
+        start = [] if add_special_tokens is False else self.codec.start
+        return start + self.codec.encode(string).tolist()
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         before, answer = super()._encode_pair(context, continuation)
@@ -71,7 +74,7 @@ class Harnessed(TemplateLM):
         for token in generate(
             self.model, idx, limit, options.get("temperature", 0), options.get("top_k", 0)
         ):
-            if int(token) == self.codec.eot and not self.codec.alphabet:
+            if int(token) in self.codec.ends:
                 break
             new.append(int(token))
             if any(stop in self.codec.decode(new) for stop in stops):

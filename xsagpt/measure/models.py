@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, TypeVar
 
@@ -17,6 +17,7 @@ from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
 from xsagpt.files import check_writable, digest
 from xsagpt.model import GPT
+from xsagpt.runs import fingerprint
 from xsagpt.study import scores
 from xsagpt.weights.load import SavedModel
 
@@ -27,6 +28,7 @@ T = TypeVar("T")
 class Options:
     device: str = "auto"  # auto, cpu, mps, cuda or cuda:N
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of the matmuls
+    block_size: int | None = None  # let a model read this far, past the length it was trained on
     json: str | None = None  # write every number to this file
 
     def check(self) -> None:
@@ -46,6 +48,18 @@ class TextOptions(Options):
     samples: int = 16  # sequences
 
 
+def lengthen(source: SavedModel, block_size: int) -> None:
+    """The same weights in a network that takes longer sequences."""
+    trained, longer = source.config, replace(source.config, block_size=block_size)
+    cannot = f"{source.name} cannot read past its block_size={trained.block_size}"
+    if trained.pos_emb == "learned":
+        raise UserError(f"{cannot}, since it has learned only so many positions")
+    if how := fingerprint.difference(fingerprint.take(GPT, trained, ["disturbed"]), longer):
+        raise UserError(f"{cannot}: with block_size={block_size}, {how}")
+    notice(f"{source.name} was trained on {trained.block_size} tokens, and now reads {block_size}")
+    source.config, source.conditions["block_size"] = longer, block_size
+
+
 def open_sources(names: list[str], s: Options, *outputs: str) -> dict[str, SavedModel]:
     """By a short label. Everything that can be checked is checked before a model is loaded."""
     devices.choose_device(s.device)
@@ -59,6 +73,8 @@ def open_sources(names: list[str], s: Options, *outputs: str) -> dict[str, Saved
         keeps_its_best = source.record and not source.record["settings"]["always_save_checkpoint"]
         if keeps_its_best and (step := source.which_step()):
             notice(step)
+        if s.block_size and s.block_size > source.config.block_size:
+            lengthen(source, s.block_size)
     return sources
 
 
@@ -67,7 +83,8 @@ def context(sources: dict[str, SavedModel], wanted: int | None) -> int:
     if (wanted or 0) > source.config.block_size:
         raise UserError(
             f"a length of {wanted} is beyond the block_size={source.config.block_size} of {label}. "
-            "To extend a run, train on from it with init_from and a longer block_size."
+            f"To measure there all the same, give --block_size={wanted}. To extend a run, train on "
+            "from it with init_from and a longer block_size."
         )
     return wanted or source.config.block_size
 
@@ -80,7 +97,7 @@ def each(
     devices.tune(device)
     torch.set_float32_matmul_precision("highest")
     for label, source in sources.items():
-        source.conditions = {"dtype": s.dtype}
+        source.conditions["dtype"] = s.dtype
         with torch.no_grad(), devices.autocast(device, getattr(torch, s.dtype)):
             results[label] = measure(source.load(device), source)
     return results

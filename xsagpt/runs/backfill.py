@@ -42,7 +42,11 @@ def backfill(folder: Path) -> identity.Finding:
         stored = stored | {"vocab_size": vocab_size((record | stored)["tokenizer"])}
         try:
             saved = execute(copy)
-            given = {field.name: stored[field.name] for field in fields(saved.GPTConfig)}
+            given = {
+                field.name: stored[field.name]
+                for field in fields(saved.GPTConfig)
+                if field.name in stored
+            }
             given = {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}
             config = saved.GPTConfig(**given)
         except Exception as error:  # the user's code, which may raise anything

@@ -6,7 +6,7 @@ Runs store these numbers, so the way that they are made can never change. Add a 
 import math
 import platform
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -76,7 +76,7 @@ def run_trial(network: Any, config: GPTConfig, trial: Trial) -> list[float]:
         shape = (1 if kind in LENGTHS else 2, trial["length"] + 1)
         last = small.vocab_size - 1
         tokens = torch.from_numpy(np.random.RandomState(0).randint(last, size=shape))
-        tokens[:, shape[1] // 8] = last  # the end of a document
+        tokens[:, shape[1] // 8] = getattr(small, "end_of_text", -1) % small.vocab_size
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
         torch.default_generator.manual_seed(1)  # whatever building the network has drawn
         parts = []
@@ -119,12 +119,12 @@ def shapes(network: Any, config: GPTConfig) -> str | None:
     return None
 
 
-def take(network: Any, config: GPTConfig) -> dict[str, Any]:
+def take(network: Any, config: GPTConfig, kinds: Iterable[str] = SHOWS) -> dict[str, Any]:
     """No trials if the network does not run on the CPU."""
     skipped = {"dropout": not config.dropout, "medium": config.block_size <= SHORT}
     skipped["long"] = config.block_size <= LENGTHS["medium"]
     trials: list[Trial] = []
-    for kind in (kind for kind in SHOWS if not skipped.get(kind)):
+    for kind in (kind for kind in kinds if not skipped.get(kind)):
         for trial in attempts(config, kind):
             with suppress(Exception):  # the user's code, which may raise anything
                 trials.append(trial | {"numbers": run_trial(network, config, trial)})

@@ -21,13 +21,18 @@ def read_failure(folder: Path) -> dict[str, Any]:
     return read_json(folder / "failure.json")
 
 
+def last_row(folder: Path) -> dict[str, Any]:
+    """Of metrics.jsonl. Empty if there is none, or if it is torn."""
+    with suppress(OSError, ValueError, TypeError), (folder / "metrics.jsonl").open("rb") as file:
+        file.seek(max(0, file.seek(0, 2) - 2**17))
+        return dict(json.loads(file.read().rstrip().rpartition(b"\n")[2]))
+    return {}
+
+
 def last_evaluation(folder: Path) -> int | None:
-    """The step of the last row of metrics.jsonl, if that is a validation loss."""
-    with suppress(OSError, ValueError, KeyError), (folder / "metrics.jsonl").open("rb") as file:
-        file.seek(max(0, file.seek(0, 2) - 4096))
-        row = json.loads(file.read().rstrip().rpartition(b"\n")[2])
-        return row["iter"] if isinstance(row, dict) and "val_loss" in row else None
-    return None
+    """The step of the last row, if that is a validation loss."""
+    row = last_row(folder)
+    return row.get("iter") if "val_loss" in row else None
 
 
 def finished_at(folder: Path, record: dict[str, Any]) -> int | None:

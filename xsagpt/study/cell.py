@@ -22,6 +22,7 @@ class Cell:
     labels: dict[str, str]  # its value on each axis
     given: dict[str, Any]  # what train.py is given
     settings: Settings
+    tuned: tuple[str, ...] = ()  # the settings whose values tuning chooses
 
     @property
     def folder(self) -> Path:
@@ -39,6 +40,9 @@ class Cell:
             return "new", failure.get("message", "")
         saved, finished = list_checkpoints(folder), outcome.finished_at(folder, record)
         old = record["settings"]
+        for name in self.tuned:
+            if old[name] != getattr(s, name):
+                return "stale", f"tuning now prefers {name}={getattr(s, name)} to {old[name]}"
         diverged = failure.get("diverged") and all(
             old[name] == getattr(s, name) or getattr(s, name) == "auto"
             for name in EXPERIMENT + RECIPE
@@ -53,6 +57,8 @@ class Cell:
             return "started", failure.get("message", "")
         if outcome.last_evaluation(folder) != finished:
             return "started" if saved else "damaged", "its metrics.jsonl is cut short"
+        if saved and any(f"val_loss/{n}" not in outcome.last_row(folder) for n in s.val_datasets):
+            return "started", "it has yet to be scored on val_datasets"
         return "finished", ""
 
     def status(self) -> str:

@@ -1,12 +1,17 @@
 """Pairing each arm with its baseline, and deciding from what happened whether they compare."""
 
+import math
+import zlib
 from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from statistics import fmean, median
 from typing import Any
 
+import numpy as np
+
 from xsagpt.study import stats
+from xsagpt.study.error import Estimate, Losses, estimate, regret
 from xsagpt.study.results import Run, tokens_to_reach
 
 
@@ -19,7 +24,7 @@ def same_batches(a: Run, b: Run) -> bool:
 def other_test(a: Run, b: Run) -> str:
     """Why the two final losses are not of the same tokens; empty if they are."""
     if a.settings["tokenizer"] != b.settings["tokenizer"]:
-        return "tokenizer differs, so the losses measure different things"
+        return "the tokenizer differs, so the losses measure different things"
     hashed = a.scored and b.scored  # version 0.1.0 kept no hash: go by what chose its tokens
     if a.scored == b.scored if hashed else a.chose_tokens == b.chose_tokens:
         return ""
@@ -30,13 +35,14 @@ def other_test(a: Run, b: Run) -> str:
 
 def other_length(a: Run, b: Run, axis: str) -> str:
     """Empty unless their lengths differ in a way that the grid did not ask for."""
+    unasked = "which is not what the grid varies"
     if a.length == b.length or (a.varies_length(axis) and b.varies_length(axis)):
         return ""
     if a.steps != b.steps:
-        return f"step {a.steps:,} against step {b.steps:,}, which is not what the grid varies"
+        return f"the arms ended at step {a.steps:,} against step {b.steps:,}, {unasked}"
     if a.in_sweep and not (a.plan and b.plan):  # of version 0.1.0, where only its grid can do this
         return ""
-    return f"{a.length[1]:,} tokens against {b.length[1]:,}, which is not what the grid varies"
+    return f"the arms saw {a.length[1]:,} tokens against {b.length[1]:,}, {unasked}"
 
 
 def other_history(a: Run, b: Run) -> str:
@@ -59,6 +65,7 @@ def other_code(a: Run, b: Run) -> str:
 @dataclass
 class Comparison:
     arm: str
+    baseline: str
     condition: dict[str, str]  # its value on each other axis
     pairs: list[tuple[Run, Run]]  # (arm, baseline) of each seed in which both finished
     notes: list[str] = field(default_factory=list)
@@ -72,6 +79,47 @@ class Comparison:
     @cached_property
     def difference(self) -> stats.Difference:
         return stats.difference([a.final for a, _ in self.pairs], [b.final for _, b in self.pairs])
+
+    def pairs_of(self, seeds: list[str]) -> list[tuple[Run, Run]]:
+        by_seed = {a.labels["seed"]: (a, b) for a, b in self.pairs}
+        return [by_seed[seed] for seed in seeds]
+
+    def losses(self, seeds: list[str]) -> list[Losses]:
+        """The arm's and the baseline's."""
+        sides = []
+        for runs in zip(*self.pairs_of(seeds), strict=True):
+            side = Losses(np.array([run.final for run in runs]))
+            if len({(run.scored, len(run.parts)) for run in runs}) == 1:
+                side.parts = np.array([run.parts for run in runs])
+            if tuning := runs[0].tuning:  # a trial is as noisy as one of the two runs of a pair
+                noise = (self.difference.paired_sd or 0) / math.sqrt(2 * len(tuning["seeds"]))
+                tried = [trial["loss"] for trial in tuning["tried"] if trial["loss"] is not None]
+                side.regret = regret(tried, noise, zlib.crc32(runs[0].folder.name.encode()))
+            sides.append(side)
+        return sides
+
+    @cached_property
+    def overall(self) -> Estimate | None:
+        """The difference again, allowing also for the text and the tuning. Verdicts go by this."""
+        seeds = [a.labels["seed"] for a, _ in self.pairs]
+        return estimate([1, -1], self.losses(seeds)) if len(seeds) > 1 else None
+
+    @property
+    def tuned(self) -> dict[str, dict[str, float]] | None:
+        ours, theirs = (run.tuning for run in self.pairs[0]) if self.pairs else (None, None)
+        return {"arm": ours["best"], "baseline": theirs["best"]} if ours and theirs else None
+
+    @property
+    def time_ratio(self) -> float:
+        return median(a.token_seconds / b.token_seconds for a, b in self.pairs)
+
+    @property
+    def time_interval(self) -> tuple[float, float] | None:
+        ours, theirs = np.log([[run.token_seconds for run in pair] for pair in self.pairs]).T
+        d = stats.difference(ours.tolist(), theirs.tolist())
+        if d.half_width is None:
+            return None
+        return math.exp(d.mean - d.half_width), math.exp(d.mean + d.half_width)
 
     def note(self, text: str) -> None:
         if text not in self.notes:
@@ -120,12 +168,29 @@ class Comparison:
                 self.withhold(other_history(a, b))
             self.withhold(other_code(a, b))
 
+    def check_tuning(self) -> None:
+        if not self.tuned:
+            return
+        ours, theirs = (run.tuning or {} for run in self.pairs[0])
+        for arm, tuning in ((self.arm, ours), (self.baseline, theirs)):
+            for name, side in tuning["edges"].items():
+                value = f"{name}={tuning['best'][name]}"
+                self.note(f"{arm} is best at {value}, the {side} tried, so it may be under-tuned")
+            if shared := {a.labels["seed"] for a, _ in self.pairs} & set(map(str, tuning["seeds"])):
+                self.withhold(f"seed {min(shared)} was also used to tune {arm}")
+        budgets = [len(tuning["tried"]) * len(tuning["seeds"]) for tuning in (ours, theirs)]
+        if budgets[0] != budgets[1]:
+            self.note(f"it was tuned with {budgets[0]} trials, and the baseline with {budgets[1]}")
+
     def name_differences(self, axis: str) -> None:
+        expected = {axis, *(self.tuned or {}).get("arm", ())}
+        if "learning_rate" in expected and self.tuned:
+            expected.add("min_lr")  # which follows it
         differing = {
             f"{name} ({a.facts.get(name)} against {b.facts.get(name)})": None
             for a, b in self.pairs
             for name in a.facts | b.facts
-            if name != axis and a.facts.get(name) != b.facts.get(name)
+            if name not in expected and a.facts.get(name) != b.facts.get(name)
         }
         if differing:
             self.note(f"differs from the baseline in {', '.join(differing)}")
@@ -160,26 +225,44 @@ class Comparison:
             "condition": self.condition,
             "verdict": self.verdict,
             "notes": self.notes,
+            "tuned": self.tuned,
         }
         if not self.pairs:
             return out
         arms, bases = ([pair[i] for pair in self.pairs] for i in (0, 1))
         target, total = fmean(b.final for b in bases), fmean(b.length[1] for b in bases)
-        cost = median(a.token_seconds / b.token_seconds for a, b in self.pairs)
-        tokens, pace = tokens_to_reach(arms, target), fmean(b.token_seconds for b in bases)
+        cost, overall = self.time_ratio, self.overall
+        end_of_curve = fmean(b.curve[b.steps] for b in bases)
+        tokens, pace = tokens_to_reach(arms, end_of_curve), fmean(b.token_seconds for b in bases)
         return out | {
             "difference": asdict(self.difference),
+            "overall": overall and asdict(overall) | {"shares": overall.shares},
             "loss": fmean(a.final for a in arms),
             "baseline_loss": target,
             "by_seed": {a.labels["seed"]: [a.final, b.final] for a, b in self.pairs},
             "parameters": [arms[0].parameters(), bases[0].parameters()],
             "time_ratio": cost,
+            "time_interval": self.time_interval,
             "tokens_to_baseline": tokens,
             "seconds_to_baseline": tokens and tokens * pace * cost,
             "baseline_tokens": int(total),
             "baseline_seconds": total * pace,
             "measured": measured,
         }
+
+
+def note_edges(comparisons: list[Comparison]) -> None:
+    """A grid over the learning rate compares equal rates, and may not hold an arm's best."""
+    lines = defaultdict(list)
+    for c in comparisons:
+        if c.pairs and "learning_rate" in c.condition:
+            lines[c.arm, str(c.condition | {"learning_rate": None})].append(c)
+    for line in (line for line in lines.values() if len(line) > 1):
+        line.sort(key=lambda c: c.pairs[0][0].settings["learning_rate"])
+        for side, arm in enumerate((line[0].arm, line[0].baseline)):
+            best = min(line, key=lambda c: fmean(pair[side].final for pair in c.pairs))
+            if best is line[0] or best is line[-1]:
+                best.note(f"{arm} is best here, at the edge of the rates that have results")
 
 
 def compare(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
@@ -189,16 +272,21 @@ def compare(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
         cells[condition, run.labels[axis]][run.labels["seed"]] = run
     comparisons = []
     for (condition, arm), seeds in [item for item in cells.items() if item[0][1] != baseline]:
-        bases, c = cells.get((condition, baseline), {}), Comparison(arm, dict(condition), [])
+        bases = cells.get((condition, baseline), {})
+        c = Comparison(arm, baseline, dict(condition), [])
         for seed in seeds | bases:
             c.add_seed(seed, [side[seed] for side in (seeds, bases) if seed in side], axis)
         c.check_pairs(axis)
+        c.check_tuning()
         c.name_differences(axis)
-        c.withheld = c.withheld or ("" if c.pairs else "no finished pair")
+        c.withheld = c.withheld or ("" if c.pairs else "there is no finished pair")
         comparisons.append(c)
-    ps = [1.0 if c.withheld or c.difference.p is None else c.difference.p for c in comparisons]
+    note_edges(comparisons)
+    ps = [c.overall.p if c.overall and not c.withheld else 1.0 for c in comparisons]
     for c, p in zip(comparisons, stats.holm(ps), strict=True):
-        c.verdict = (
-            f"can't tell: {c.withheld}" if c.withheld else stats.verdict(c.difference, p, len(ps))
-        )
+        if c.withheld:
+            c.verdict = f"can't tell: {c.withheld}"
+        else:
+            floor = c.overall.variance["text"] + c.overall.variance["tuning"] if c.overall else 0.0
+            c.verdict = stats.verdict(c.difference, p, len(ps), floor)
     return comparisons

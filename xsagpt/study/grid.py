@@ -27,7 +27,7 @@ def label_of(value: Any) -> str:
     return str(value).replace(" ", "") if isinstance(value, tuple) else str(value)
 
 
-def axis_values(name: str, values: Any) -> dict[str, list[Layer]]:
+def axis_values(name: str, values: Any, origin: str = "grid") -> dict[str, list[Layer]]:
     """Label -> assignments. An axis lists one setting's values, or names groups of settings."""
     if isinstance(values, dict) and values:
         groups: dict[str, list[Layer]] = {}
@@ -42,9 +42,9 @@ def axis_values(name: str, values: Any) -> dict[str, list[Layer]]:
         return groups
     if not isinstance(values, list | tuple | range) or not values:
         raise SettingError(f"grid: {name} needs a list of values, not {values!r}")
-    converted = [merge([("grid: ", {name: value})], KINDS)[name] for value in values]
+    converted = [merge([(f"{origin}: ", {name: value})], KINDS)[name] for value in values]
     if len(set(map(label_of, converted))) < len(converted):
-        raise SettingError(f"grid: {name} lists a value twice")
+        raise SettingError(f"{origin}: {name} lists a value twice")
     return {label_of(value): [("grid: ", {name: value})] for value in converted}
 
 
@@ -67,6 +67,17 @@ def folder_of(root: Path, labels: dict[str, str]) -> Path:
     return root / folder_name(labels)
 
 
+def make_cell(labels: dict[str, str], layers: list[Layer], folder: Path) -> Cell:
+    try:
+        given = merge(layers, KINDS) | {"out_dir": str(folder)}
+        build(Settings, given)
+        return Cell(labels, given, settle(given))
+    except Unreadable:  # the sweep names this cell, and goes on with the others
+        return Cell(labels, given, settle(given, look=False))
+    except SettingError as error:
+        raise SettingError(f"cell {folder.name}: {error}") from None
+
+
 def expand(grid: dict[str, Any], files: list[Layer], flags: dict[str, Any]) -> list[Cell]:
     """Seed by seed, so that a sweep stopped early has whole pairs. Flags win over groups."""
     if not grid:
@@ -82,16 +93,8 @@ def expand(grid: dict[str, Any], files: list[Layer], flags: dict[str, Any]) -> l
     cells, root = [], Path(base.get("out_dir", Settings.out_dir)).expanduser()
     for choice in choices:
         labels = dict(zip(axes, choice, strict=True))
-        folder = folder_of(root, labels)
         own = [layer for axis, label in labels.items() for layer in axes[axis][label]]
-        try:
-            given = merge([*files, *own, ("", flags)], KINDS) | {"out_dir": str(folder)}
-            build(Settings, given)
-            cells.append(Cell(labels, given, settle(given)))
-        except Unreadable:  # the sweep names this cell, and goes on with the others
-            cells.append(Cell(labels, given, settle(given, look=False)))
-        except SettingError as error:
-            raise SettingError(f"cell {folder.name}: {error}") from None
+        cells.append(make_cell(labels, [*files, *own, ("", flags)], folder_of(root, labels)))
     return cells
 
 
@@ -103,6 +106,7 @@ def plans(cells: list[Cell]) -> dict[str, dict[str, Any]]:
         found[cell.folder.name] = {
             "length": (steps, steps * cell.settings.step_tokens),
             "set_by": [],
+            "tuned": list(cell.tuned),
         }
     for axis in cells[0].labels:
         lines = defaultdict(list)  # the cells that differ on this axis alone
@@ -116,7 +120,8 @@ def plans(cells: list[Cell]) -> dict[str, dict[str, Any]]:
 
 
 def read_sweep(root: Path) -> dict[str, dict[str, Any]]:
-    """The labels ("cells") and "plans", by folder name, of every cell that was ever asked for."""
+    """The labels ("cells") and "plans", by folder name, of every cell that was ever asked for.
+    A plan also names the settings that were tuned."""
     path = root / "sweep.json"
     if not path.exists():
         return {"cells": {}, "plans": {}}
@@ -141,6 +146,14 @@ def register(cells: list[Cell]) -> None:
                 f"{root} holds a sweep over {', '.join(before)}, not {', '.join(cells[0].labels)}. "
                 "Choose another out_dir."
             )
+        for name in known["cells"]:
+            tuned = known["plans"].get(name, {}).get("tuned", [])
+            if tuned != list(cells[0].tuned):
+                then, now = (", ".join(names) or "nothing" for names in (tuned, cells[0].tuned))
+                raise UserError(
+                    f"{root} holds a sweep that tunes {then}, and this one tunes {now}. "
+                    "Choose another out_dir."
+                )
         known["cells"] |= {cell.folder.name: cell.labels for cell in cells}
         for name, plan in plans(cells).items():
             earlier = known["plans"].get(name, {"length": [], "set_by": []})

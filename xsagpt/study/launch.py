@@ -6,21 +6,133 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock, Timeout
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.console import Diverged, UserError
+from xsagpt.console import Diverged, UserError, notice
+from xsagpt.files import digest
+from xsagpt.runs.identity import remembered
 from xsagpt.runs.outcome import note_failure
 from xsagpt.study import snapshot
 from xsagpt.study.cell import Cell
+from xsagpt.study.progress import Progress
 from xsagpt.study.stop import StopRequest
 from xsagpt.training import costs
+from xsagpt.training.check import Unsound, check_model
+from xsagpt.training.miniature import VOCABULARY
 from xsagpt.training.parallel import World, join_world
 from xsagpt.training.stopping import caught_signals
+
+Train = Callable[[Settings, World, Callable[[], bool]], int]  # the function of train.py
+
+
+@dataclass
+class Job:
+    """What all the cells of one command share, those of its tuning included."""
+
+    train: Train
+    world: World  # the processes of torchrun, or this one alone
+    at_a_time: int | None
+    stop: StopRequest
+    environment: dict[str, str]  # of a cell's process, which imports the snapshot
+
+
+@contextmanager
+def open_job(root: Path, s: Settings, train: Train, at_a_time: int | None) -> Iterator[Job]:
+    if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        with join_world(s) as world:
+            yield Job(train, world, 1, StopRequest(root), {})
+    else:
+        alone = World(torch.device("cpu"), torch.float32)
+        with snapshot.taken() as environment:
+            yield Job(train, alone, at_a_time, StopRequest(root), environment)
+
+
+def make_way(cells: list[Cell]) -> None:
+    """Stale cells are trained again, and their old results are kept."""
+    for cell in cells:
+        status, reason = cell.state()
+        if status == "stale" and (place := cell.set_aside()):
+            print(
+                f"{cell.folder.name} is stale: {reason}. It is kept in {place.parent}", flush=True
+            )
+        elif status == "started" and "cut short" in reason:
+            notice(f"{cell.folder.name}: {reason}")
+
+
+def refusal(s: Settings) -> str:
+    """Why the model check refuses this network; empty if it passes."""
+    config = s.model_config(VOCABULARY)
+
+    def check() -> str:
+        try:
+            for finding in check_model(config):
+                notice(finding)
+        except Unsound as error:
+            return str(error)
+        return ""
+
+    return remembered(["before training", repr(config)], check) if s.model_check else ""
+
+
+def sound(cells: list[Cell]) -> list[Cell]:
+    """Each cell checks its network too, but only when its turn comes, and into its own log."""
+    said = set()
+    for cell in cells:
+        if reason := refusal(cell.settings):
+            note_failure(cell.folder, reason, diverged=False)
+            if reason not in said:
+                notice(f"{cell.folder.name} and its like are not trained: {reason}")
+            said.add(reason)
+    return [cell for cell in cells if not refusal(cell.settings)]
+
+
+def train_cells(cells: list[Cell], job: Job) -> int:
+    """Those that are not over. Returns the signal that stopped them, or 0."""
+    job.world.on_first(lambda: make_way(cells))
+    if job.world.size > 1:
+        return one_by_one(cells, job)
+    to_do = sound([cell for cell in cells if not cell.over()])
+    return side_by_side(to_do, job) if to_do else 0
+
+
+def pause() -> None:
+    time.sleep(1)
+
+
+def train_with_others(cells: list[Cell], job: Job) -> int:
+    """For cells that several tasks of an array need. Each task takes those that no other has, and
+    waits only for cells that a living task is training, so any order of tasks will do."""
+    waiting = list(cells)
+
+    def claim(held: ExitStack) -> int | None:
+        for number, cell in enumerate(waiting):
+            lock = cell.folder.parent / ".claims" / digest(cell.folder.name)
+            with suppress(Timeout):
+                held.enter_context(FileLock(lock, timeout=0))
+                return number
+        return None
+
+    while waiting:
+        with ExitStack() as held:
+            number = job.world.on_first(partial(claim, held))
+            if number is not None:
+                if stopped := train_cells([waiting.pop(number)], job):
+                    return stopped
+            elif job.world.on_first(job.stop.seen):
+                return signal.SIGUSR1
+            else:
+                pause()
+    return 0
 
 
 def slots(cells: list[Cell], jobs: int | None) -> list[dict[str, str]]:
@@ -32,8 +144,11 @@ def slots(cells: list[Cell], jobs: int | None) -> list[dict[str, str]]:
         gpus = visible.split(",") if visible else list(map(str, range(torch.cuda.device_count())))
     if jobs is None and device.type == "cpu":
         dtype = devices.choose_dtype(s.dtype, device)
-        arms = [cell for cell in cells if cell.labels["seed"] == cells[0].labels["seed"]]
-        largest = max(sum(costs.memory(c.settings, "cpu", dtype, 1).values()) for c in arms)
+        kinds = {
+            (repr(c.settings.model_config(VOCABULARY)), c.settings.batch_size): c.settings
+            for c in cells
+        }
+        largest = max(sum(costs.memory(kind, "cpu", dtype, 1).values()) for kind in kinds.values())
         jobs = min(cores, int(0.7 * devices.capacity(device) / largest))
     count = max(1, min(jobs or len(gpus), len(cells)))
     threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
@@ -64,10 +179,9 @@ def conclude(cell: Cell, status: int, stopping: bool) -> str:
     return f"{'diverged' if status == Diverged.status else 'failed'} ({message})"
 
 
-def side_by_side(cells: list[Cell], jobs: int | None) -> int:
+def side_by_side(cells: list[Cell], job: Job) -> int:
     """Returns the signal that stopped the sweep, or 0. A signal makes every running cell save."""
-    began, stop = time.monotonic(), StopRequest(cells[0].folder.parent)
-    waiting, free, received = list(cells), slots(cells, jobs), 0
+    waiting, free, received = list(cells), slots(cells, job.at_a_time), 0
     running: dict[subprocess.Popen[bytes], tuple[Cell, dict[str, str]]] = {}
 
     def forward(number: int, _: Any) -> None:
@@ -76,10 +190,10 @@ def side_by_side(cells: list[Cell], jobs: int | None) -> int:
         for process in list(running):
             process.send_signal(number)
 
-    def fill(environment: dict[str, str]) -> None:
+    def fill() -> None:
         while waiting and free and not received:
             cell, slot = waiting.pop(0), free.pop()
-            process = start(cell, environment | slot)
+            process = start(cell, job.environment | slot)
             running[process] = cell, slot
             if received:  # while it was being started
                 process.send_signal(received)
@@ -88,50 +202,40 @@ def side_by_side(cells: list[Cell], jobs: int | None) -> int:
         for process in [process for process in running if process.poll() is not None]:
             cell, slot = running.pop(process)
             free.append(slot)
-            done = len(cells) - len(waiting) - len(running)
-            minutes = (time.monotonic() - began) / 60
-            outcome = conclude(cell, process.returncode, bool(received))
-            print(
-                f"[{done}/{len(cells)}, {minutes:.1f} min] {cell.folder.name}: {outcome}",
-                flush=True,
-            )
+            progress.ended(cell, conclude(cell, process.returncode, bool(received)))
 
     handlers = {number: signal.signal(number, forward) for number in caught_signals()}
-    with snapshot.taken() as environment:
-        print(
-            f"{len(cells)} cell(s) to train, {len(free)} at a time; each has a log.txt", flush=True
-        )
+    print(f"{len(cells)} cell(s) to train, {len(free)} at a time; each has a log.txt", flush=True)
+    with Progress(len(cells)) as progress:
         while running or (waiting and not received):
-            if stop.seen() and not received:
+            if job.stop.seen() and not received:
                 forward(signal.SIGUSR1, None)
-            fill(environment)
+            fill()
             time.sleep(0.2)
             collect()
+            progress.show([cell for cell, _ in running.values()])
     for number, handler in handlers.items():
         signal.signal(number, handler)
     return received
 
 
-def one_by_one(
-    cells: list[Cell], train: Callable[[Settings, World, Callable[[], bool]], int]
-) -> int:
+def one_by_one(cells: list[Cell], job: Job) -> int:
     """Under torchrun every cell gets all the processes. Returns as `side_by_side` does."""
-    stop = StopRequest(cells[0].folder.parent)
-    with join_world(cells[0].settings) as world:
-        for cell in cells:
-            if world.on_first(cell.over):
-                continue
-            world.dtype = devices.choose_dtype(cell.settings.dtype, world.device)
+    world = job.world
+    for cell in cells:
+        if world.on_first(cell.over):
+            continue
+        world.dtype = devices.choose_dtype(cell.settings.dtype, world.device)
+        if world.rank == 0:
+            print(cell.folder.name, flush=True)
+            (cell.folder / "failure.json").unlink(missing_ok=True)
+        try:
+            if status := job.train(cell.settings, world, job.stop.seen):
+                return status - 128
+        except UserError as error:  # raised on every rank alike
             if world.rank == 0:
-                print(cell.folder.name, flush=True)
-                (cell.folder / "failure.json").unlink(missing_ok=True)
-            try:
-                if status := train(cell.settings, world, stop.seen):
-                    return status - 128
-            except UserError as error:  # raised on every rank alike
-                if world.rank == 0:
-                    print(f"{cell.folder.name}: {error}", flush=True)
-                    note_failure(cell.folder, str(error), isinstance(error, Diverged))
-            torch.compiler.reset()
-            gc.collect()
+                print(f"{cell.folder.name}: {error}", flush=True)
+                note_failure(cell.folder, str(error), isinstance(error, Diverged))
+        torch.compiler.reset()
+        gc.collect()
     return 0

@@ -8,15 +8,19 @@ from statistics import median
 from typing import Any
 
 import numpy as np
+import torch
 
 from xsagpt.configurator import roles
 from xsagpt.console import UserError, notice
-from xsagpt.model import GPTConfig
+from xsagpt.model import GPT, GPTConfig
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import Damaged, list_checkpoints, read_manifest, step_of
 from xsagpt.runs.record import OWN_INIT, Unreadable, read_config
 from xsagpt.study import scores
 from xsagpt.study.grid import read_sweep
+from xsagpt.study.tuning import Choice, arm_name, read_choices
+from xsagpt.tokenizer import vocab_size
+from xsagpt.training import costs
 from xsagpt.training.check import Unsound, check_model
 
 ROLES = roles()
@@ -30,6 +34,11 @@ def refusal(config: GPTConfig) -> str:
     return ""
 
 
+def size_of(config: GPTConfig) -> costs.Size:
+    with torch.device("meta"):
+        return costs.size_of(GPT(config))
+
+
 class Run:
     def __init__(
         self, folder: Path, labels: dict[str, str], plan: dict[str, Any] | None = None
@@ -40,6 +49,8 @@ class Run:
         self.hashes: dict[int, str] = {}  # step -> its batch
         self.curve: dict[int, float] = {}  # step -> validation loss
         self.scored: str | None = None  # a hash of the tokens behind the last of those
+        self.last: dict[str, Any] = {}  # the row of that evaluation
+        self.tuning: Choice | None = None  # what chose its settings
         self.speeds: list[float] = []
         self.damage = ""
         try:
@@ -56,8 +67,8 @@ class Run:
                 try:
                     row = json.loads(line)
                     if "val_loss" in row:
-                        self.curve[row["iter"]] = float(row["val_loss"])
-                        self.scored = row.get("val_hash")
+                        self.curve[row["iter"]] = float(row.get("curve_loss", row["val_loss"]))
+                        self.scored, self.last = row.get("val_hash"), row
                     else:
                         self.hashes[row["iter"]] = row["batch_hash"]
                         self.speeds.append(row["tokens_per_s"])
@@ -85,7 +96,12 @@ class Run:
 
     @property
     def final(self) -> float:
-        return self.curve[self.steps]
+        return float(self.last["val_loss"])
+
+    @property
+    def parts(self) -> list[float]:
+        """The final loss on each stretch of the text. Version 0.1.0 kept none."""
+        return self.last.get("val_parts", [])
 
     @cached_property
     def code(self) -> identity.Finding:
@@ -122,6 +138,9 @@ class Run:
             return self.damage
         if self.code.state == "stale":
             return f"stale: {self.code.reason}"
+        for name, best in self.tuning["best"].items() if self.tuning and self.settings else ():
+            if self.settings[name] != best:
+                return f"it has {name}={self.settings[name]}, and tuning now prefers {best}"
         reached = [step_of(folder) for folder in list_checkpoints(self.folder)]
         reached += [outcome.finished_at(self.folder, self.record) or 0] if self.record else []
         if (last := max(reached, default=0)) > self.steps or (
@@ -144,7 +163,10 @@ class Run:
         """What decides which validation tokens are scored. A hash of them overrules this."""
         s = self.settings
         chosen = {name: s[name] for name in ("val_fraction", "shuffle_mb")}
-        count = max(1, s["eval_tokens"] // s["block_size"]) * s["block_size"]
+        count = (
+            max(1, (s["final_eval_tokens"] or s["eval_tokens"]) // s["block_size"])
+            * s["block_size"]
+        )
         return {"data": self.record["data"]["fingerprint"], "eval_tokens": count, **chosen}
 
     @property
@@ -154,7 +176,8 @@ class Run:
     @property
     def recipe_changes(self) -> list[tuple[int, str]]:
         """Those that shaped its weights. The same change at the same step is fair to both arms."""
-        harmless = ("dtype", "eval_tokens", "model.py")  # the last as version 0.1.0 noted any edit
+        # model.py is here because version 0.1.0 noted any edit.
+        harmless = ("dtype", "eval_tokens", "final_eval_tokens", "model.py")
         changes = [(c["iter"], c["setting"]) for c in self.record["changes"]]
         return [
             (step, name) for step, name in changes if name not in harmless and step < self.steps
@@ -189,13 +212,34 @@ class Run:
 
     @cached_property
     def scores(self) -> dict[scores.Key, float]:
-        return scores.read(self.folder, self.steps)
+        return scores.of_corpora(self.last) | scores.read(self.folder, self.steps)
+
+    @cached_property
+    def used(self) -> dict[str, float]:
+        """Non-embedding parameters, tokens, FLOPs and seconds. Empty if model.py has lost it."""
+        if not self.code.usable:
+            return {}
+        vocabulary = {"vocab_size": vocab_size(self.settings["tokenizer"])}
+        config, tokens = identity.stored_config(self.settings | vocabulary), self.length[1]
+        size = identity.remembered(["size", repr(config)], lambda: size_of(config))
+        return {
+            "parameters": size.non_embedding,
+            "tokens": tokens,
+            "flops": float(size.flops_per_token * tokens),
+            "seconds": self.token_seconds * tokens,
+        }
 
 
 def read_runs(root: Path) -> list[Run]:
     """The cells of a sweep; or any folder of runs, told apart by attn_mode and seed."""
     if cells := (sweep := read_sweep(root))["cells"]:
-        return [Run(root / name, cells[name], sweep["plans"].get(name)) for name in cells]
+        runs = [Run(root / name, cells[name], sweep["plans"].get(name)) for name in cells]
+        choices = read_choices(root)
+        for run in runs:
+            run.tuning = choices.get(arm_name(run.labels))
+            if run.hashes and not run.tuning and (run.plan or {}).get("tuned"):
+                raise UserError(f"{root}/tuned.json lacks {run.folder.name}. Run the sweep again.")
+        return runs
     found = [Run(path.parent, {}) for path in sorted(root.glob("*/metrics.jsonl"))]
     for run in (run for run in found if not run.record):
         notice(f"{run.damage}, so that run is left out")

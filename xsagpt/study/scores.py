@@ -27,7 +27,7 @@ def keep(run: Path, name: str, step: int | None, result: Any, conditions: dict[s
         write_json(latest, {"format": 1, "result": result, "conditions": conditions}, indent=None)
 
 
-def task_scores(result: dict[str, Any], dtype: str) -> dict[Key, float]:
+def task_scores(result: dict[str, Any], conditions: dict[str, Any]) -> dict[Key, float]:
     run, found = result["lm_eval"], {}
     asked = {  # lm-eval's hashes of each prompt, with its demonstrations, and of its answer
         task: digest(sorted([e.get("prompt_hash"), e.get("target_hash")] for e in samples))
@@ -42,20 +42,38 @@ def task_scores(result: dict[str, Any], dtype: str) -> dict[Key, float]:
         shots = sorted({run["n-shot"].get(task) or 0 for task in tasks})
         how = [f"first {run['config']['limit']}"] if run["config"]["limit"] else []
         how += [f"{'/'.join(map(str, shots))}-shot"] if any(shots) else []
-        how += [dtype] if dtype != "float32" else []
+        how += [conditions["dtype"]] if conditions.get("dtype", "float32") != "float32" else []
+        how += [f"block_size {conditions['block_size']}"] if "block_size" in conditions else []
         label = f"{name} ({', '.join(how)})" if how else name
         found[label, digest({task: asked.get(task) for task in tasks})] = entry["score"]
     return found
 
 
+def of_corpora(row: dict[str, Any]) -> dict[Key, float]:
+    """Bits per byte, and val_datasets, from a run's last row of metrics.jsonl."""
+    found = {}
+    for key, value in row.items():
+        kind, slash, corpus = key.partition("/")
+        if kind == "val_bpb" or (kind == "val_loss" and corpus):
+            label = ("bits per byte" if kind == "val_bpb" else "loss") + f" on {corpus}" * len(
+                slash
+            )
+            found[label, row[f"val_hash{slash}{corpus}"]] = value
+    return found
+
+
 def read(run: Path, step: int) -> dict[Key, float]:
-    """What eval/tasks.py and eval/similarity.py have found for the weights of one step."""
+    """What the commands in eval/ have found for the weights of one step."""
     found: dict[Key, float] = {}
     for stored in filter(None, map(read_json, files(run, "tasks", step))):
-        found |= task_scores(stored["result"], stored.get("conditions", {}).get("dtype", "float32"))
+        found |= task_scores(stored["result"], stored.get("conditions", {}))
     for stored in filter(None, map(read_json, files(run, "similarity", step))):
         for name in ("cos_y_v", "cos_out_v"):
             values = [v for layer in stored["result"].get(name, {}).values() for v in layer or ()]
             if values and None not in values:
                 found[name, digest(stored.get("conditions"))] = float(np.mean(values))
+    for name in ("hallucination", "quantise", "needles", "manyshot"):
+        for stored in filter(None, map(read_json, files(run, name, step))):
+            for label, value in stored["result"]["scores"].items():
+                found[label, digest(stored["conditions"])] = value
     return found

@@ -50,9 +50,10 @@ def taken() -> Iterator[dict[str, str]]:
         yield environment(Path(folder))
 
 
-def share_with_job(root: Path, argv: Sequence[str]) -> None:
+def share_with_job(root: Path, command: Sequence[str]) -> None:
     """The tasks of a Slurm array, and a job that is requeued, start hours apart. The first leaves
-    a snapshot, and the others start again from that if the code has been edited."""
+    a snapshot, and the others start again from that if the code has been edited. `command` is the
+    module that is running, and its arguments."""
     job = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ.get("SLURM_JOB_ID")
     folder = root.resolve() / ".code" / f"job-{job}"
     if not job or PACKAGE.resolve().parent == folder:
@@ -70,5 +71,4 @@ def share_with_job(root: Path, argv: Sequence[str]) -> None:
         if content(Path(now)) == content(folder):
             return
     notice(f"the code has been edited since job {job} began; using the job's own, in {folder}")
-    command = [sys.executable, "-P", "-m", "xsagpt.sweep", *argv]
-    os.execve(sys.executable, command, environment(folder))
+    os.execve(sys.executable, [sys.executable, "-P", "-m", *command], environment(folder))

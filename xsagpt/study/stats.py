@@ -44,20 +44,25 @@ def holm(ps: Sequence[float]) -> list[float]:
     return adjusted
 
 
-def seeds_needed(d: Difference, comparisons: int) -> int | None:
-    """For 80% power, if the true mean and spread are those seen. None beyond MAX_SEEDS."""
+def seeds_needed(d: Difference, comparisons: int, floor: float = 0.0) -> int | None:
+    """For 80% power, if the true mean and spread are those seen. None beyond MAX_SEEDS.
+    `floor` is the variance that no number of seeds takes away."""
     if not d.paired_sd:
         return None
     n = np.arange(d.seeds + 1, MAX_SEEDS + 1)
     critical = stats.t.ppf(1 - ALPHA / comparisons / 2, n - 1)
-    enough = n[stats.nct.sf(critical, n - 1, abs(d.mean) / d.paired_sd * np.sqrt(n)) >= POWER]
+    signal = abs(d.mean) / np.sqrt(d.paired_sd**2 / n + floor)
+    enough = n[stats.nct.sf(critical, n - 1, signal) >= POWER]
     return int(enough[0]) if len(enough) else None
 
 
-def verdict(d: Difference, adjusted_p: float, comparisons: int) -> str:
+def verdict(d: Difference, adjusted_p: float, comparisons: int, floor: float = 0.0) -> str:
     if d.p is None:
         return "can't tell: one seed gives no interval"
     if adjusted_p < ALPHA:
         return "better" if d.mean < 0 else "worse"
-    needed = seeds_needed(d, comparisons)
-    return f"can't tell: {f'about {needed}' if needed else f'over {MAX_SEEDS:,}'} seeds would"
+    if needed := seeds_needed(d, comparisons, floor):
+        return f"can't tell: about {needed} seeds would settle it"
+    if floor and seeds_needed(d, comparisons):
+        return "can't tell: more seeds alone would not settle it, given the rest of the error"
+    return f"can't tell: even {MAX_SEEDS:,} seeds would not settle so small a difference"

@@ -9,12 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import xxhash
 from tqdm import tqdm
 
 from xsagpt.configurator import Settings
 from xsagpt.console import notice
+from xsagpt.training.validation import further_lines
 from xsagpt.training.wandb_log import WandbLog
 
 Row = dict[str, Any]
@@ -38,17 +37,12 @@ def rewind(path: Path, step: int) -> Row | None:
     return last
 
 
-def describe_scored(held_out: np.ndarray) -> Row:
-    """Which tokens a validation loss is the mean over, so that reports compare like with like."""
-    targets = held_out[:, 1:].astype("<u4")
-    return {"val_tokens": targets.size, "val_hash": xxhash.xxh3_64_hexdigest(targets.tobytes())}
-
-
 class Metrics:
     """Does nothing on any rank but 0."""
 
     def __init__(self, s: Settings, step: int, record: dict[str, Any], rank: int) -> None:
-        self.s, self.active, self.evaluated = s, rank == 0, False
+        self.s, self.active = s, rank == 0
+        self.evaluation: Row | None = None  # of the step that the run goes on from
         self.wandb: WandbLog | None = None
         if not self.active:
             return
@@ -57,7 +51,8 @@ class Metrics:
         reached = last["iter"] if last else 0
         if reached < step:
             notice(f"{path} is cut short: steps {reached + 1} to {step} will stay missing from it")
-        self.evaluated = last is not None and last["iter"] == step and "val_loss" in last
+        if last and last["iter"] == step and "val_loss" in last:
+            self.evaluation = last
         if s.wandb_log:
             self.wandb = WandbLog(s, record)
         self.file = path.open("a", buffering=1)
@@ -79,6 +74,8 @@ class Metrics:
         if self.wandb:
             self.wandb.write(row)
         if "val_loss" in row:
+            for line in further_lines(row, step):
+                self.say(line)
             self.say(f"step {step}: val_loss {row['val_loss']:.4f}")
             return
         seconds = self.s.step_tokens / row["tokens_per_s"]

@@ -1,0 +1,8 @@
+# The size of `make verdict`. Python's standard library is the text, so nothing is downloaded.
+extends = "laptop.py"
+dataset = "stdlib"
+max_iters = 400
+eval_interval = 50
+eval_tokens = 8192
+final_eval_tokens = 262_144
+out_dir = "out/verdict"

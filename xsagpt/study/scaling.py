@@ -1,0 +1,139 @@
+"""An arm and its baseline at three sizes or more: does the margin last, and what is it worth?"""
+
+from collections import defaultdict
+from dataclasses import asdict, dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from xsagpt.study import laws
+from xsagpt.study.comparison import Comparison, other_test
+from xsagpt.study.error import Estimate, Losses, estimate
+from xsagpt.study.results import Run, mean_curve
+
+RESOURCES = ("parameters", "tokens", "flops", "seconds")
+SPAN = 2  # an axis is one of size if the parameters or the tokens change by this factor along it
+
+
+@dataclass
+class Series:
+    axis: str
+    comparisons: list[Comparison]  # smallest first
+    withheld: str = ""  # why nothing is fitted
+    trend: Estimate | None = None  # of arm minus baseline, for each doubling of what `grows`
+    shares: dict[str, laws.Bounded] = field(default_factory=dict)  # of each resource
+    unmatched: str = ""  # why there are no shares
+    fits: list[laws.Law] = field(default_factory=list)  # the arm's, then the baseline's
+
+    @property
+    def condition(self) -> dict[str, str]:
+        return {k: v for k, v in self.comparisons[0].condition.items() if k != self.axis}
+
+    @property
+    def seeds(self) -> list[str]:
+        """Those that every size has."""
+        each = [{a.labels["seed"] for a, _ in c.pairs} for c in self.comparisons]
+        return sorted(set.intersection(*each))
+
+    def runs(self, side: int) -> list[list[Run]]:
+        """By size, then seed. Side 0 is the arm, and 1 the baseline."""
+        return [[pair[side] for pair in c.pairs_of(self.seeds)] for c in self.comparisons]
+
+    def used(self, resource: str, side: int) -> np.ndarray:
+        """(seeds, sizes)"""
+        return np.array([[run.used[resource] for run in size] for size in self.runs(side)]).T
+
+    def varies(self, resource: str) -> bool:
+        return len({c.pairs[0][1].used[resource] for c in self.comparisons}) > 1
+
+    @property
+    def grows(self) -> str:
+        return "parameters" if self.varies("parameters") else "tokens"
+
+    @property
+    def x(self) -> np.ndarray:
+        return np.log(self.used("flops", 1)[0])
+
+    def obstacle(self) -> str:
+        first = self.comparisons[0].pairs[0][1]
+        for c in self.comparisons:
+            if c.withheld:
+                return f"there is no verdict at {self.axis}={c.condition[self.axis]}"
+            if other_test(first, c.pairs[0][1]):
+                return "the sizes were scored on different validation tokens"
+        return "" if len(self.seeds) > 1 else "the sizes have fewer than two seeds in common"
+
+    def fit(self) -> None:
+        self.withheld = self.obstacle()
+        if self.withheld:
+            return
+        arm, baseline = map(
+            list, zip(*(c.losses(self.seeds) for c in self.comparisons), strict=True)
+        )
+        self.trend = laws.trend(self.used(self.grows, 1)[0], arm, baseline)
+        if any(
+            np.diff([size.final.mean() for size in side]).max() >= 0 for side in (arm, baseline)
+        ):
+            self.unmatched = "the loss does not fall from each size to the next"
+            return
+        self.fits = [laws.Law(self.x, arm), laws.Law(self.x, baseline)]
+        if not (shift := laws.match(self.x, arm, baseline)):
+            self.unmatched = "the smallest size of one arm beats the largest of the other"
+            return
+        for name in filter(self.varies, RESOURCES):
+            self.shares[name] = laws.share(shift, self.x, self.used(name, 0), self.used(name, 1))
+        if not self.varies("tokens") and (share := self.along_curves(arm[-1], baseline[-1])):
+            self.shares["tokens"] = share
+
+    def along_curves(self, arm: Losses, baseline: Losses) -> laws.Bounded | None:
+        """If all sizes train on the same tokens: the share of them, from the largest's curves."""
+        runs = [*self.runs(0)[-1], *self.runs(1)[-1]]
+        tokens, curves = mean_curve(runs)
+        x, curves = np.log(tokens[tokens > 0]), curves[:, tokens > 0]
+        if len(x) < 3 or len({run.length for run in runs}) > 1:
+            return None
+
+        def gap(shift: float) -> Estimate:
+            sides = zip((arm, baseline), np.split(curves, 2), laws.places(x, shift), strict=True)
+            read = [
+                replace(side, final=np.array([np.interp(at, x, row) for row in rows]), parts=None)
+                for side, rows, at in sides
+            ]
+            return estimate([1, -1], read)
+
+        shift = laws.crossing(gap, x[-1] - x[0])
+        used = np.exp([x, x])
+        return shift and laws.share(shift, x, used, used)
+
+    def summary(self) -> dict[str, Any]:
+        trend = self.trend and asdict(self.trend) | {"for_each_doubling_of": self.grows}
+        return {
+            "arm": self.comparisons[0].arm,
+            "axis": self.axis,
+            "condition": self.condition,
+            "sizes": [
+                {"label": c.condition[self.axis]} | c.pairs[0][1].used for c in self.comparisons
+            ],
+            "trend": trend,
+            "shares": {name: asdict(share) for name, share in self.shares.items()},
+        }
+
+
+def find_series(comparisons: list[Comparison]) -> list[Series]:
+    """Along each axis that makes the baseline larger, or trains it for longer."""
+    lines = defaultdict(list)
+    for c in comparisons:
+        for axis in c.condition if c.pairs else ():
+            lines[c.arm, axis, str(c.condition | {axis: None})].append(c)
+    found = []
+    for (_, axis, _), line in lines.items():
+        if len(line) < 3 or not all(run.used for c in line for pair in c.pairs for run in pair):
+            continue
+        line.sort(key=lambda c: c.pairs[0][1].used["flops"])
+        sizes = np.array([[c.pairs[0][1].used[name] for name in RESOURCES[:3]] for c in line])
+        steps = np.diff(sizes, axis=0)
+        rising = (steps >= 0).all() and (steps[:, 2] > 0).all()
+        if rising and (sizes[-1, :2] >= SPAN * sizes[0, :2]).any():
+            found.append(Series(axis, line))
+            found[-1].fit()
+    return found

@@ -1,0 +1,149 @@
+"""The held-out text that a run scores, and the rows of metrics.jsonl that come of it."""
+
+import math
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, notice
+from xsagpt.corpus.shards import Corpus
+from xsagpt.corpus.splits import label, words_in
+from xsagpt.files import cache_root
+from xsagpt.runs.resolve import with_alphabet
+from xsagpt.runs.resume import open_data
+from xsagpt.training.parallel import World
+
+Row = dict[str, Any]
+Score = Callable[[np.ndarray], float | None]  # the mean loss on some sequences; None if cut short
+PARTS = 32  # of the last evaluation. Their spread shows how much the choice of text matters.
+
+
+def describe(sequences: np.ndarray, suffix: str = "") -> Row:
+    """Which tokens a validation loss is the mean over, so that reports compare like with like."""
+    targets = sequences[:, 1:].astype("<u4")
+    digest = xxhash.xxh3_64_hexdigest(targets.tobytes())
+    return {f"val_tokens{suffix}": targets.size, f"val_hash{suffix}": digest}
+
+
+def stretches(corpus: Corpus, count: int) -> list[np.ndarray]:
+    """The first `count` held-out sequences, by number, in groups that are neighbours in the text.
+    Sequences of one document are alike, so groups dealt at random would differ too little."""
+    places: list[tuple[int, int]] = []
+    for number in range(corpus.n_shards["val"]):
+        if len(places) < count:
+            with closing(corpus.shard("val", number)) as shard:
+                places += [(number, int(place)) for place in shard.order[: count - len(places)]]
+    return np.array_split(np.array(sorted(range(count), key=places.__getitem__)), min(PARTS, count))
+
+
+def bytes_per_token(corpus: Corpus, sequences: np.ndarray) -> float | None:
+    """The end of a document counts as one byte. None if that would take a download."""
+    tokenizer = corpus.tokenizer
+    vocabulary = cache_root(corpus.s.cache_dir) / "gpt2" / "vocab.json"
+    if tokenizer.name in ("gpt2", "gpt2-4k") and not vocabulary.exists():  # the data is all ids
+        notice(f"there are no bits per byte, which need GPT-2's vocabulary in {vocabulary}")
+        return None
+    ids, counts = np.unique(sequences[:, 1:], return_counts=True)
+    sizes = [1 if i == tokenizer.eot else len(tokenizer.decode_bytes([int(i)])) for i in ids]
+    return float(np.average(sizes, weights=counts))
+
+
+class HeldOut:
+    """The sequences of one corpus that are scored at the last step."""
+
+    def __init__(self, corpus: Corpus, tokens: int) -> None:
+        self.sequences = corpus.validation(tokens)
+        self.bytes_per_token = bytes_per_token(corpus, self.sequences)
+
+    def entries(self, loss: float, suffix: str = "") -> Row:
+        row = {f"val_loss{suffix}": loss, **describe(self.sequences, suffix)}
+        if self.bytes_per_token:
+            row[f"val_bpb{suffix}"] = loss / math.log(2) / self.bytes_per_token
+        return row
+
+
+def other_corpus(name: str, tokens: int, s: Settings, world: World) -> HeldOut:
+    """What a run on that corpus would hold out; but all of a file that is named val or test."""
+    if name != s.dataset:
+        s = replace(
+            s, dataset=name, dataset_revision=None, text_column=None, document_separator=None
+        )
+        path = Path(name).expanduser()
+        if path.is_file() and label(frozenset(words_in(path.name))) in ("val", "test"):
+            s = replace(s, val_fraction=1 - 1e-12)
+    try:
+        world.together(lambda: with_alphabet({"dataset": name, "tokenizer": s.tokenizer}))
+        index = open_data(s, None, world)
+        with closing(world.together(lambda: Corpus(index, s))) as corpus:
+            return world.together(lambda: HeldOut(corpus, tokens))
+    except UserError as error:
+        raise UserError(f"val_datasets has {name}, which cannot be scored: {error}") from None
+
+
+class Validation:
+    """Reads all its text before training begins, so that a mistake costs no run."""
+
+    def __init__(self, corpus: Corpus, s: Settings, world: World) -> None:
+        tokens = s.final_eval_tokens or s.eval_tokens or 0
+        self.regular = world.together(lambda: corpus.validation(s.eval_tokens or 0))
+        self.final = world.together(lambda: HeldOut(corpus, tokens))
+        self.differs = len(self.final.sequences) != len(self.regular)
+        self.parts: list[np.ndarray] = []
+        if self.differs or not s.eval_only:
+            self.parts = world.together(lambda: stretches(corpus, len(self.final.sequences)))
+        self.others = {name: other_corpus(name, tokens, s, world) for name in s.val_datasets}
+
+    def describe(self) -> str:
+        regular, final = self.regular[:, 1:].size, self.final.sequences[:, 1:].size
+        return f"{regular:,} tokens" + (f" ({final:,} at the end)" if self.differs else "")
+
+    def lacks(self, row: Row | None, finished: bool) -> bool:
+        """`row` is what this step has so far. A finished run can be given further val_datasets."""
+        return not row or (finished and any(f"val_loss/{name}" not in row for name in self.others))
+
+    def evaluate(self, score: Score, finished: bool, known: Row | None = None) -> Row | None:
+        """None if it was cut short. What is `known` is kept as it is."""
+
+        def score_or_stop(sequences: np.ndarray) -> float:
+            if (loss := score(sequences)) is None:
+                raise InterruptedError
+            return loss
+
+        try:
+            if finished:
+                return self.last(score_or_stop, known)
+            return {"val_loss": score_or_stop(self.regular), **describe(self.regular)}
+        except InterruptedError:
+            return None
+
+    def last(self, score: Callable[[np.ndarray], float], known: Row | None) -> Row:
+        row = dict(known or {})
+        if not known:
+            loss = score(self.regular)
+            losses = [score(self.final.sequences[part]) for part in self.parts]
+            if self.differs:
+                row["curve_loss"] = loss  # on the text of the earlier steps, so that it has no jump
+                loss = float(np.average(losses, weights=[len(part) for part in self.parts]))
+            row |= self.final.entries(loss) | {"val_parts": [round(each, 6) for each in losses]}
+        for name, text in self.others.items():
+            if f"val_loss/{name}" not in row:
+                row |= text.entries(score(text.sequences), f"/{name}")
+        return row
+
+
+def further_lines(row: Row, step: int) -> list[str]:
+    """What is printed before the validation loss: val_datasets, and bits per byte."""
+    lines = []
+    for name in [key.removeprefix("val_loss/") for key in row if key.startswith("val_loss/")]:
+        bits = f", {row[f'val_bpb/{name}']:.4f} bits per byte" if f"val_bpb/{name}" in row else ""
+        text = f"{row[f'val_tokens/{name}']:,} tokens of {name}"
+        lines.append(f"step {step}: loss {row[f'val_loss/{name}']:.4f} on {text}{bits}")
+    if "val_bpb" in row:
+        lines.append(f"step {step}: {row['val_bpb']:.4f} bits per byte")
+    return lines
