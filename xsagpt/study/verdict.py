@@ -52,6 +52,7 @@ class Options:
     ladder: bool = False  # at three sizes, which takes hours on a laptop
     widths: tuple[int, ...] | None = None  # of the ladder; None: 48, 64 and 96
     tune: dict[str, Any] = field(default_factory=dict)  # empty: learning_rate, halved and doubled
+    tune_seeds: tuple[int, ...] = SweepOptions.tune_seeds  # of the trials; none from 1 to `seeds`
     jobs: int | None = None  # runs at a time; None: one for each GPU, or each core
     out_dir: str = "out/verdict"  # holds a folder for each data set and recipe
 
@@ -106,6 +107,7 @@ def plan(mode: str, files: list[str], flags: dict[str, Any], o: Options) -> Swee
     name = re.sub(r"[^\w.]+", "_", Path(data).name)[:40]
     root = Path(o.out_dir, f"{o.recipe}-{name}-{key[:8]}")
     options = {"grid": axes | {"seed": range(1, o.seeds + 1)}, "tune": tune, "jobs": o.jobs}
+    options["tune_seeds"] = o.tune_seeds
     layers: list[Layer] = [("", given), ("", flags | options | {"out_dir": str(root)})]
     return Sweep(layers)
 
