@@ -2,8 +2,6 @@
 # docs/recipe.md says what each line is worth.
 
 # The network
-norm = "rms"
-mlp = "relu2"
 qk_norm = True
 value_residual = True
 tie_head = False
