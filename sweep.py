@@ -116,6 +116,8 @@ class Sweep:
                 if not stopped:
                     job.world.on_first(lambda: tuning.announce(choices, wanted))
                     ready, reasons = tuning.apply(choices, wanted)
+                elif self.first:
+                    print("Tuning was stopped.")
             stopped = stopped or launch.train_cells(ready, job)
             states = job.world.on_first(lambda: {cell.folder.name: cell.state() for cell in ready})
         finished = [name for name, (status, _) in states.items() if status == "finished"]

@@ -95,17 +95,18 @@ def test_a_fingerprint_leaves_the_random_state_alone():
 def test_definitions_leave_out_comments_and_other_variants():
     text = "K = 1\ndef f(): return K\nclass GPT: ...\nclass A: x = f()\nclass B: y = 2\n"
     text += "ATTENTION = {'a': A, 'b': B}\nclass C(ATTENTION['a']): ...\nATTENTION['c'] = C\n"
+    text += "ATTENTION |= {'d': B}\n"
 
     def changes(old, new):
         before, after = text.encode(), text.replace(old, new).encode()
         return [
-            m for m in "abc" if definitions.used_by(m, [before]) != definitions.used_by(m, [after])
+            m for m in "abcd" if definitions.used_by(m, [before]) != definitions.used_by(m, [after])
         ]
 
     assert changes("def f(): return K", "def f():\n  'Why.'\n  return (K)  # so") == []
     assert changes("K = 1", "K = 2") == ["a", "c"]
-    assert changes("y = 2", "y = 3") == ["b"]
-    assert changes("GPT: ...", "GPT: z = 0") == ["a", "b", "c"]
+    assert changes("y = 2", "y = 3") == ["b", "d"]
+    assert changes("GPT: ...", "GPT: z = 0") == ["a", "b", "c", "d"]
 
 
 def test_a_fixed_variant_is_stale_and_retrained(in_process, monkeypatch, capsys):  # noqa: F811

@@ -19,7 +19,7 @@ from tests.test_study import DRAW, PAIR, comparisons, in_process, no_plots, run_
 from xsagpt import model as network
 from xsagpt import plots, sweep
 from xsagpt.console import Diverged, SettingError, UserError
-from xsagpt.eval import positions, similarity
+from xsagpt.eval import positions, similarity, tasks
 from xsagpt.files import digest
 from xsagpt.model import ATTENTION
 from xsagpt.study import figures, launch, verdict
@@ -221,6 +221,14 @@ def test_a_sweep_is_measured_arm_by_arm(capsys):
     low, high = ttest_1samp(values, 0).confidence_interval()
     assert f"{(low + high) / 2:.3f} ± {(high - low) / 2:.3f}" in said.out
     assert "attn_mode=xsa,seed=3 is left out" in said.err
+
+
+def test_task_scores_are_shown_by_arm():
+    scores = {
+        run: {"piqa": {"score": n, "chance": 50}} for run, n in (("a", 51), ("b", 53), ("c", 9))
+    }
+    shown = tasks.show_arms(scores, {"sa": ["a", "b"], "xsa": ["c"]})
+    assert "| 52.00 ± 12.71 | 9.00 |" in shown  # t is 12.71 at one degree of freedom
 
 
 def test_measuring_past_block_size(monkeypatch):

@@ -39,10 +39,10 @@ def add_legend(figure: Any) -> None:
             text.set(text=label, parse_math=False)
 
 
-def keep_as_text(ax: Any) -> None:
+def keep_as_text(ax: Any, characters: int) -> None:
     """Users' labels reach titles and ticks, where a pair of dollar signs would be a formula."""
     for text in (ax.title, ax.xaxis.label, ax.yaxis.label):
-        text.set(text=fitted(text.get_text(), 44), parse_math=False)
+        text.set(text=fitted(text.get_text(), characters), parse_math=False)
     for text in (*ax.get_xticklabels(), *ax.get_yticklabels()):
         if not text.get_text().startswith(r"$\mathdefault"):  # matplotlib's own powers of ten
             text.set_parse_math(False)
@@ -58,19 +58,21 @@ def panels(
 
     columns = min(count, columns)
     rows = -(-count // columns)
-    figure = Figure(figsize=(max(6, 4.4 * columns), 3.6 * rows), layout="constrained")
+    # Inches. Smaller panels keep their text readable when a paper scales them to its page.
+    width, height, dpi = (3.3, 3.1, 150) if also_pdf else (4.4, 3.6, 110)
+    figure = Figure(figsize=(width * max(1.36, columns), height * rows), layout="constrained")
     axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     yield axes
     for ax in axes:
         if not ax.images:
             ax.grid(alpha=0.25)
             ax.spines[["top", "right"]].set_visible(False)
-        keep_as_text(ax)
+        keep_as_text(ax, round(10 * width))
     add_legend(figure)
     path = Path(path).expanduser()
     path.parent.mkdir(parents=True, exist_ok=True)
     with rc_context({"pdf.fonttype": 42}):  # publishers refuse the default, Type 3
-        figure.savefig(path, dpi=110, format=None if path.suffix in (".pdf", ".svg") else "png")
+        figure.savefig(path, dpi=dpi, format=None if path.suffix in (".pdf", ".svg") else "png")
         if also_pdf:
             figure.savefig(path.with_suffix(".pdf"), metadata={"CreationDate": None})
     print(f"plot: {path}")

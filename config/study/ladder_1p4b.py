@@ -7,6 +7,6 @@ grid = {
     "width": sizes([256, 512, 768, 1024, 1536, 2048], block_size=2048, tokens_per_parameter=20),
     "seed": [1, 2, 3],
 }
-tune = {"learning_rate": [0.008, 0.016, 0.032]}
+tune = {"learning_rate": [0.005, 0.01, 0.02]}
 always_save_checkpoint = False
 out_dir = "out/ladder_1p4b"

@@ -8,5 +8,5 @@ grid = {
     "width": sizes([48, 64, 96], block_size=256),
     "seed": [1, 2, 3, 4],
 }
-tune = {"learning_rate": [0.008, 0.016, 0.032]}
+tune = {"learning_rate": [0.005, 0.01, 0.02]}
 out_dir = "out/ladder_laptop"

@@ -31,7 +31,7 @@ def statements(sources: Iterable[bytes]) -> dict[str, list[ast.AST]]:
     for node in (node for source in sources for node in ast.parse(source).body):
         if isinstance(node, ast.ClassDef | ast.FunctionDef):
             found.setdefault(node.name, []).append(node)
-        elif isinstance(node, ast.Assign | ast.AnnAssign) and node.value:
+        elif isinstance(node, ast.Assign | ast.AnnAssign | ast.AugAssign) and node.value:
             target = node.targets[0] if isinstance(node, ast.Assign) else node.target
             name = ast.unparse(target)
             if name == "ATTENTION" and isinstance(node.value, ast.Dict):

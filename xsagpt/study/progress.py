@@ -10,13 +10,11 @@ from xsagpt.study.cell import Cell
 
 
 def doing(cell: Cell) -> str:
-    row, name = last_row(cell.folder), " ".join(cell.labels.values())
+    row = last_row(cell.folder)
     if not row.get("iter"):
-        return f"{name}: starting"
-    loss = row.get("loss") or row.get("val_loss")
-    return f"{name}: step {row['iter']}/{cell.settings.max_iters}" + (
-        f", loss {loss:.2f}" if loss else ""
-    )
+        return "checking and compiling" if cell.settings.compile else "starting"
+    loss = row.get("loss") or row.get("val_loss") or 0
+    return f"step {row['iter']}/{cell.settings.max_iters}, loss {loss:.2f}"
 
 
 class Progress:
@@ -46,10 +44,10 @@ class Progress:
 
     def show(self, running: list[Cell]) -> None:
         now = time.monotonic()
-        # The lines of a log thin out, so that a week of training takes a few hundred.
-        pause = max(10, (now - self.began) / 20) if self.line.disable else 1
+        # The lines of a log thin out, so that a week of training takes about a hundred.
+        pause = max(15, (now - self.began) / 10) if self.line.disable else 1
         if running and now - self.shown >= pause:
-            self.shown, text = now, "; ".join(map(doing, running))
+            self.shown, text = now, " | ".join(map(doing, running))
             if self.line.disable:
                 self.say(text)
             else:
