@@ -2,12 +2,16 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo test test-all gpu-check lint
+.PHONY: demo verdict test test-all gpu-check lint
 
 demo: .venv/has-base
-	$(BIN)/python sweep.py config/study/demo.py
-	$(BIN)/python sample.py out/demo/attn_mode=xsa,seed=1 --start="def " --max_new_tokens=300
-	$(BIN)/python eval/report.py out/demo
+	$(BIN)/python sweep.py config/study/demo_modern.py
+	$(BIN)/python sample.py out/demo_modern/attn_mode=xsa,seed=1 --start="def " --max_new_tokens=300 --temperature=0.6
+	$(BIN)/python eval/report.py out/demo_modern
+
+# make verdict MODE=gate [DATA=my_text/] [ARGS="--recipe=paper --ladder"]
+verdict: .venv/has-base
+	$(BIN)/python -m xsagpt verdict "$$MODE" $(if $(DATA),--dataset="$$DATA") $(ARGS)
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"

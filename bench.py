@@ -13,7 +13,7 @@ import os
 import platform
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
@@ -46,7 +46,7 @@ class BenchSettings(Settings):
     plot: str = "out/bench/block.png"  # block: where the plot goes
     recipes: tuple[str, ...] = ("base/modern.py",)  # loss: each is laid over the settings
     nanochat: str | None = None  # loss: a checkout of nanochat, to race too
-    nanochat_rate: float = 1.0  # loss: a factor on its learning rates
+    nanochat_rates: dict[str, float] = field(default_factory=dict)  # loss: in place of its own
     first_steps: int | None = None  # loss: the first length to try; None: max_iters / 4
     loss_plot: str = "out/bench/loss.png"  # loss: where the plot goes
     json: str | None = None  # write every measurement to this file
@@ -63,6 +63,8 @@ class BenchSettings(Settings):
             raise ValueError(f"nanochat={self.nanochat} holds no nanochat/gpt.py")
         if self.nanochat and self.n_head * self.head_size != self.n_embd:
             raise ValueError("nanochat needs n_head x head_dim = n_embd")
+        if unknown := self.nanochat_rates.keys() - nanochat.RATES.keys():
+            raise ValueError(f"nanochat_rates: {min(unknown)} is not in {list(nanochat.RATES)}")
         if "loss" in self.suite and self.lr_decay_iters is not None:
             raise ValueError("the loss suite varies the runs' length: leave lr_decay_iters unset")
         if "loss" in self.suite and not 0 < self.first_length <= self.max_iters:
@@ -198,7 +200,7 @@ def loss_suite(s: BenchSettings) -> dict[str, Any]:
         changes = merge(read_config(find_config(recipe)), get_type_hints(Settings))
         entrants[recipe] = learning.Entrant(learning.ours, partial(s.training, **changes))
     if s.nanochat:
-        theirs = partial(nanochat.learner, s.nanochat, s.nanochat_rate)
+        theirs = partial(nanochat.learner, s.nanochat, s.nanochat_rates)
         entrants["nanochat"] = learning.Entrant(theirs, s.training)
     subjects.open_data(s.training()).close()  # a wrong path should not cost the race
     results = run({name: entrant.work for name, entrant in entrants.items()}, s)

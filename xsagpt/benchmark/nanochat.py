@@ -29,8 +29,8 @@ def schedule(step: int, steps: int) -> tuple[float, float]:
     return (step + 1) / WARMUP_STEPS if step < WARMUP_STEPS else float(factor), float(momentum)
 
 
-def learner(checkout: str, rate: float, s: Settings) -> Learner:
-    """With its rates times `rate`, no weight decay, and no window, which would slow it on a CPU."""
+def learner(checkout: str, rates: dict[str, float], s: Settings) -> Learner:
+    """`rates` replace those in RATES. It gets no window, which would slow it on a CPU."""
     world = alone(s)
     os.environ["NANOCHAT_DTYPE"] = str(world.dtype).removeprefix("torch.")
     sys.path.append(str(Path(checkout).expanduser()))
@@ -42,7 +42,7 @@ def learner(checkout: str, rate: float, s: Settings) -> Learner:
     with redirect_stdout(None), world.device:
         model = theirs.GPT(config)
         model.init_weights()
-        optimizer = model.setup_optimizer(**{name: rate * lr for name, lr in RATES.items()})
+        optimizer = model.setup_optimizer(**RATES | rates)
     compiled = s.compile and devices.can_compile(world.device)
     net = torch.compile(model, dynamic=False) if compiled else model
 
