@@ -266,6 +266,7 @@ def test_the_next_idea_reuses_the_baseline(simulate, capsys, monkeypatch):
     assert judge("gate") == 0
     said = capsys.readouterr().out
     paragraph = said.splitlines()[-1]
+    assert "column 'text'" in said and "different times" not in paragraph
     assert paragraph.startswith("The verdict is that gate is worse than sa")
     assert "both were best at learning_rate=0.02" in paragraph and "modern recipe" in paragraph
     assert Path(re.search(r"plot: (.*verdict.png)", said)[1]).exists()
@@ -277,6 +278,7 @@ def test_the_next_idea_reuses_the_baseline(simulate, capsys, monkeypatch):
     said = capsys.readouterr().out
     report = json.loads(Path(re.search(r"report: (.*)md", said)[1] + "json").read_text())
     assert [c["arm"] for c in report["comparisons"]] == ["gate,window=2"]
+    assert "The arms ran at different times" in report["paragraph"]
 
 
 def test_the_options_of_a_verdict(capsys):

@@ -52,6 +52,7 @@ class Run:
         self.last: dict[str, Any] = {}  # the row of that evaluation
         self.tuning: Choice | None = None  # what chose its settings
         self.speeds: list[float] = []
+        self.passes = 1  # over its data, counting the one that it ended in
         self.damage = ""
         try:
             self.record = read_config(folder) or {}
@@ -72,6 +73,7 @@ class Run:
                     else:
                         self.hashes[row["iter"]] = row["batch_hash"]
                         self.speeds.append(row["tokens_per_s"])
+                        self.passes = row.get("epoch", 0) + 1
                 except (ValueError, KeyError, TypeError):
                     if line.endswith(b"\n") and line.strip():  # a last line may be half written
                         self.damage = (

@@ -41,14 +41,25 @@ def verdict(c: Comparison) -> str:
     )
 
 
+def ran_apart(c: Comparison) -> bool:
+    """A sweep alternates between the arms. A baseline that is reused had ended before."""
+    ours, theirs = (
+        [(run.folder / "metrics.jsonl").stat().st_mtime for run in side]
+        for side in zip(*c.pairs, strict=True)
+    )
+    return min(ours) > max(theirs) or min(theirs) > max(ours)
+
+
 def cost(c: Comparison) -> str:
     ours, theirs = (run.used["parameters"] for run in c.pairs[0])
     interval = " ({:.2f} to {:.2f})".format(*c.time_interval) if c.time_interval else ""
     size = f"{abs(ours / theirs - 1):.1%} {'more' if ours > theirs else 'fewer'}"
-    return (
+    said = (
         f"A step takes {c.time_ratio:.2f} times as long{interval}, with "
         f"{'no more' if ours == theirs else size} non-embedding parameters."
     )
+    doubt = " The arms ran at different times, so that holds only if the machine was equally busy."
+    return said + doubt if ran_apart(c) else said
 
 
 def tuned(c: Comparison) -> str:

@@ -11,7 +11,7 @@ The same command continues, and the next idea reuses the baseline's runs.
 import os
 import re
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_type_hints
@@ -30,6 +30,8 @@ from xsagpt.arguments import (
 )
 from xsagpt.configurator import with_role
 from xsagpt.console import SettingError, notice
+from xsagpt.corpus.index import open_index, pin_revision
+from xsagpt.corpus.shards import Corpus
 from xsagpt.files import digest
 from xsagpt.runs.record import locate_weights
 from xsagpt.study import figures, ladder, launch, sentences, snapshot
@@ -41,6 +43,7 @@ from xsagpt.sweep import Sweep
 from xsagpt.training.check import Unsound
 
 WIDTHS = (48, 64, 96)
+RATE_FOR_BYTES = 0.028  # on stdlib the modern recipe is best here, and not at its own rate
 RECIPES = {"modern": "the modern recipe", "paper": "the XSA paper's recipe"}
 
 
@@ -48,7 +51,7 @@ RECIPES = {"modern": "the modern recipe", "paper": "the XSA paper's recipe"}
 class Options:
     against: str = "sa"  # the baseline, written as the mode is
     recipe: Literal["modern", "paper"] = "modern"  # paper: the XSA paper's network, and AdamW
-    seeds: int = 6  # choose before you look: adding more until it tells gives false verdicts
+    seeds: int = 8  # choose before you look: adding more until it tells gives false verdicts
     ladder: bool = False  # at three sizes, which takes hours on a laptop
     widths: tuple[int, ...] | None = None  # of the ladder; None: 48, 64 and 96
     tune: dict[str, Any] = field(default_factory=dict)  # empty: learning_rate, halved and doubled
@@ -80,6 +83,8 @@ def shared_settings(files: list[str], flags: dict[str, Any], recipe: str) -> dic
     chose_tokenizer = "tokenizer" in flags or any("tokenizer" in layer for _, layer in own)
     if given["dataset"] == "stdlib" and not chose_tokenizer:
         given["tokenizer"] = "bytes"  # which needs no download
+        if recipe == "modern" and "learning_rate" not in flags:
+            given["learning_rate"] = RATE_FOR_BYTES
     return given
 
 
@@ -112,15 +117,28 @@ def plan(mode: str, files: list[str], flags: dict[str, Any], o: Options) -> Swee
     return Sweep(layers)
 
 
+def check(sweep: Sweep) -> None:
+    """Before any run: the networks, and the data, of which each run speaks only in its own log."""
+    for cell in sweep.cells:
+        if reason := launch.refusal(cell.settings):
+            raise Unsound(f"{reason} Nothing was trained.")
+    if sweep.first:
+        s = sweep.settings
+        with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
+            corpus.validation(s.block_size)
+            print(corpus.describe(), flush=True)
+
+
 def paragraph(report: Report, recipe: str) -> str:
     c = report.comparisons[-1]  # the largest size
     if c.withheld:
         return sentences.verdict(c)
     run = c.pairs[0][1]
     parameters, tokens = (sentences.count(run.used[name]) for name in ("parameters", "tokens"))
+    text = run.settings["dataset"] + f", which took {run.passes} passes over it" * (run.passes > 1)
     seen = (
         f"This was seen with {RECIPES[recipe]}, at {parameters} non-embedding parameters and "
-        f"{tokens} tokens of {run.settings['dataset']}, and says nothing of larger models."
+        f"{tokens} tokens of {text}, and says nothing of larger models."
     )
     scale = map(sentences.scale, report.series)
     return " ".join([sentences.verdict(c), sentences.cost(c), sentences.tuned(c), *scale, seen])
@@ -155,10 +173,8 @@ def main(argv: Sequence[str]) -> int:
     if sweep.settings.dry_run:
         sweep.show_costs()
         return 0
-    for cell in sweep.cells:
-        if reason := launch.refusal(cell.settings):
-            raise Unsound(f"{reason} Nothing was trained.")
     snapshot.share_with_job(sweep.root, ["xsagpt.study.verdict", *argv])
+    check(sweep)
 
     with ExitStack() as stack:
         if os.environ.get("RANK", "0") == "0":
