@@ -63,11 +63,20 @@ def test_any_text_comes_back_whole_whatever_the_file_asks_for():
     def round_trip(text):
         ids = tokenizer.encode(text := f"the cat {text}<|endoftext|>").tolist()
         assert tokenizer.decode(ids) == "".join(tokenizer.decode_stream([0], ids)) == text
+        assert tokenizer.decode_bytes(ids) == text.encode()
         assert tokenizer.eot not in ids
         assert ids == tokenizer.encode(text).tolist()
 
     round_trip()
     assert tokenizer.ends == {0, 1}
+
+
+@pytest.mark.parametrize("make", [sentencepiece, wide])
+def test_each_token_knows_its_bytes(make):
+    """Bits per byte depend on it."""
+    saved(make())
+    tokenizer, text = Tokenizer(identify("tokenizer.json")), " the café sat on 雪"
+    assert tokenizer.decode_bytes(tokenizer.encode(text, continued=True)) == text.encode()
 
 
 def test_a_tokenizer_with_no_end_of_text_is_given_one(capsys):

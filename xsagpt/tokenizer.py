@@ -87,6 +87,9 @@ def byte_spelling() -> dict[int, int]:
     return {b: 256 + i for i, b in enumerate(hidden)}
 
 
+SPELLED_BYTES = {chr(byte_spelling().get(byte, byte)): byte for byte in range(256)}
+
+
 class Tokenizer:
     def __init__(self, name: str, cache_dir: str | None = None) -> None:
         self.name, self.cache_dir = name, cache_dir
@@ -163,7 +166,20 @@ class Tokenizer:
                 return joined[len(own) :]
         return ids(text)
 
+    def their_bytes(self, i: int) -> bytes:
+        """What one token stands for in the middle of a text. It may be part of a character."""
+        from tokenizers.decoders import ByteLevel
+
+        token = self.theirs.id_to_token(i) or ""
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte[1])
+        if isinstance(self.theirs.decoder, ByteLevel) and set(token) <= SPELLED_BYTES.keys():
+            return bytes(SPELLED_BYTES[char] for char in token)
+        return self.decode([self.eot, i]).removeprefix(self.decode([self.eot])).encode()
+
     def decode_bytes(self, ids: Iterable[int]) -> bytes:
+        if self.file:
+            return b"".join(self.their_bytes(int(i)) for i in ids)
         if self.alphabet:
             return "".join(self.alphabet[i] for i in ids).encode()
         return self.encoding.decode_bytes([int(i) for i in ids])

@@ -55,7 +55,7 @@ def llama_config(name: str, stored: dict[str, Any]) -> GPTConfig:
             f"{name} has model_type={family}, which is not one of {', '.join(DEFAULTS)}"
         )
     rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    c = DEFAULTS[family] | stored | {"rope_type": rope.get("type")} | rope
+    c: dict[str, Any] = DEFAULTS[family] | stored | {"rope_type": rope.get("type")} | rope
     lacking = [f"{key}={c[key]}" for key, only in ONLY.items() if c.get(key) not in (None, only)]
     if c["rope_type"] not in (None, "default"):
         lacking = [f"rope_scaling ({item})" if "rope_type" in item else item for item in lacking]
