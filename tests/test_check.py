@@ -13,7 +13,7 @@ from torch import nn
 
 from tests.models import VARIANTS
 from tests.released_variants import RELEASED
-from tests.runs import saved_steps, train
+from tests.runs import saved_steps, train, train_command
 from xsagpt.console import UserError
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
 from xsagpt.training.check import Unsound, check_model
@@ -238,3 +238,25 @@ def test_training_is_refused_before_anything_is_written(monkeypatch, capsys):
     assert not Path("out").exists()
     assert saved_steps(train(attn_mode="peek", model_check=False)) == [6]
     assert "no verdict" in capsys.readouterr().err
+
+
+class Unset(Attention):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.scale = nn.Parameter(torch.empty(3))
+
+
+class OwnWeights(Attention):
+    def attend(self, q, k, v, inputs):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)
+
+
+@pytest.mark.parametrize("memory_check", [True, False])
+@pytest.mark.parametrize(
+    ("variant", "message"), [(Unset, "scale is given no value"), (OwnWeights, "would be ignored")]
+)
+def test_a_mistake_in_a_variant_is_one_line(variant, message, memory_check, monkeypatch, capsys):
+    monkeypatch.setitem(ATTENTION, "mine", variant)
+    with pytest.raises(SystemExit, match="1"):
+        train_command(attn_mode="mine", window=4, memory_check=memory_check)
+    assert re.fullmatch(f"error: .*{message}.*", capsys.readouterr().err.splitlines()[-1])

@@ -251,6 +251,18 @@ def test_a_meta_pkl_with_no_alphabet_says_what_to_set():
         character_tokenizer(".")
 
 
+def test_weights_are_not_trained_on_the_ids_of_another_alphabet():
+    for name, alphabet in (("one", "abc"), ("other", "cba")):
+        Path(name).mkdir()
+        Path(name, "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate(alphabet))}))
+        np.uint16([0, 1, 2] * 200).tofile(f"{name}/train.bin")
+    train("characters", dataset="one", tokenizer=None, max_iters=0)
+    train("bytes", max_iters=0)
+    for weights, tokenizer in (("characters", "'abc'"), ("bytes", "is bytes")):
+        with pytest.raises(UserError, match=f"other stand for .*'cba'.*{tokenizer}"):
+            train(init_from=weights, dataset="other", tokenizer=None)
+
+
 def test_a_null_in_task_data_is_refused_if_the_task_reads_it():
     from xsagpt.measure.harness import check_fields
 
