@@ -8,9 +8,11 @@ python eval/manyshot.py out/sa out/diff --data=banking77 --classes=10
 import itertools
 import random
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 if not __package__:  # run by path: use this clone, not an installed copy
@@ -20,8 +22,8 @@ from xsagpt import cli, plots
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.formats import Records, clean, reading
-from xsagpt.files import save_json
-from xsagpt.measure import models
+from xsagpt.files import digest, save_json
+from xsagpt.measure import intervals, models
 from xsagpt.measure.scoring import next_logits, rewind
 from xsagpt.model import GPT, LayerCache
 from xsagpt.tokenizer import Tokenizer
@@ -98,17 +100,37 @@ def choose(
     return next(iter(options))
 
 
-def accuracy(
+def answers(
     model: GPT, tokenizer: Tokenizer, labels: list[str], shown: list[Example], test: list[Example]
-) -> float:
-    options = {label: tokenizer.encode(f" {label}\n").tolist() for label in labels}
-    cache, right = model.new_cache(), 0
+) -> list[bool]:
+    """Whether each test example gets its label."""
+    options = {label: tokenizer.encode(f" {label}\n", continued=True).tolist() for label in labels}
+    cache, right = model.new_cache(), []
     next_logits(model, [tokenizer.eot, *tokenizer.encode(prompt(shown)).tolist()], cache)
     start = cache[0].length
     for text, label in test:
         rewind(cache, start)
-        right += choose(model, tokenizer.encode(question(text)).tolist(), options, cache) == label
-    return right / len(test)
+        asked = tokenizer.encode(question(text), continued=True).tolist()
+        right.append(choose(model, asked, options, cache) == label)
+    return right
+
+
+def show(results: dict[str, dict[str, Any]], labels: list[str], test: list[Example]) -> None:
+    (first, baseline), rows, several = next(iter(results.items())), [], len(results) > 1
+    for i, shots in enumerate(baseline["shots"]):
+        for label, r in results.items():
+            row = [label, shots, intervals.share(r["right"][i])]
+            row += [intervals.share_gain(r["right"][i], baseline["right"][i])] * several
+            spread = f"{100 * (max(r['orders']) - min(r['orders'])):.1f}"
+            rows.append([*row, spread if shots == r["shots"][-1] else ""])
+    header = ["model", "shots", "accuracy", *[f"against {first}"] * several, "best - worst order"]
+    print(table(header, rows))
+    commonest = max(Counter(label for _, label in test).values())
+    print(
+        f"In % on {len(test)} examples of {len(labels)} classes, with 95% intervals; "
+        f"{len(baseline['orders'])} orders of the most shots.\nChance: {100 / len(labels):.1f} by "
+        f"guessing, {100 * commonest / len(test):.1f} by always giving the commonest label."
+    )
 
 
 def main(argv: Sequence[str]) -> None:
@@ -137,26 +159,26 @@ def main(argv: Sequence[str]) -> None:
     def measure(model: GPT, source: SavedModel) -> dict[str, Any]:
         tokenizer, rng = Tokenizer(source.tokenizer), random.Random(s.seed)
         lists = [rng.sample(pool[:n], n) for n in [*shots, *[shots[-1]] * (s.orders - 1)]]
-        found = [
-            accuracy(model, tokenizer, labels, shown, test) for shown in progress(lists, "shots")
+        right = [
+            answers(model, tokenizer, labels, shown, test) for shown in progress(lists, "shots")
         ]
-        return {"shots": shots, "accuracy": found[: len(shots)], "orders": found[len(shots) - 1 :]}
+        found, last = list(map(fmean, right)), len(shots) - 1
+        result: dict[str, Any] = {
+            "shots": shots,
+            "accuracy": found[: last + 1],
+            "orders": found[last:],
+        }
+        result["right"] = right[: last + 1]
+        source.conditions["examples"] = digest([labels, lists, test])
+        name = f"{Path(str(s.data)).absolute().name}, {shots[-1]} shot(s)"
+        scores = {name: 100 * fmean(found[last:])}
+        scores[f"{name}, best - worst order"] = 100 * (max(found[last:]) - min(found[last:]))
+        models.keep_with_run(source, "manyshot", result | {"scores": scores})
+        return result
 
     results = models.each(sources, s, measure)
     save_json(s.json, {"labels": labels, "examples": len(test), "models": results})
-    rows = [
-        [
-            label,
-            f"{100 / len(labels):.1f}",
-            *(f"{100 * a:.1f}" for a in [*r["accuracy"], max(r["orders"]) - min(r["orders"])]),
-        ]
-        for label, r in results.items()
-    ]
-    print(table(["model", "chance", *(f"{n} shot(s)" for n in shots), "best - worst order"], rows))
-    print(
-        f"Accuracy in % on {len(test)} examples of {len(labels)} classes; "
-        f"{s.orders} orders of {shots[-1]} shot(s)."
-    )
+    show(results, labels, test)
     with plots.panels(s.plot, 2) as (left, right):
         for label, r in results.items():
             left.plot(shots, r["accuracy"], "o-", label=label)

@@ -22,8 +22,8 @@ import torch
 from xsagpt import cli, plots
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, progress, table
-from xsagpt.files import save_json
-from xsagpt.measure import models
+from xsagpt.files import digest, save_json
+from xsagpt.measure import intervals, models
 from xsagpt.measure.probes import attention_shares, watching
 from xsagpt.measure.scoring import next_logits, rewind
 from xsagpt.model import GPT
@@ -58,8 +58,12 @@ def stem(city: str) -> str:
     return f"\nThe number of {city} is"
 
 
+def encode(tokenizer: Tokenizer, text: str) -> list[int]:
+    return tokenizer.encode(text, continued=True).tolist()
+
+
 def room_needed(tokenizer: Tokenizer, needles: int) -> int:
-    longest = max(len(tokenizer.encode(stem(city))) for city in CITIES)
+    longest = max(len(encode(tokenizer, stem(city))) for city in CITIES)
     return (needles + 1) * (longest + ANSWER_TOKENS + 1) + len(DEPTHS)
 
 
@@ -72,10 +76,8 @@ def haystack(
     rng: random.Random,
 ) -> list[tuple[int, str | None]]:
     """As long as `filler`, less the room for a question: each token, and the needle it is in."""
-    needles = {
-        city: tokenizer.encode(f"{stem(city)} {n}.\n").tolist() for city, n in numbers.items()
-    }
-    question = max(len(tokenizer.encode(stem(city))) for city in numbers) + ANSWER_TOKENS
+    needles = {city: encode(tokenizer, f"{stem(city)} {n}.\n") for city, n in numbers.items()}
+    question = max(len(encode(tokenizer, stem(city))) for city in numbers) + ANSWER_TOKENS
     size = len(filler) - question - sum(map(len, needles.values()))
     places = [round(size * depth / 100)] * asked + [
         rng.randint(0, size) for _ in range(len(numbers) - asked)
@@ -110,7 +112,7 @@ def trial(
     next_logits(model, tokens, cache)
     start = cache[0].length
     for city in list(numbers)[: s.asked]:
-        question = tokenizer.encode(stem(city)).tolist()
+        question = encode(tokenizer, stem(city))
         kinds = [ANSWER if owner == city else OTHER if owner else FILLER for owner in owners]
         spans = torch.tensor([OTHER] * model.config.n_sink + kinds + [OTHER] * len(question))
         shares: list[torch.Tensor] = []
@@ -124,18 +126,27 @@ def trial(
         yield verdict, torch.stack(shares).mean(0).tolist()
 
 
+def right_at(cells: list[dict[str, Any]], length: int) -> list[float]:
+    """A value for each context, since the questions about one are not independent."""
+    return [x for cell in cells if cell["length"] == length for x in cell["right by context"]]
+
+
 def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: NeedleOptions) -> None:
-    rows, columns = [], [*OUTCOMES, "attention on answer", "on filler"]
-    for label, cells in results.items():
-        for length in lengths:
+    rows, columns = [], [*OUTCOMES[1:], "attention on answer", "on filler"]
+    first, several = next(iter(results)), len(results) > 1
+    for length in lengths:
+        right = {label: right_at(cells, length) for label, cells in results.items()}
+        for label, cells in results.items():
             own = [cell for cell in cells if cell["length"] == length]
-            by_depth = " ".join(f"{cell['right']:.2f}" for cell in own)
-            rows.append(
-                [label, length, by_depth, *(f"{fmean(c[k] for c in own):.3f}" for k in columns)]
-            )
-    print(table(["model", "length", "right at depth 0-100%", *columns], rows))
+            row = [label, length, intervals.share(right[label])]
+            row += [intervals.share_gain(right[label], right[first])] * several
+            row.append(" ".join(f"{cell['right']:.2f}" for cell in own))
+            rows.append(row + [f"{fmean(cell[name] for cell in own):.3f}" for name in columns])
+    header = ["model", "length", "right, %", *[f"against {first}"] * several]
+    print(table([*header, "right at depth 0-100%", *columns], rows))
+    print(f"{len(right[first])} contexts a length, with 95% intervals over them.")
     print(
-        f"Chance: {1 / s.needles:.2f} by copying any needle, 0.0001 by guessing.\n"
+        f"Chance: {1 / s.needles:.0%} by copying any needle, 0.01% by guessing.\n"
         "'nowhere' measures hallucination with no judge. It is not the paper's measure."
     )
     with plots.panels(s.plot, len(results)) as axes:
@@ -179,13 +190,22 @@ def main(argv: Sequence[str]) -> None:
         for length, depth in progress([(n, d) for n in lengths for d in DEPTHS], "needles"):
             rng = random.Random(f"{s.seed} {length} {depth}")
             texts = (fillers[i % len(fillers)][:length] for i in range(s.samples))
-            trials = [t for text in texts for t in trial(model, tokenizer, text, depth, s, rng)]
+            contexts = [list(trial(model, tokenizer, text, depth, s, rng)) for text in texts]
+            trials = [question for context in contexts for question in context]
             counts = Counter(verdict for verdict, _ in trials)
             cell = {"length": length, "depth": depth} | {
                 k: counts[k] / len(trials) for k in OUTCOMES
             }
             cell["attention on answer"] = fmean(shares[ANSWER] for _, shares in trials)
-            cells.append(cell | {"on filler": fmean(shares[FILLER] for _, shares in trials)})
+            cell["on filler"] = fmean(shares[FILLER] for _, shares in trials)
+            by_context = [fmean(verdict == "right" for verdict, _ in own) for own in contexts]
+            cells.append(cell | {"right by context": by_context})
+        source.conditions["needles"] = digest([s.needles, s.asked, s.samples, s.seed])
+        scores = {
+            f"needles ({s.asked} of {s.needles}, length {n})": 100 * fmean(right_at(cells, n))
+            for n in lengths
+        }
+        models.keep_with_run(source, "needles", {"scores": scores, "cells": cells})
         return cells
 
     results = models.each(sources, s, measure)

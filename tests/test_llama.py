@@ -1,6 +1,7 @@
 """Checkpoints of Llama's family, against transformers."""
 
 import json
+import random
 from pathlib import Path
 
 import pytest
@@ -15,8 +16,9 @@ from tests.runs import column, train
 from tests.vocabularies import byte_level, saved
 from xsagpt import sample
 from xsagpt.console import UserError
-from xsagpt.eval import similarity
+from xsagpt.eval import manyshot, needles, similarity
 from xsagpt.weights import export
+from xsagpt.weights.load import load_model
 
 SHAPE = {"vocab_size": 310, "hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 2}
 SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
@@ -115,3 +117,24 @@ def test_a_variant_that_starts_as_the_identity_can_be_added(source):
     saved(byte_level(size=290), "another.json")
     with pytest.raises(UserError, match="tokenizer=another.json, but the weights of first"):
         train("other", init_from="first", tokenizer="another.json")
+
+
+@pytest.mark.slow
+@torch.no_grad()
+def test_smollm2_finds_needles_and_learns_labels_from_examples(download):
+    """The positive control: a model that can do both, through the real cache and scoring."""
+    code = "from huggingface_hub import hf_hub_download as get\n"
+    code += "for name in ('tokenizer.json', 'config.json', 'model.safetensors'):\n"
+    code += "    path = get('HuggingFaceTB/SmolLM2-135M', name)\nprint(path)"
+    model, tokenizer = load_model(download(code).parent)
+    filler = tokenizer.encode((runs.ROOT / "LICENSE").read_text()).tolist()[:130]
+    options = needles.NeedleOptions(needles=4, asked=3)
+    found = needles.trial(model, tokenizer, filler, 50, options, random.Random(0))
+    assert [verdict for verdict, _ in found] == ["right"] * 3
+
+    labels = {"Who": "person", "Where": "place"}
+    asked = ["Who is he?", "Where is it?", "Where am I?", "Who won?", "Who ran?", "Where is Rome?"]
+    asked += ["Who sang?", "Where are they?", "Where is Oslo?", "Who is she?"]
+    examples = [(question, labels[question.split()[0]]) for question in asked]
+    right = manyshot.answers(model, tokenizer, [*labels.values()], examples[:6], examples[6:])
+    assert right == [True] * 4
