@@ -1,0 +1,196 @@
+"""HellaSwag and loss with the attention logits rounded to few bits (Differential Transformer).
+
+python eval/quantise.py out/sa out/diff
+python eval/quantise.py gpt2 --dataset=fineweb10b --bits=8,4 --limit=200
+"""
+
+import importlib.util
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from torch import Tensor
+
+from xsagpt import cli, ops
+from xsagpt.arguments import read_model_arguments
+from xsagpt.console import UserError, notice, progress, table
+from xsagpt.corpus.hub import quiet_datasets
+from xsagpt.files import digest, save_json
+from xsagpt.measure import intervals, models
+from xsagpt.measure.probes import GivenGaussian, watching
+from xsagpt.model import GPT
+from xsagpt.rules import Rules
+from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.load import SavedModel
+
+FULL = "all"  # bits
+Result = dict[str, dict[str, list[float]]]  # bits -> "loss" and "task" -> a value for each example
+
+
+@dataclass(kw_only=True)
+class QuantiseOptions(models.TextOptions):
+    bits: tuple[int, ...] = (8, 6, 4)  # of each logit, its sign included
+    task: str | None = "hellaswag"  # one of lm-eval's with an accuracy; None: the loss alone
+    limit: int | None = 1000  # examples of the task; None: all
+    task_data: str | None = None  # a folder of <task>/<split>.jsonl.gz, for use with no network
+
+    def check(self) -> None:
+        super().check()
+        if not all(2 <= bits <= 24 for bits in self.bits):
+            raise ValueError(f"bits={self.bits} must lie in 2..24")
+
+
+def rounded(logits: Tensor, seen: Tensor, bits: int) -> Tensor:
+    """(..., keys). The scale comes from the keys that one query sees: one for a whole map would
+    let later tokens, or another sequence, change an earlier prediction."""
+    largest = logits.where(seen, 0).abs().amax(-1, keepdim=True)
+    step = largest.where(largest > 0, 1) / (2 ** (bits - 1) - 1)
+    return step * (logits / step).round()
+
+
+def attention(
+    bits: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor
+) -> Tensor:
+    """A back end that rounds q.k / sqrt(D). What a variant adds to that is added afterwards."""
+    own = rules
+    if gaussian:
+        own = Rules(score=GivenGaussian(gaussian[0], gaussian[1], k.size(2) - q.size(2)))
+    own.followed = True
+
+    def score(logits: Tensor, *indices: Tensor) -> Tensor:
+        logits = rounded(logits, own.mask.sees(*indices), bits)
+        return logits if own.score is None else own.score(logits, *indices)
+
+    # The portable path hands `score` whole rows.
+    changed = Rules(own.mask, score, own.weigh, own.kept_share)
+    return ops.keep_share(*ops.portable(q, k, v, changed, p), changed)
+
+
+@contextmanager
+def quantised(model: GPT, bits: int) -> Iterator[None]:
+    backends = {block.attn: block.attn.softmax_backend for block in model.transformer.h}
+    for layer in backends:
+        layer.softmax_backend = partial(attention, bits)
+    try:
+        yield
+    finally:
+        for layer, backend in backends.items():
+            layer.softmax_backend = backend
+
+
+def measurable(model: GPT, row: Tensor) -> bool:
+    """False if a layer computes its weights itself, so that nothing there would be rounded."""
+    layers: list[bool] = []
+    with watching(model, lambda seen: layers.append(bool(seen.maps))):
+        model.hidden(row)
+    return len(layers) == model.config.n_layer and all(layers)
+
+
+def task_scorer(s: QuantiseOptions) -> Callable[[GPT, SavedModel], list[float]]:
+    """Loads the task. The function gives 1 or 0 for each example."""
+    if not importlib.util.find_spec("lm_eval"):
+        raise UserError(
+            f"{s.task} needs lm-evaluation-harness: pip install 'xsagpt[eval]'. "
+            "--task=None measures the loss alone."
+        )
+    quiet_datasets()
+    from lm_eval import simple_evaluate
+
+    from xsagpt.measure.harness import Harnessed, load_tasks
+
+    manager, tasks = load_tasks([str(s.task)], s.task_data)
+    metrics = tasks[0].aggregation() if hasattr(tasks[0], "aggregation") else {}
+    if len(tasks) > 1 or not (usable := [m for m in ("acc_norm", "acc") if m in metrics]):
+        raise UserError(f"task={s.task} is not a single task with an accuracy")
+
+    def score(model: GPT, source: SavedModel) -> list[float]:
+        lm = Harnessed(model, Tokenizer(source.tokenizer))
+        with redirect_stdout(sys.stderr):  # standard output is for the table
+            found = simple_evaluate(
+                lm, tasks=tasks, task_manager=manager, limit=s.limit, bootstrap_iters=0
+            )
+        if lm.truncated and "examples" not in source.conditions:
+            notice(f"{source.name}: {lm.truncated:,} request(s) lost their start to fit")
+        (examples,) = found["samples"].values()
+        examples = sorted(examples, key=lambda example: example["doc_id"])
+        source.conditions["examples"] = digest([example["doc_hash"] for example in examples])
+        return [float(example[usable[0]]) for example in examples]
+
+    return score
+
+
+def scores_of(result: Result, task: str | None) -> dict[str, float]:
+    """For the report."""
+    found = {}
+    for bits, own in result.items():
+        found[f"loss, logits in {bits} bits"] = fmean(own["loss"])
+        if task:
+            name = f"{task} (first {len(own['task'])}), logits in {bits} bits"
+            found[name] = 100 * fmean(own["task"])
+    return found
+
+
+def show(results: dict[str, Result], s: QuantiseOptions, length: int) -> None:
+    measured = {label: result for label, result in results.items() if result}
+    first, rows = next(iter(measured), ""), []
+    header = ["model", "bits", "loss", "against all bits"]
+    if s.task:
+        header += [s.task, "against all bits", *[f"against {first}"] * (len(measured) > 1)]
+    for label, result in results.items():
+        if not result:
+            rows.append([label, "", "not measurable", *[""] * (len(header) - 3)])
+        for bits, own in result.items():
+            row = [label, bits, f"{fmean(own['loss']):.4f}"]
+            row.append(intervals.mean_gain(own["loss"], result[FULL]["loss"]))
+            if s.task:
+                row.append(intervals.share(own["task"]))
+                row.append(intervals.share_gain(own["task"], result[FULL]["task"]))
+                row.append(intervals.share_gain(own["task"], results[first][bits]["task"]))
+            rows.append(row[: len(header)])
+    print(table(header, rows))
+    if measured:
+        own = measured[first][FULL]
+        task = f"; {s.task} in % on {len(own['task'])} examples" if s.task else ""
+        print(f"Loss on {len(own['loss'])} sequences of {length} tokens{task}. 95% intervals.")
+
+
+def main(argv: Sequence[str]) -> None:
+    names, s = read_model_arguments(QuantiseOptions, argv, __doc__)
+    sources = models.open_sources(names, s)
+    length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
+    if length < 2:
+        raise UserError(f"length={length} leaves nothing to predict")
+    if len({source.tokenizer for source in sources.values()}) > 1:
+        notice("these models have different tokenizers, so their losses cannot be compared")
+    score_task = task_scorer(s) if s.task else None
+
+    def measure(model: GPT, source: SavedModel) -> Result:
+        rows = models.held_out(data, source, length, s.samples).to(model.lm_head.weight.device)
+        result: Result = {}
+        if not measurable(model, rows[:1, :32]):
+            return result
+        for bits in progress([0, *sorted({*s.bits}, reverse=True)], "widths"):
+            with quantised(model, bits) if bits else nullcontext():
+                losses = [model(row[:, :-1], row[:, 1:])[1].item() for row in rows.split(1)]
+                own = result[str(bits or FULL)] = {"loss": losses}
+                if score_task:
+                    own["task"] = score_task(model, source)
+        kept: dict[str, Any] = {"scores": scores_of(result, s.task), "bits": result}
+        models.keep_with_run(source, "quantise", kept)
+        return result
+
+    results = models.each(sources, s, measure)
+    save_json(s.json, results)
+    show(results, s, length)
+
+
+if __name__ == "__main__":
+    cli.run(main)
