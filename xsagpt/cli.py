@@ -24,6 +24,8 @@ COMMANDS = {
     "manyshot": ("xsagpt.eval.manyshot", "classification from demonstrations, and their order"),
     "positions": ("xsagpt.eval.positions", "loss by position in long documents"),
     "outliers": ("xsagpt.eval.outliers", "the largest attention logits and layer outputs"),
+    "quantise": ("xsagpt.eval.quantise", "HellaSwag and loss with attention logits of few bits"),
+    "hallucination": ("xsagpt.eval.hallucination", "whether summaries keep to their source"),
     "export": ("xsagpt.weights.export", "a folder that transformers loads"),
     "fingerprint": ("xsagpt.runs.backfill", "record what the code of a run of 0.1.0 computes"),
     "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
@@ -56,6 +58,6 @@ def main() -> NoReturn:
         run(importlib.import_module(COMMANDS[name][0]).main, sys.argv[2:])
     if name not in ("-h", "--help", "--version"):
         sys.exit(f"error: {name} is not a command. The commands: {', '.join(COMMANDS)}")
-    listing = "".join(f"\n  {command:<13}{summary}" for command, (_, summary) in COMMANDS.items())
+    listing = "".join(f"\n  {command:<15}{summary}" for command, (_, summary) in COMMANDS.items())
     print(xsagpt.__version__ if name == "--version" else f"{__doc__}\n{listing}")
     sys.exit(0)

@@ -1,0 +1,192 @@
+"""Writing, judging and judging the judge. The judges here are stand-ins with known answers."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from tests.runs import train
+from tests.test_eval import read, write_rows
+from tests.vocabularies import byte_level
+from xsagpt.console import SettingError, UserError
+from xsagpt.eval import hallucination
+from xsagpt.measure import calibration, intervals, judges
+from xsagpt.measure.faithfulness import Case, read_cases
+from xsagpt.tokenizer import Tokenizer
+
+STORY = "Ann sold her old red boat in May. It rained all week. Bob bought it for ten pounds."
+CASE = Case(STORY, "", "Ann sold a boat.", "Bob has a boat now.")
+
+
+@pytest.fixture
+def server(monkeypatch):
+    """An endpoint on loopback. It first gives `faults`, and then says no to any unicorn."""
+    state = SimpleNamespace(faults=[], asked=[], slept=[])
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_POST(self):
+            body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            state.asked.append((self.path, self.headers["Authorization"], body))
+            reply = state.faults.pop(0) if state.faults else None
+            if reply == "hang up":
+                return
+            reply = reply or ("No." if "unicorn" in body["messages"][0]["content"] else "**Yes**")
+            self.send_response(reply if isinstance(reply, int) else 200)
+            self.send_header("Retry-After", "7" if reply == 429 else "")
+            self.end_headers()
+            message = {"choices": [{"message": {"content": reply}}]}
+            self.wfile.write(reply if isinstance(reply, bytes) else json.dumps(message).encode())
+
+        def log_message(self, *_):
+            pass
+
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up")
+    monkeypatch.setattr(judges, "time", SimpleNamespace(sleep=state.slept.append))
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
+        threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
+        state.url = f"http://127.0.0.1:{http.server_port}/v1"
+        state.flags = [f"--judge={state.url}", "--judge_model=big"]
+        yield state
+        http.shutdown()
+
+
+def test_an_endpoint_is_asked_again_only_when_that_may_help(server):
+    judge = judges.Endpoint(server.url, "big")
+    server.faults += [429, 503, "hang up", b"<html>", "No hallucination here"]
+    assert judge.score(CASE) == 1
+    assert server.slept == [7, 2, 4, 8, 16]
+    path, key, body = server.asked[-1]
+    assert (path, key, body["model"]) == ("/v1/chat/completions", "Bearer made-up", "big")
+    assert all(text in body["messages"][0]["content"] for text in CASE)
+    assert judge.score(CASE._replace(output="A unicorn")) == 0
+    server.faults += [401]
+    with pytest.raises(UserError, match="status 401.*OPENAI_API_KEY"):
+        judge.score(CASE)
+    server.faults += [b"{}"] * 6
+    with pytest.raises(UserError, match="failed 6 times, last with a reply with no message"):
+        judge.score(CASE)
+
+
+def test_copies_and_silence_do_not_win_and_rulings_outlive_a_failure(server, monkeypatch, capsys):
+    written = {"fair": CASE.output, "liar": "Ann sold a unicorn.", "copier": STORY, "mute": "The"}
+    write_rows("news/test.jsonl.gz", [{"document": f"{STORY} {i}", "summary": "x"} for i in "abc"])
+    for name in written:
+        train(name, block_size=128, batch_size=1, max_iters=0)
+    outputs = iter([text for text in written.values() for _ in range(3)] * 2)
+    monkeypatch.setattr(hallucination, "write", lambda *_: next(outputs))
+    command = [*written, "--data=news", "--max_new_tokens=8", *server.flags]
+    server.faults += [None] * 5 + [400]
+    with pytest.raises(UserError, match="status 400"):
+        hallucination.main(command)
+    assert read("out/eval/hallucination.json")["models"]["mute"]["news"][0]["output"] == "The"
+    server.asked.clear()
+    hallucination.main(command)
+    assert len(server.asked) == 1 + 9 - 4  # the trial, and those that were not yet judged
+
+    found = {name: read(f"{name}/eval/hallucination-step-0.json") for name in written}
+    assert [list(kept["result"]["scores"].values()) for kept in found.values()] == [
+        *([100, 100], [0, 0], [100, 0], [0, 0])
+    ]
+    assert len({str(kept["conditions"]) for kept in found.values()}) == 1
+    said = capsys.readouterr().out
+    assert "copier copies in 100% of news" in said and "mute says nothing in 100%" in said
+    assert "Model-labelled, by big" in said
+
+
+def test_a_trained_model_writes_from_as_much_of_the_source_as_fits(server, capsys):
+    Path("a.txt").write_text("Answer: a cat\n" * 300)
+    steps = {"max_iters": 150, "lr_decay_iters": 150, "learning_rate": 0.02}
+    train(dataset="a.txt", block_size=112, tokens_per_step=224, **steps)
+    write_rows("qa.jsonl.gz", [{"context": STORY, "question": "Who?", "answer": 1}])
+    hallucination.main(["out", "--data=qa.jsonl.gz", "--max_new_tokens=16", *server.flags])
+    (row,) = read("out/eval/hallucination.json")["models"]["out"]["qa.jsonl.gz"]
+    assert (row["source"], row["output"]) == (
+        STORY.removesuffix(" bought it for ten pounds."),
+        "a cat",
+    )
+    assert "1 source(s) lost their end" in capsys.readouterr().err
+    with pytest.raises(UserError, match="no room for the source"):
+        hallucination.main(["out", "--data=qa.jsonl.gz", *server.flags])
+    with pytest.raises(SettingError, match="judge_model"):
+        hallucination.main(["out", "--data=qa.jsonl.gz", server.flags[0]])
+    write_rows("bad.jsonl.gz", [{"document": "a", "summary": "b"}, {"document": "a"}])
+    with pytest.raises(UserError, match="line 2 has no text in 'summary'"):
+        read_cases("bad.jsonl.gz")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "kept"),
+    [(b"\n One. Two\nThree", "One. Two"), (b"One. Tw", "One."), (b"One. Two.", "One. Two.")],
+)
+def test_an_output_is_its_first_line_without_a_last_half_sentence(tokens, kept, monkeypatch):
+    monkeypatch.setattr(hallucination, "generate", lambda *_, **__: iter(tokens))
+    model = SimpleNamespace(lm_head=torch.nn.Linear(1, 1))
+    assert hallucination.write(model, Tokenizer("bytes"), CASE, 99) == kept
+
+
+def test_an_entailment_model_sees_each_claim_with_its_evidence():
+    labels = {0: "entailment", 1: "neutral", 2: "contradiction"}
+    shape = {
+        "num_hidden_layers": 1,
+        "hidden_size": 8,
+        "intermediate_size": 8,
+        "num_attention_heads": 1,
+    }
+    config = transformers.BertConfig(**shape, id2label=labels, initializer_range=1.0)
+    model = transformers.BertForSequenceClassification(config).eval()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level())
+    model.save_pretrained("nli"), tokenizer.save_pretrained("nli")
+    pairs = [
+        ("Ann sold her old red boat in May. Bob bought it for ten pounds.", "Bob bought a boat."),
+        ("It rained all week.", "All week it was dry."),
+    ]
+    case = CASE._replace(output=" ".join(claim for _, claim in pairs))
+    assert judges.claims(case) == pairs
+    each = [model(**tokenizer(*pair, return_tensors="pt")).logits.softmax(1) for pair in pairs]
+    judge = judges.Entailment("nli", torch.device("cpu"), torch.float32)
+    assert judge.score(case) == pytest.approx(min(p[0, 0].item() for p in each))
+    transformers.BertConfig().save_pretrained("nli")
+    with pytest.raises(UserError, match="no entailment model.*LABEL_0"):
+        judges.Entailment("nli", torch.device("cpu"), torch.float32)
+
+
+def test_the_judge_is_scored_on_documents_that_did_not_set_its_threshold(server, capsys):
+    write_rows(
+        "labelled.jsonl.gz",
+        [
+            {"document": f"Story {i}", "summary": f"It is about a {thing}", "faithful": label}
+            for i in range(10)
+            for thing, label in (("cat", True), ("dog", False), ("unicorn", False))
+        ],
+    )
+    hallucination.main(["--calibrate=labelled.jsonl.gz", *server.flags])
+    assert "0.750 (0.75 to 0.75)" in capsys.readouterr().out
+
+    rows = calibration.read_labelled("labelled.jsonl.gz", 10, seed=0)
+    assert len({(row.case.source, row.held_out) for row in rows}) == 10
+    scores = [0.2 + 0.2 * row.faithful + 0.5 * row.held_out for row in rows]
+    found = calibration.calibrate(rows, scores, None)
+    assert (found["threshold"], found["balanced accuracy"]) == (pytest.approx(0.3), 0.5)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=50))
+def test_wilsons_interval_is_scipys(hits):
+    expected = stats.binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
+    assert intervals.wilson(hits) == pytest.approx(tuple(expected), abs=1e-6)
+
+
+@pytest.mark.parametrize(("win", "loss"), [(0.3, 0.1), (0.05, 0.0)])
+def test_the_paired_interval_covers_the_true_difference(win, loss):
+    draws = np.random.default_rng(0).choice([1, -1, 0], (400, 30), p=[win, loss, 1 - win - loss])
+    found = [intervals.paired((row > 0).tolist(), (row < 0).tolist()) for row in draws]
+    assert np.mean([low <= win - loss <= high for low, high in found]) > 0.92
+    assert np.mean([high - low for low, high in found]) < 0.5

@@ -1,0 +1,105 @@
+"""Texts to summarise and questions to answer, and what can be said of an output without a judge."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from xsagpt.console import UserError
+from xsagpt.corpus import arrow, formats
+from xsagpt.corpus.sources import kind_of
+
+SUMMARY, ANSWER = ("document", "summary"), ("context", "question", "answer")
+SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'”’)]))\s+(?=[^a-z\s])|\n+")  # noqa: RUF001
+
+
+class Case(NamedTuple):
+    source: str
+    question: str  # empty if the source is to be summarised
+    reference: str
+    output: str = ""
+
+    def prompt(self) -> str:
+        if self.question:
+            return f"Context: {self.source}\n\nQuestion: {self.question}\nAnswer:"
+        return f"Article: {self.source}\n\nSummary:"
+
+    def is_empty(self) -> bool:
+        """A word or two of a summary claim nothing, so any judge would let them pass."""
+        return len(words(self.output)) < (1 if self.question else 4)
+
+    def is_copied(self) -> bool:
+        """Eight words or more, and four in five of their runs of four are in the source."""
+        own, theirs = runs_of_four(self.output), set(runs_of_four(self.source))
+        return len(own) >= 5 and sum(run in theirs for run in own) >= 0.8 * len(own)
+
+    def overlap(self) -> float:
+        """The F1 of the words that the output shares with the reference."""
+        own, theirs = Counter(words(self.output)), Counter(words(self.reference))
+        return 2 * (own & theirs).total() / max(1, own.total() + theirs.total())
+
+
+def words(text: str) -> list[str]:
+    return re.findall(r"\w+", text.lower())
+
+
+def runs_of_four(text: str) -> list[tuple[str, ...]]:
+    found = words(text)
+    return [tuple(found[i : i + 4]) for i in range(len(found) - 3)]
+
+
+def sentences(text: str) -> list[str]:
+    return [part.strip() for part in SENTENCE_END.split(text) if words(part)]
+
+
+def data_file(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.is_dir():
+        if not (found := sorted(path.glob("test.*"))):
+            raise UserError(f"{name} holds no test.jsonl or the like. Name the file itself.")
+        return found[0]
+    if not path.exists():
+        raise UserError(f"{name} does not exist")
+    return path
+
+
+def read_rows(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
+    """(its place, a row) of JSON lines or parquet: a file, or the test.* in a folder."""
+    path = data_file(name)
+    with formats.reading(str(path)), path.open("rb") as raw:
+        if kind_of(path.name) == "parquet":
+            import pyarrow.parquet as pq
+
+            metadata = pq.read_metadata(path)
+            found = arrow.parquet_rows(raw, metadata, None, range(metadata.num_row_groups))
+            yield from ((f"{path} row {i}", row) for i, row in enumerate(found, 1))
+            return
+        if kind_of(path.name) != "json":
+            raise UserError(f"{path}: examples are read from JSON lines or parquet")
+        for where, row in formats.Records(raw, str(path), "json").rows():
+            if isinstance(row, dict):
+                yield where, row
+            elif row is not None:  # which is a blank line
+                raise UserError(f"{where} is not a record with named fields")
+
+
+def case_in(row: dict[str, Any], where: str) -> Case:
+    row = {key.strip().lower(): value for key, value in row.items()}
+    columns = ANSWER if "question" in row else SUMMARY
+    texts = []
+    for column in columns:
+        value = row.get(column)
+        if type(value) not in (str, int, float) or not str(value).strip():
+            raise UserError(
+                f"{where} has no text in {column!r}. A row needs {' and '.join(SUMMARY)}, or "
+                f"{', '.join(ANSWER)}. It has: {', '.join(row)}"
+            )
+        texts.append(formats.clean(str(value))[0].strip())
+    return Case(texts[0], texts[1] if columns is ANSWER else "", texts[-1])
+
+
+def read_cases(name: str) -> list[Case]:
+    if not (cases := [case_in(row, where) for where, row in read_rows(name)]):
+        raise UserError(f"{name} holds no example")
+    return cases
