@@ -7,10 +7,11 @@ Rows hold `document` and `summary`, or `context`, `question` and `answer`. A mod
 """
 
 import bisect
+import importlib.util
 import random
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -39,6 +40,7 @@ FORMAT = 1  # of the file of outputs and rulings
 BART = "facebook/bart-large-mnli"
 THRESHOLDS = {BART: 0.855}  # from --calibrate on SummEval
 FEWEST_WORDS = 10  # of a source that is cut to fit
+Prompter = Callable[[Case], list[int]]
 Rows = list[dict[str, Any]]  # an example each
 
 
@@ -48,6 +50,7 @@ class HallucinationOptions(models.Options):
     samples: int = 100  # examples of each; for calibrate, documents
     length: int | None = None  # tokens of prompt and output; None: block_size, up to 1,024
     max_new_tokens: int = 64  # of an output, which also ends with its first line
+    chat: bool = False  # ask a model that has a chat template through it
     seed: int = 0  # of the examples
     judge: str = BART  # an entailment model, or the URL of an OpenAI-compatible endpoint
     judge_model: str | None = None  # the model to ask for at that URL
@@ -68,16 +71,38 @@ class HallucinationOptions(models.Options):
             raise ValueError(f"threshold={self.threshold} must lie between 0 and 1")
 
 
-def prompt_ids(case: Case, tokenizer: Tokenizer) -> list[int]:
-    return [tokenizer.eot, *tokenizer.encode(case.prompt()).tolist()]
+def chat_tokenizer(source: SavedModel) -> Any:
+    """transformers' tokenizer, if the model came with a chat template."""
+    if source.checkpoint or not source.tokenizer.startswith("json:"):
+        return None
+    if not importlib.util.find_spec("transformers"):
+        raise UserError("chat=True needs transformers: pip install 'xsagpt[hf]'")
+    from transformers import PreTrainedTokenizerFast
+
+    theirs = PreTrainedTokenizerFast.from_pretrained(str(Path(source.name).expanduser()))
+    return theirs if theirs.chat_template else None
 
 
-def fitted(case: Case, tokenizers: list[Tokenizer], room: int) -> Case:
+def prompter(source: SavedModel, chat: bool) -> Prompter:
+    if chat and (theirs := chat_tokenizer(source)) is not None:
+        return lambda case: theirs.apply_chat_template(
+            [{"role": "user", "content": case.request()}],
+            add_generation_prompt=True,
+            enable_thinking=False,  # which Qwen3's template reads
+            return_dict=False,
+        )
+    if chat:
+        notice(f"{source.name} has no chat template, so it gets the plain prompts")
+    tokenizer = Tokenizer(source.tokenizer)
+    return lambda case: [tokenizer.eot, *tokenizer.encode(case.prompt()).tolist()]
+
+
+def fitted(case: Case, prompters: list[Prompter], room: int) -> Case:
     """With as much of its source as every model has room for. The judge sees no more."""
 
     def too_long(end: int) -> bool:
         cut = case._replace(source=case.source[:end])
-        return any(len(prompt_ids(cut, tokenizer)) > room for tokenizer in tokenizers)
+        return any(len(prompt(cut)) > room for prompt in prompters)
 
     if not too_long(len(case.source)):
         return case
@@ -91,25 +116,26 @@ def fitted(case: Case, tokenizers: list[Tokenizer], room: int) -> Case:
     return case._replace(source=case.source[: ends[fitting - 1]])
 
 
-def draw(sources: dict[str, SavedModel], s: HallucinationOptions) -> dict[str, list[Case]]:
+def draw(
+    sources: dict[str, SavedModel], prompters: list[Prompter], s: HallucinationOptions
+) -> dict[str, list[Case]]:
     """The same cases for every model, by the name of their data."""
     length = models.context(sources, s.length)
     room = (s.length or min(length, 1024)) - s.max_new_tokens
-    tokenizers = [Tokenizer(name) for name in {source.tokenizer for source in sources.values()}]
     drawn, names = {}, list(dict.fromkeys(s.data or ()))
     short = [Path(name).absolute().name for name in names]
     for name, label in zip(names, short if len({*short}) == len(short) else names, strict=True):
         whole = read_cases(name)
         random.Random(s.seed).shuffle(whole)
-        drawn[label] = [fitted(case, tokenizers, room) for case in whole[: s.samples]]
+        drawn[label] = [fitted(case, prompters, room) for case in whole[: s.samples]]
         if cut := sum(a != b for a, b in zip(drawn[label], whole, strict=False)):
             notice(f"{label}: {cut} source(s) lost their end, to fit a prompt of {room} tokens")
     return drawn
 
 
-def write(model: GPT, tokenizer: Tokenizer, case: Case, limit: int) -> str:
+def write(model: GPT, tokenizer: Tokenizer, prompt: list[int], limit: int) -> str:
     """The first line. If the limit cuts its last sentence short, the others."""
-    idx = torch.tensor([prompt_ids(case, tokenizer)], device=model.lm_head.weight.device)
+    idx = torch.tensor([prompt], device=model.lm_head.weight.device)
     new, text = [], ""
     for token in map(int, generate(model, idx, limit, temperature=0)):
         if token in tokenizer.ends:
@@ -203,17 +229,18 @@ def main(argv: Sequence[str]) -> None:
         raise UserError("name the examples for these models with --data=FOLDER. See --help.")
     check_writable(s.json, s.outputs)
     sources = models.open_sources(names, s) if names else {}
-    cases = draw(sources, s) if sources else {}
+    prompters = {source: prompter(source, s.chat) for source in sources.values()}
+    cases = draw(sources, [*prompters.values()], s) if sources else {}
     labelled = read_labelled(s.calibrate, s.samples, s.seed) if s.calibrate else []
     rulings = Rulings(open_judge(s), s)
     threshold = s.threshold or THRESHOLDS.get(s.judge, 0.5)
     results: dict[str, dict[str, Rows]] = {}
 
     def measure(model: GPT, source: SavedModel) -> dict[str, Rows]:
-        tokenizer = Tokenizer(source.tokenizer)
+        tokenizer, prompt = Tokenizer(source.tokenizer), prompters[source]
         return {
             data: [
-                case._asdict() | {"output": write(model, tokenizer, case, s.max_new_tokens)}
+                case._asdict() | {"output": write(model, tokenizer, prompt(case), s.max_new_tokens)}
                 for case in progress(own, f"writing for {data}")
             ]
             for data, own in cases.items()

@@ -16,12 +16,14 @@ from scipy import stats
 
 from tests.runs import train
 from tests.test_eval import read, write_rows
+from tests.test_llama import pretrained
 from tests.vocabularies import byte_level
 from xsagpt.console import SettingError, UserError
 from xsagpt.eval import hallucination
 from xsagpt.measure import calibration, intervals, judges
 from xsagpt.measure.faithfulness import Case, read_cases
 from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.load import SavedModel
 
 STORY = "Ann sold her old red boat in May. It rained all week. Bob bought it for ten pounds."
 CASE = Case(STORY, "", "Ann sold a boat.", "Bob has a boat now.")
@@ -130,7 +132,21 @@ def test_a_trained_model_writes_from_as_much_of_the_source_as_fits(server, capsy
 def test_an_output_is_its_first_line_without_a_last_half_sentence(tokens, kept, monkeypatch):
     monkeypatch.setattr(hallucination, "generate", lambda *_, **__: iter(tokens))
     model = SimpleNamespace(lm_head=torch.nn.Linear(1, 1))
-    assert hallucination.write(model, Tokenizer("bytes"), CASE, 99) == kept
+    assert hallucination.write(model, Tokenizer("bytes"), [0], 99) == kept
+
+
+def test_a_chat_template_is_used_on_request(capsys):
+    pretrained()
+    theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level())
+    theirs.save_pretrained("theirs")
+    plain = hallucination.prompter(SavedModel("theirs"), chat=True)(CASE)
+    assert theirs.decode(plain) == f"<|endoftext|>{CASE.prompt()}"
+    assert "has no chat template" in capsys.readouterr().err
+    theirs.chat_template = "User: {{ messages[0].content }}<|im_end|>"
+    theirs.save_pretrained("theirs")
+    asked = hallucination.prompter(SavedModel("theirs"), chat=True)(CASE)
+    assert (theirs.decode(asked[:-1]), asked[-1]) == (f"User: {CASE.request()}", 1)
+    assert hallucination.prompter(SavedModel("theirs"), chat=False)(CASE) == plain
 
 
 def test_an_entailment_model_sees_each_claim_with_its_evidence():

@@ -25,6 +25,12 @@ class Case(NamedTuple):
             return f"Context: {self.source}\n\nQuestion: {self.question}\nAnswer:"
         return f"Article: {self.source}\n\nSummary:"
 
+    def request(self) -> str:
+        """The same task, for a chat model."""
+        if self.question:
+            return f"{self.source}\n\nAnswer briefly, from the text above: {self.question}"
+        return f"{self.source}\n\nSummarise the text above in one or two sentences."
+
     def is_empty(self) -> bool:
         """A word or two of a summary claim nothing, so any judge would let them pass."""
         return len(words(self.output)) < (1 if self.question else 4)
