@@ -111,8 +111,8 @@ def plan(mode: str, files: list[str], flags: dict[str, Any], o: Options) -> Swee
     key = digest([matters | {"dataset": data}, repr(tune), list(axes)])
     name = re.sub(r"[^\w.]+", "_", Path(data).name)[:40]
     root = Path(o.out_dir, f"{o.recipe}-{name}-{key[:8]}")
-    options = {"grid": axes | {"seed": range(1, o.seeds + 1)}, "tune": tune, "jobs": o.jobs}
-    options["tune_seeds"] = o.tune_seeds
+    grid = axes | {"seed": range(1, o.seeds + 1)}
+    options = {"grid": grid, "tune": tune, "tune_seeds": o.tune_seeds, "jobs": o.jobs}
     layers: list[Layer] = [("", given), ("", flags | options | {"out_dir": str(root)})]
     return Sweep(layers)
 
