@@ -28,16 +28,17 @@ def verdict(c: Comparison) -> str:
     if c.withheld or not c.overall:
         return f"There is no verdict on {c.arm} against {c.baseline}{where}, because {reason}."
     mean, width = c.overall.mean, c.overall.half_width
-    how = f"± {width:.4f} (a 95% interval, from {len(c.pairs)} paired seeds)"
+    digits = 4 if width >= 1e-4 else 7
+    how = f"± {width:.{digits}f} (a 95% interval, from {len(c.pairs)} paired seeds)"
     if c.verdict not in ("better", "worse"):
         return (
             f"These runs can't tell whether {c.arm} is better or worse than {c.baseline}{where}: "
-            f"its validation loss differs by {mean:+.4f} {how}. {reason[0].upper()}{reason[1:]}."
+            f"its validation loss differs by {mean:+.{digits}f} {how}. {reason[0].upper()}{reason[1:]}."
         )
     but = " per step, but slower" if c.verdict == "better" and is_slower(c) else ""
     return (
         f"The verdict{where} is that {c.arm} is {c.verdict} than {c.baseline}{but}: its validation "
-        f"loss is {'lower' if mean < 0 else 'higher'} by {abs(mean):.4f} {how}."
+        f"loss is {'lower' if mean < 0 else 'higher'} by {abs(mean):.{digits}f} {how}."
     )
 
 
