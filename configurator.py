@@ -11,7 +11,8 @@ from typing import Annotated, Literal, TypeVar, get_type_hints
 
 from xsagpt.console import SettingError
 from xsagpt.model import Architecture, GPTConfig
-from xsagpt.tokenizer import end_of_text, identify
+from xsagpt.networks import config_class
+from xsagpt.tokenizer import end_of_text, identify, learned_size
 
 T = TypeVar("T")
 Recipe = Annotated[T, "recipe"]  # moves the curve; a run may change it halfway, and records that
@@ -29,13 +30,17 @@ class Settings(Architecture):
     text_column: Indirect[str | None] = None  # None: found where there is one clear choice
     document_separator: Indirect[str | None] = None  # splits text files; None: one document each
     named_splits: Indirect[bool] = True  # files named val, dev or test are held out
-    tokenizer: str | None = None  # gpt2, gpt2-4k, bytes, owner/name or a file; None: gpt2
+    tokenizer: str | None = None  # gpt2 (None), gpt2-4k, bytes, owner/name, a file or bpe-N
     val_fraction: float | None = None  # held out; None: 0.05%, raised to 2 MB but not past 10%
     shuffle_mb: float = 64.0  # text that is shuffled together
     cache_dir: Free[str | None] = None  # None: $XSAGPT_CACHE, else ~/.cache/xsagpt
     cache_gb: Free[float] = 10.0  # bound on cached tokens
     data_workers: Free[int] = 2  # tokenising processes per training process
     data_timeout: Free[float] = 600.0  # seconds of failed requests before a run saves and exits
+    # Translation
+    languages: tuple[str, ...] = ()  # source and target, such as en,de: trains an encoder-decoder
+    attn_place: Literal["encoder", "decoder", "cross"] = "encoder"  # where it has attn_mode
+    label_smoothing: Recipe[float] = 0.0  # of its training loss
     # Batch
     batch_size: Free[int] = 12  # sequences per micro-step and process
     larger_batch_size: Free[int | None] = None  # in its place, on GPUs where it fits and divides
@@ -102,7 +107,7 @@ class Settings(Architecture):
             head_lr_scale lr_width decay_fraction final_eval_tokens larger_batch_size"""
         not_negative = """seed max_iters learning_rate warmup_iters lr_decay_iters min_lr
             weight_decay beta1 beta2 grad_clip checkpoint_interval checkpoint_minutes
-            milestone_interval stop_grace muon_momentum"""
+            milestone_interval stop_grace muon_momentum label_smoothing"""
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, int | float) and value <= 0 and field.name in positive.split():
@@ -111,7 +116,7 @@ class Settings(Architecture):
                 raise ValueError(f"{field.name}={value} must not be negative")
             if value == "" and field.default != "":
                 raise ValueError(f"{field.name} is empty")
-        for name in ("beta1", "beta2", "muon_momentum", "val_fraction"):
+        for name in ("beta1", "beta2", "muon_momentum", "val_fraction", "label_smoothing"):
             if (getattr(self, name) or 0) >= 1:
                 raise ValueError(f"{name}={getattr(self, name)} must be below 1")
         if self.decay_fraction > 1:
@@ -132,6 +137,28 @@ class Settings(Architecture):
                     f"tokens_per_step={self.tokens_per_step}, but gradient_accumulation_steps="
                     f"{self.gradient_accumulation_steps} makes {implied}; give one of them"
                 )
+        self.check_translation()
+
+    def check_translation(self) -> None:
+        for_pairs = ["attn_place", "label_smoothing"]
+        for_text = ["text_column", "document_separator", "named_splits", "shuffle_mb"]
+        for_text += ["final_eval_tokens", "val_datasets"]
+        for name in for_text if self.languages else for_pairs:
+            if getattr(self, name) != getattr(Settings, name):
+                why = "is not available in" if self.languages else "needs `languages`: it is for"
+                raise ValueError(f"{name}={getattr(self, name)} {why} translation")
+        if not self.languages:
+            if learned_size(self.tokenizer or ""):
+                raise ValueError(f"tokenizer={self.tokenizer} is for translation: set `languages`")
+            return
+        if len(self.languages) != 2 or len(set(self.languages)) != 2:
+            raise ValueError(f"languages={','.join(self.languages)} must be two, such as en,de")
+        if learned_size(self.tokenizer_name) < 260:  # every byte, and three ids of its own
+            raise ValueError(
+                f"tokenizer={self.tokenizer}: translation learns its own, of at least 260 ids, "
+                "such as bpe-8000"
+            )
+        self.model_config(learned_size(self.tokenizer_name))  # which checks itself
 
     @property
     def step_tokens(self) -> int:
@@ -140,6 +167,8 @@ class Settings(Architecture):
 
     @property
     def tokenizer_name(self) -> str:
+        if self.languages:
+            return self.tokenizer or "bpe-8000"
         return identify(self.tokenizer or ("bytes" if self.dataset == "stdlib" else "gpt2"))
 
     def resolved(self) -> "Settings":
@@ -155,10 +184,11 @@ class Settings(Architecture):
         )
 
     def model_config(self, vocab_size: int) -> GPTConfig:
-        network = {field.name: getattr(self, field.name) for field in fields(Architecture)}
+        kind = config_class(vars(self))
+        network = {f.name: getattr(self, f.name) for f in fields(kind) if hasattr(self, f.name)}
         if self.tokenizer_name.startswith("json:"):  # a tokenizer.json need not put it last
             network["end_of_text"] = end_of_text(self.tokenizer_name)
-        return GPTConfig(**network, vocab_size=vocab_size)
+        return kind(**network, vocab_size=vocab_size)
 
     def accumulation(self, processes: int) -> int:
         """Micro-steps per process and step. An uneven split is refused, never rounded."""

@@ -165,6 +165,10 @@ class Inputs:
         """x (B, T, N) summed over each document so far, in float32 (B, S, N)."""
         return self.mask.cumsum(wide(self.history(name, x)))
 
+    def running_mean(self, name: str, x: Tensor) -> Tensor:
+        """x (B, T, N) averaged over each document so far, in float32 (B, T, N)."""
+        return self.mask.mean(wide(self.history(name, x)))[:, self.start :]
+
     def __iter__(self) -> Iterator[Any]:  # this and _replace let it serve as a named tuple of five
         return iter((self.x, self.q, self.k, self.rope, self.cache))
 
@@ -201,9 +205,8 @@ class Attention(nn.Module):
     ) -> Tensor:
         config = self.config
         context = context or Context(Mask(config.window, config.n_sink), {})
-        heads = self.c_attn(x).unflatten(-1, (-1, config.head_size))
-        q, k, v = heads.split([config.n_head, config.kv_heads, config.kv_heads], dim=2)
-        inputs = Inputs(x, q, k, rope, cache, context.mask, context.shared)
+        q, k, v = self.queries_keys_values(x, context)
+        inputs, dtype = Inputs(x, q, k, rope, cache, context.mask, context.shared), q.dtype
 
         q, k, v = self.change_qkv(q, k, v, inputs)
         if config.qk_norm:
@@ -215,7 +218,7 @@ class Attention(nn.Module):
         inputs.q, inputs.k = q, self.ungroup(k, dim=2)
 
         q, k = rotate(q, rope), rotate(k, rope)
-        q, k, v = (t.to(heads.dtype).transpose(1, 2) for t in (q, k, v))  # heads first
+        q, k, v = (t.to(dtype).transpose(1, 2) for t in (q, k, v))  # heads first
         if cache is not None:
             k, v = cache.extend("k", k), cache.extend("v", v)
 
@@ -225,6 +228,11 @@ class Attention(nn.Module):
         self.softmax_rules = None
         rules.check_followed(self)
         return self.c_proj(y.to(v.dtype).transpose(1, 2).flatten(2))
+
+    def queries_keys_values(self, x: Tensor, context: Context) -> tuple[Tensor, ...]:
+        config = self.config
+        heads = self.c_attn(x).unflatten(-1, (-1, config.head_size))
+        return heads.split([config.n_head, config.kv_heads, config.kv_heads], dim=2)
 
     def ungroup(self, x: Tensor, dim: int) -> Tensor:
         """Repeat keys or values, so that each query head has its group's."""
@@ -478,11 +486,8 @@ class LocalAttention(Attention):
             width = 50 * wide(self.local_z).sigmoid() + 0.1
             return centre, width[:, None].expand_as(centre)
         if self.config.local_window == "layer":
-            keys = inputs.k.flatten(2)
-            total = inputs.running_sum("keys", keys)[:, -T:]
-            count = inputs.running_sum("count", torch.ones_like(keys[..., :1]))[:, -T:]
-            mean = total / count
-            hidden = self.local_key_hidden(mean.to(keys.dtype))
+            mean = inputs.running_mean("keys", inputs.k.flatten(2))
+            hidden = self.local_key_hidden(mean.to(inputs.k.dtype))
         return centre, n * share(self.local_width, hidden) + 0.1
 
 

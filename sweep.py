@@ -18,7 +18,7 @@ from xsagpt import cli, train
 from xsagpt.arguments import Layer, build, merge, read_layers
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice, table
-from xsagpt.corpus.sources import locate
+from xsagpt.runs.resume import locate_data
 from xsagpt.study import launch, snapshot, tuning
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.grid import KINDS, expand, register
@@ -61,7 +61,7 @@ def cost_table(cells: list[Cell], trials: list[Cell]) -> str:
 
 def warn_of_unlike_tests(cells: list[Cell]) -> None:
     """The report decides this from the tokens scored, but by then the time is spent."""
-    settings = [cell.settings for cell in cells]
+    settings = [cell.settings for cell in cells if not cell.settings.languages]
     sizes = {(s.final_eval_tokens or s.eval_tokens or 0, s.block_size) for s in settings}
     if len(counts := sorted({max(1, tokens // length) * length for tokens, length in sizes})) > 1:
         notice(
@@ -99,8 +99,8 @@ class Sweep:
         """Train every cell, or that one. Returns the exit status."""
         if number is not None and number >= len(self.cells):
             raise UserError(f"cell={number}, but the cells are 0 to {len(self.cells) - 1}")
-        for dataset in {cell.settings.dataset for cell in self.cells}:
-            locate(dataset, quiet=True)
+        for s in {cell.settings.dataset: cell.settings for cell in self.cells}.values():
+            locate_data(s)
         check_unchanged(self.cells)
         warn_of_unlike_tests(self.cells)
         register(self.cells)

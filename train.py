@@ -23,21 +23,21 @@ from xsagpt import cli
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, notice
-from xsagpt.corpus.loader import Loader, Position
-from xsagpt.corpus.shards import Corpus
+from xsagpt.corpus.loader import Position
 from xsagpt.device import send
 from xsagpt.model import GPT
+from xsagpt.networks import network_for
 from xsagpt.runs import checkpoint, outcome
 from xsagpt.runs.checkpoint import Progress
 from xsagpt.runs.folder import begin, claim, training_in
 from xsagpt.runs.record import OWN_INIT
 from xsagpt.runs.resolve import settle
-from xsagpt.runs.resume import open_data
 from xsagpt.runs.saving import Saver, every
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs
 from xsagpt.training.check import check_before_training
 from xsagpt.training.compile import accumulating, evaluating, parallelise, warm_up
+from xsagpt.training.data import open_training_data
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.training.metrics import Metrics
 from xsagpt.training.optim import learning_rate, make_optimizer
@@ -56,8 +56,9 @@ class Parts(NamedTuple):
 
 
 def build(s: Settings, world: World, weights: SavedModel | None = None) -> Parts:
+    config = s.model_config(vocab_size(s.tokenizer_name))
     with world.device:
-        model = GPT(s.model_config(vocab_size(s.tokenizer_name)), s.seed)
+        model = network_for(config)(config, s.seed)
     if weights:
         weights.fill(model)
     net = parallelise(model, s, world)
@@ -80,7 +81,7 @@ def train_step(
     """One update from the global batch (sequences, block_size + 1). None if a signal cut it short,
     which leaves the weights as they were."""
     model, net, optimizer, scaler = parts
-    shares = tokens.reshape(world.size, -1, s.batch_size, s.block_size + 1)
+    shares = tokens.reshape(world.size, s.accumulation(world.size), -1, *tokens.shape[1:])
     micro_batches = on_device(shares[world.rank], world)
     micro_steps = len(micro_batches)
 
@@ -240,21 +241,21 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
     with ExitStack() as stack:
         record = stack.enter_context(claim(s, world))
         resumed = checkpoint.newest_whole(folder, world=world)
-        index = open_data(s, record, world)
-        corpus = world.together(lambda: Corpus(index, s))
-        stack.callback(corpus.close)
-        validation = Validation(corpus, s, world)
+        data = open_training_data(s, record, world)
+        stack.callback(data.close)
+        validation = data.validation
         parts, progress = restore(resumed, s, world)
         if s.eval_only:
             row = validation.evaluate(partial(evaluate, parts.model, s=s, world=world), True)
             if row and world.rank == 0:
-                print(corpus.describe(), *further_lines(row, progress.step), sep="\n")
+                print(data.describe(), *further_lines(row, progress.step), sep="\n")
                 print(f"step {progress.step}: val_loss {row['val_loss']}")
             return 0
 
-        loader = Loader(corpus, Position(progress.shard, progress.row))
+        loader = data.loader(progress.step, Position(progress.shard, progress.row))
         stack.callback(loader.close)
-        record = begin(s, record, index, progress.step, world)
+        record = begin(s, record, data.index, progress.step, world)
+        world.on_first(lambda: data.keep_in(folder))
         world.on_first(lambda: checkpoint.tidy(folder, resumed))
         metrics = world.together(lambda: Metrics(s, progress.step, record, world.rank))
         stack.callback(metrics.close)
@@ -264,7 +265,7 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
             f"{s.step_tokens:,} tokens a step in {micro_steps} micro-step(s); "
             f"validating on {validation.describe()} of {s.dataset}"
         )
-        metrics.say(corpus.describe())
+        metrics.say(data.describe())
         if resumed:
             metrics.say(f"continuing {folder} from step {progress.step}")
         if progress.step < s.max_iters:

@@ -74,6 +74,10 @@ class Mask(NamedTuple):
         between = total.gather(1, starts) - total[:, self.n_sink, None]
         return (total[:, 1:] - between).to(x.dtype)
 
+    def mean(self, x: Tensor) -> Tensor:
+        """The mean of what `cumsum` adds up."""
+        return self.cumsum(x) / self.cumsum(torch.ones_like(x[..., :1]))
+
 
 class Rules:
     """How one layer's attention differs from a causal softmax: what its hooks asked for."""

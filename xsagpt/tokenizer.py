@@ -51,6 +51,11 @@ def alphabet(name: str) -> str:
     return unquote(name.removeprefix("chars:")) if name.startswith("chars:") else ""
 
 
+def learned_size(name: str) -> int:
+    """bpe-8000 is a vocabulary that a translation run learns. 0 for any other name."""
+    return int(name[4:]) if re.fullmatch(r"bpe-[0-9]+", name) else 0
+
+
 def identify(setting: str) -> str:
     """The name under which runs and caches know what the `tokenizer` setting means."""
     if setting in VOCAB_SIZES or alphabet(setting) or tokenizer_files.parse(setting):
@@ -67,7 +72,7 @@ def identify(setting: str) -> str:
 def vocab_size(name: str) -> int:
     if own := tokenizer_files.parse(name):
         return own.size
-    return len(alphabet(name)) or VOCAB_SIZES[name]
+    return learned_size(name) or len(alphabet(name)) or VOCAB_SIZES[name]
 
 
 def end_of_text(name: str) -> int:
@@ -92,6 +97,8 @@ SPELLED_BYTES = {chr(byte_spelling().get(byte, byte)): byte for byte in range(25
 
 class Tokenizer:
     def __init__(self, name: str, cache_dir: str | None = None) -> None:
+        if learned_size(name):
+            raise UserError("this command is for language models, and `languages` is set")
         self.name, self.cache_dir = name, cache_dir
         self.vocab_size, self.alphabet = vocab_size(name), alphabet(name)
         self.eot, self.dtype = end_of_text(name), np.dtype(f"<u{id_bytes(name)}")

@@ -60,14 +60,18 @@ def lengthen(source: SavedModel, block_size: int) -> None:
     source.config, source.conditions["block_size"] = longer, block_size
 
 
-def open_sources(names: list[str], s: Options, *outputs: str) -> dict[str, SavedModel]:
+def open_sources(
+    names: list[str], s: Options, *outputs: str, translators: bool = False
+) -> dict[str, SavedModel]:
     """By a short label. Everything that can be checked is checked before a model is loaded."""
     devices.choose_device(s.device)
     check_writable(s.json, *outputs)
     paths = [Path(name).parts for name in names]
     shared = min(len(os.path.commonprefix(paths)), *(len(path) - 1 for path in paths))
     labels = ["/".join(path[max(0, shared) :]) or "." for path in paths]
-    sources = {label: SavedModel(name) for label, name in zip(labels, names, strict=True)}
+    sources = {
+        label: SavedModel(name, translators) for label, name in zip(labels, names, strict=True)
+    }
     for source in sources.values():
         source.check_code()
         keeps_its_best = source.record and not source.record["settings"]["always_save_checkpoint"]

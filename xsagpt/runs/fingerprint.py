@@ -17,6 +17,7 @@ from torch import Tensor
 
 from xsagpt.files import digest
 from xsagpt.model import GPT, GPTConfig
+from xsagpt.networks import stand_in_for
 from xsagpt.training import miniature
 
 Trial = dict[str, Any]  # kind, sizes (the settings changed), length, dtype; and once run, numbers
@@ -136,13 +137,14 @@ def take(network: Any, config: GPTConfig, kinds: Iterable[str] = SHOWS) -> dict[
 
 def difference(stored: dict[str, Any], config: GPTConfig) -> str | None:
     """How today's network departs from a stored fingerprint. None if it does not."""
-    if stored["shapes"] and shapes(GPT, config) != stored["shapes"]:
+    network = stand_in_for(config)
+    if stored["shapes"] and shapes(network, config) != stored["shapes"]:
         return "it has other weights"
     for trial in stored["trials"]:
         if trial["kind"] == "dropout" and stored["machine"] != machine():
             continue  # its draws depend on the build of torch
         try:
-            numbers = run_trial(GPT, config, trial)
+            numbers = run_trial(network, config, trial)
         except Exception as error:
             return f"its small copy now fails with {type(error).__name__}: {error}"
         tolerance = TOLERANCE[trial["dtype"]]

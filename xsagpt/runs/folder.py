@@ -7,7 +7,6 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError, notice
 from xsagpt.corpus.index import Index
@@ -44,7 +43,6 @@ def claim(s: Settings, world: World) -> Iterator[Record | None]:
 def begin(s: Settings, old: Record | None, index: Index, step: int, world: World) -> Record:
     """Record this launch, and make sure that every node sees the same folder."""
     record = world.on_first(lambda: write_record(s, old, index, step, world))
-    world.on_first(lambda: tokenizer_files.keep(s.tokenizer_name, Path(s.out_dir)))
 
     def look() -> None:
         for second in range(NFS_SECONDS):

@@ -13,6 +13,7 @@ from xsagpt import pinned
 from xsagpt.console import UserError, notice
 from xsagpt.files import digest, read_json
 from xsagpt.model import ATTENTION, GPT, GPTConfig
+from xsagpt.networks import config_class, stand_in_for, translates
 from xsagpt.runs import definitions, fingerprint, released
 from xsagpt.runs.code import network_sources, self_contained
 
@@ -56,22 +57,24 @@ def own_definitions(attn_mode: str) -> dict[str, str]:
 
 def identify(config: GPTConfig) -> dict[str, Any]:
     """What a run or an export stores, as "code" in its config.json."""
+    network = stand_in_for(config)
     return {
         "text": text_digest(),
-        "self_contained": self_contained(),
+        "self_contained": self_contained() and not translates(config),
         "definitions": digest(own_definitions(config.attn_mode)),
         "config": asdict(config),
-        "fingerprint": remembered(asdict(config), lambda: fingerprint.take(GPT, config)),
+        "fingerprint": remembered(asdict(config), lambda: fingerprint.take(network, config)),
     }
 
 
 def stored_config(stored: dict[str, Any]) -> GPTConfig:
     """Without the fields that have been removed since. `examine` sees whether they mattered."""
-    names = {field.name for field in fields(GPTConfig)}
+    kind = config_class(stored)
+    names = {field.name for field in fields(kind)}
     given: Any = {
         k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in names
     }
-    return GPTConfig(**given)
+    return kind(**given)
 
 
 def departure(stored: dict[str, Any], config: GPTConfig) -> str | None:

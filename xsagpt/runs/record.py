@@ -153,7 +153,8 @@ def write_record(s: Settings, old: Record | None, index: Index, step: int, world
             "fingerprint": index.fingerprint,
             "hub": index.hub and [index.hub.repo, index.hub.config],
             "revision": index.revision,
-        },
+        }
+        | ({"bpe": bpe.digest} if (bpe := getattr(index, "bpe", None)) else {}),
         "versions": {"xsagpt": xsagpt.__version__, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "numpy", "tiktoken")},
         "commit": git_commit(),

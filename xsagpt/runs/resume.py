@@ -71,18 +71,48 @@ def check_same_experiment(s: Settings) -> Record | None:
     return record
 
 
+def locate_data(s: Settings) -> HubName | None:
+    """None for local files. Uses no network, and raises if there is no such data."""
+    found: object
+    if s.languages:
+        from xsagpt.translation.pairs import find
+
+        found = find(s.dataset, s.languages)
+    else:
+        found = locate(s.dataset, quiet=True)
+    return found if isinstance(found, HubName) else None
+
+
+def pinned_revision(hub: HubName | None, s: Settings) -> str | None:
+    return pin_revision(s) if hub else None
+
+
+def open_pairs(
+    s: Settings, hub: HubName | None, revision: str | None, record: Record | None
+) -> Any:
+    from xsagpt.translation.batches import BPE_FILE, Pairs
+
+    pairs = Pairs(s, hub, revision, own=bool(record))
+    if record and pairs.bpe.digest != record["data"]["bpe"]:
+        raise UserError(f"{Path(s.out_dir, BPE_FILE)} is not the one that the run began with")
+    return pairs
+
+
 def open_data(s: Settings, record: Record | None, world: World) -> Index:
     """The data's index, at the revision that the run began with."""
-    source, revision = world.together(lambda: locate(s.dataset, quiet=True)), None
+    source, revision = world.together(lambda: locate_data(s)), None
     if record:
         old, data = record["settings"], record["data"]
-        if data["hub"] != ([source.repo, source.config] if isinstance(source, HubName) else None):
+        if data["hub"] != ([source.repo, source.config] if source else None):
             raise refuse(s, [f"dataset is {old['dataset']} there and {s.dataset} now"])
         revision = (
             data["revision"] if s.dataset_revision in (None, old["dataset_revision"]) else None
         )
-    revision = revision or world.on_first(lambda: pin_revision(s))
-    index = open_index_together(s, revision, data["fingerprint"] if record else None, world)
+    revision = revision or world.on_first(lambda: pinned_revision(source, s))
+    if s.languages:
+        index = world.together(lambda: open_pairs(s, source, revision, record))
+    else:
+        index = open_index_together(s, revision, data["fingerprint"] if record else None, world)
     if len(set(world.gather(index.fingerprint))) > 1:
         raise UserError(f"dataset={s.dataset} does not have the same content on every node")
     if record and index.fingerprint != data["fingerprint"]:

@@ -93,7 +93,7 @@ class Cell:
 def check_unchanged(cells: list[Cell]) -> None:
     """A run may change its recipe halfway, but a cell that did would spoil the comparison."""
     alone, same_data = World(torch.device("cpu"), torch.float32), set()
-    about_data = [*with_role("indirect"), "tokenizer", "shuffle_mb"]
+    about_data = [*with_role("indirect"), "tokenizer", "shuffle_mb", "languages"]
     for cell in cells:
         if not (record := cell.results()):
             continue

@@ -12,7 +12,8 @@ import torch
 
 from xsagpt.configurator import roles
 from xsagpt.console import UserError, notice
-from xsagpt.model import GPT, GPTConfig
+from xsagpt.model import GPTConfig
+from xsagpt.networks import network_for
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import Damaged, list_checkpoints, read_manifest, step_of
 from xsagpt.runs.record import OWN_INIT, Unreadable, read_config
@@ -36,7 +37,7 @@ def refusal(config: GPTConfig) -> str:
 
 def size_of(config: GPTConfig) -> costs.Size:
     with torch.device("meta"):
-        return costs.size_of(GPT(config))
+        return costs.size_of(network_for(config)(config))
 
 
 class Run:

@@ -72,7 +72,7 @@ def read(run: Path, step: int) -> dict[Key, float]:
             values = [v for layer in stored["result"].get(name, {}).values() for v in layer or ()]
             if values and None not in values:
                 found[name, digest(stored.get("conditions"))] = float(np.mean(values))
-    for name in ("hallucination", "quantise", "needles", "manyshot"):
+    for name in ("hallucination", "quantise", "needles", "manyshot", "bleu"):
         for stored in filter(None, map(read_json, files(run, name, step))):
             for label, value in stored["result"]["scores"].items():
                 found[label, digest(stored["conditions"])] = value

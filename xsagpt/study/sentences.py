@@ -31,9 +31,10 @@ def verdict(c: Comparison) -> str:
     digits = 4 if width >= 1e-4 else 7
     how = f"± {width:.{digits}f} (a 95% interval, from {len(c.pairs)} paired seeds)"
     if c.verdict not in ("better", "worse"):
+        why = reason[0].upper() + reason[1:]
         return (
             f"These runs can't tell whether {c.arm} is better or worse than {c.baseline}{where}: "
-            f"its validation loss differs by {mean:+.{digits}f} {how}. {reason[0].upper()}{reason[1:]}."
+            f"its validation loss differs by {mean:+.{digits}f} {how}. {why}."
         )
     but = " per step, but slower" if c.verdict == "better" and is_slower(c) else ""
     return (

@@ -25,6 +25,9 @@ def write(folder: Path) -> None:
     shutil.copytree(PACKAGE, package, ignore=caches, copy_function=shutil.copyfile)
     if TOP != PACKAGE:
         shutil.copytree(TOP / "config", package / "config", ignore=caches)
+        shutil.copytree(
+            TOP / "translation", package / "translation", ignore=caches, dirs_exist_ok=True
+        )
         for script in TOP.glob("*.py"):
             if not (package / script.name).exists():  # the package's own comes first
                 shutil.copyfile(script, package / script.name)

@@ -5,6 +5,7 @@ What would make the losses wrong is refused. What leaves them right gets a notic
 
 from collections.abc import Callable
 from itertools import pairwise
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -13,6 +14,7 @@ from torch import Tensor
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.model import GPT, GPTConfig
+from xsagpt.networks import translates
 from xsagpt.training.leaks import Inconclusive, Leak, Trial, in_float64
 from xsagpt.training.miniature import VOCABULARY, forgetting, miniature, random_tokens, seeded
 
@@ -155,8 +157,21 @@ def attempt(what: str, config: GPTConfig, *ways: Callable[[GPTConfig], list[str]
     return [f"could NOT be checked for {what} on a small copy ({reason})"]
 
 
+def check_translator(config: Any) -> list[str]:
+    from xsagpt.translation.check import fault
+
+    if found := fault(config):
+        raise Unsound(
+            f"the network with attn_mode={config.attn_mode} and attn_place={config.attn_place} "
+            f"{found}. Mend model.py, or go on with --model_check=False and get no verdict."
+        )
+    return []
+
+
 def check_model(config: GPTConfig) -> list[str]:
     """Raises Unsound, or returns what the user should be told."""
+    if translates(config):
+        return check_translator(config)
     with torch.compiler.set_stance("force_eager"):
         found = attempt("leaks", config, leaks_in_float64, leaks_in_float32)
         found += attempt("its loss and its cache", config, check_fast_paths)

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
+from xsagpt.console import notice
 from xsagpt.kernels.choose import choose_backends
 from xsagpt.model import GPT, Context, LayerCache
 from xsagpt.training.parallel import World
@@ -38,8 +39,11 @@ def recomputing(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     """What a training step calls. Parameters keep their names on `model` in every layout."""
-    compiled = s.compile and devices.can_compile(world.device)
-    choose_backends(model, world.dtype, compiled)
+    compiled = s.compile and not s.languages and devices.can_compile(world.device)
+    if not s.languages:
+        choose_backends(model, world.dtype, compiled)
+    elif s.compile:
+        notice("translation is not compiled, since its batches come in many shapes")
     compile_static = partial(torch.compile, dynamic=False)
     if compiled:
         torch._dynamo.config.optimize_ddp = False  # blocks are already separate graphs
@@ -113,7 +117,8 @@ def warm_up(net: nn.Module, s: Settings, world: World) -> None:
     """One pass that trains nothing. It keeps compiling out of the timings, and lets DDP settle its
     buckets, whose first layout would sum a resumed run's first gradients in another order."""
     if s.compile or world.size > 1:
-        tokens = torch.zeros(s.batch_size, s.block_size + 1, dtype=torch.long, device=world.device)
+        shape = (1, 2, 3) if s.languages else (s.batch_size, s.block_size + 1)  # or one empty pair
+        tokens = torch.zeros(shape, dtype=torch.long, device=world.device)
         with world.autocast():
             loss = net(tokens[:, :-1], tokens[:, 1:])[1]
         loss.backward()

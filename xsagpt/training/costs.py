@@ -13,6 +13,7 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.loss import head_rows
 from xsagpt.model import GPT, GPTConfig
+from xsagpt.networks import stand_in_for
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training.parallel import World
 
@@ -28,8 +29,9 @@ class Size:
 
 
 def skeleton(s: Settings) -> GPT:
+    config = s.model_config(vocab_size(s.tokenizer_name))
     with torch.device("meta"):
-        return GPT(s.model_config(vocab_size(s.tokenizer_name)))
+        return stand_in_for(config)(config)
 
 
 def size_of(model: GPT) -> Size:
@@ -56,7 +58,7 @@ def size_of(model: GPT) -> Size:
 def block_bytes(config: GPTConfig, batch: int, dtype: torch.dtype) -> list[int]:
     """What each block keeps for its backward pass. Traced, so a new variant needs no formula."""
     with torch.device("meta"):
-        model = GPT(config)
+        model = stand_in_for(config)(config)
     kept: dict[int, torch.UntypedStorage] = {}
     totals = []
 

@@ -13,6 +13,7 @@ from xsagpt import tokenizer_files
 from xsagpt.console import UserError, notice
 from xsagpt.files import read_json
 from xsagpt.model import GPT
+from xsagpt.networks import network_for, translates
 from xsagpt.runs import checkpoint, identity
 from xsagpt.runs.record import read_config
 from xsagpt.tokenizer import Tokenizer
@@ -28,7 +29,7 @@ class SavedModel:
     """Trained weights, not yet loaded: a run or one of its checkpoints, an export, a GPT-2 name,
     nanoGPT's ckpt.pt, or a model of Llama's family in a folder or on the hub."""
 
-    def __init__(self, name: str | Path) -> None:
+    def __init__(self, name: str | Path, translator: bool = False) -> None:
         self.name, path = str(name), Path(name).expanduser()
         self.checkpoint: Path | None = None
         self.step: int | None = None
@@ -69,6 +70,10 @@ class SavedModel:
                 f"folder, an export, nanoGPT's ckpt.pt, a Llama-family model's folder or "
                 f"owner/name, or one of {', '.join(GPT2)}."
             )
+        if translator and not translates(self.config):
+            raise UserError(f"{name} is a language model, not a run of `xsagpt translation`")
+        if translates(self.config) and not translator:
+            raise UserError(f"{name} is a translator: use `xsagpt translate` or `xsagpt bleu`")
 
     def run_record(self) -> dict[str, Any]:
         """With the code as it was at this checkpoint's step."""
@@ -161,7 +166,7 @@ class SavedModel:
 
     def build(self) -> GPT:
         with torch.random.fork_rng(devices=[]):
-            model = GPT(self.config)
+            model = network_for(self.config)(self.config)
         self.fill(model)
         return model
 

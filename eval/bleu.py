@@ -1,0 +1,199 @@
+"""BLEU of translation runs, through sacreBLEU. Each is compared with the first.
+
+python eval/bleu.py out/multi30k --json=bleu.json
+python eval/bleu.py out/sa out/local --split=validation
+python eval/bleu.py out/multi30k_claims
+"""
+
+import sys
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+from typing import Any, Literal
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import numpy as np
+import torch
+from sacrebleu.metrics import BLEU
+from sacrebleu.significance import PairedTest
+
+from xsagpt import cli
+from xsagpt.arguments import read_model_arguments
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, notice, table
+from xsagpt.files import digest, save_json
+from xsagpt.measure import models
+from xsagpt.runs.resume import locate_data, pinned_revision
+from xsagpt.study import arms as sweeps
+from xsagpt.translation.model import END, PAD, START
+from xsagpt.translation.pairs import Bitext, Pair
+from xsagpt.translation.saved import SavedTranslator, SearchOptions
+from xsagpt.weights.load import SavedModel
+
+ORDERS = range(1, 9)  # of the n-grams
+Result = dict[str, Any]
+
+
+@dataclass(kw_only=True)
+class BleuOptions(SearchOptions):
+    split: Literal["test", "validation"] = "test"  # tune on validation alone
+    dataset: str | None = None  # as in training; None: that of the first run given
+    limit: int | None = None  # only the first so many pairs
+    json: str | None = None  # write every number and translation to this file
+
+
+def read_pairs(sources: dict[str, SavedModel], s: BleuOptions) -> tuple[list[Pair], str]:
+    """Every pair of the split, however long, and the target's language."""
+    (first, source), *_ = sources.items()
+    for label, other in sources.items():
+        if not other.record:
+            raise UserError(f"{label} has no config.json to say what it was trained on")
+        if other.record["settings"]["languages"] != source.record["settings"]["languages"]:
+            raise UserError(f"{first} and {label} do not translate between the same languages")
+    trained = source.record["settings"]
+    data = Settings(**{name: trained[name] for name in ("dataset", "languages", "val_fraction")})
+    revision = source.record["data"]["revision"]
+    if s.dataset not in (None, data.dataset):
+        data = replace(data, dataset=str(s.dataset), val_fraction=None)
+        revision = pinned_revision(locate_data(data), data)
+    pairs = Bitext(data, revision).pairs("val" if s.split == "validation" else "test")
+    found = list(islice(pairs, s.limit))
+    if not any(target for _, target in found):
+        raise UserError(f"the {s.split} split of {data.dataset} has no translations to score by")
+    return found, data.languages[1]
+
+
+@torch.no_grad()
+def windows(translator: SavedTranslator, pairs: list[Pair]) -> dict[str, list[float]]:
+    """Layer -> each head's mean window, in tokens, as `local` reads the reference translations."""
+    model, room = translator.model, translator.model.config.block_size - 1
+    config, found = model.config, defaultdict(list)
+    in_encoder = config.attn_place == "encoder"
+    blocks = (
+        model.transformer.h[: config.n_layer]
+        if in_encoder
+        else model.transformer.h[config.n_layer :]
+    )
+    layers = [block.cross if config.attn_place == "cross" else block.attn for block in blocks]
+    local = {str(i): layer for i, layer in enumerate(layers) if hasattr(layer, "local_centre")}
+    latest = {}
+
+    def watch(name: str, window: Any) -> Any:
+        return lambda *arguments: latest.setdefault(name, window(*arguments))
+
+    for name, layer in local.items():
+        layer.window = watch(name, layer.window)
+    sources, targets = (translator.bpe.encode(list(side)) for side in zip(*pairs, strict=True))
+    for numbers in translator.by_length(sources) if local else ():
+        source = translator.padded([[*sources[n][:room], END] for n in numbers])
+        target = translator.padded([[START, *targets[n][:room]] for n in numbers])
+        model.decode(target, model.encode(source))
+        real = (source if in_encoder else target) != PAD
+        for name in local:
+            _, width = latest.pop(name)  # (B, H, T)
+            found[name].append(width.mT[real])
+    return {name: torch.cat(widths).mean(0).tolist() for name, widths in found.items()}
+
+
+def measure(source: SavedModel, pairs: list[Pair], metric: BLEU, s: BleuOptions) -> Result:
+    translator = SavedTranslator(source, s)
+    hypotheses = translator.translate([text for text, _ in pairs])
+    references = [[reference for _, reference in pairs]]
+    score = metric.corpus_score(hypotheses, references)
+    longer = BLEU(max_ngram_order=ORDERS[-1], smooth_method="none", trg_lang=metric.trg_lang)
+    result = {
+        "bleu": score.score,
+        "signature": str(metric.get_signature()),
+        "length_ratio": score.ratio,
+        "precisions": longer.corpus_score(hypotheses, references).precisions,
+        "windows": windows(translator, pairs),
+        "seed": source.record["settings"]["seed"],
+        "hypotheses": hypotheses,
+    }
+    search = {"beam": s.beam, "length_penalty": s.length_penalty}
+    source.conditions |= search | {"pairs": digest(pairs), "signature": result["signature"]}
+    label = f"BLEU ({len(pairs):,} {s.split} pairs, beam {s.beam})"
+    models.keep_with_run(source, "bleu", result | {"scores": {label: score.score}})
+    notice(f"{source.name}: {score}")
+    return result
+
+
+def bootstrap(results: dict[str, Result], pairs: list[Pair], metric: BLEU) -> None:
+    """Adds sacreBLEU's interval to each result, and its paired test against the first."""
+    systems = [(label, result["hypotheses"]) for label, result in results.items()]
+    references = [[reference for _, reference in pairs]]
+    tested: Any = PairedTest(systems, {"BLEU": metric}, references, test_type="bs")()[1]["BLEU"]
+    for i, (result, test) in enumerate(zip(results.values(), tested, strict=True)):
+        same = i > 0 and result["hypotheses"] == systems[0][1]  # sacreBLEU gives those p = 0.001
+        result |= {"half_width": float(test.ci), "p": 1.0 if same else test.p_value}
+
+
+def gains(own: list[Result], baseline: list[Result]) -> np.ndarray:
+    """(pairs of runs, BLEU and then each precision). A sweep's runs are paired by seed."""
+    alone = len(own) == len(baseline) == 1
+    paired = [(a, b) for a in own for b in baseline if alone or a["seed"] == b["seed"]]
+    numbers = [[[r["bleu"], *r["precisions"]] for r in pair] for pair in paired]
+    return -np.diff(np.reshape(numbers, (-1, 2, 1 + len(ORDERS))), axis=1)[:, 0]
+
+
+def show(results: dict[str, Result], arms: sweeps.Arms) -> None:
+    groups = {arm: [results[name] for name in names] for arm, names in arms.items()}
+    groups = groups or {label: [result] for label, result in results.items()}
+    (first, baseline), *others = groups.items()
+    scores, orders, widths = [], [], []
+    for name, own in groups.items():
+        gain = gains(own, baseline) if name != first else np.empty((0, 1))
+        shown = [sweeps.with_interval(list(column), 2) if len(gain) else "" for column in gain.T]
+        bleu = sweeps.with_interval([r["bleu"] for r in own], 2)
+        row = [name, bleu, f"{np.mean([r['length_ratio'] for r in own]):.3f}", shown[0]]
+        if not arms:
+            row[1] += f" ± {own[0]['half_width']:.2f}"
+            row.append("" if name == first else f"{own[0]['p']:.3f}")
+        scores.append(row)
+        precisions = np.mean([r["precisions"] for r in own], axis=0)
+        orders.append([name, *(shown[1:] if name != first else [f"{p:.2f}" for p in precisions])])
+        for layer in own[0]["windows"]:
+            heads = np.mean([r["windows"][layer] for r in own], axis=0)
+            mean = sweeps.with_interval([float(np.mean(r["windows"][layer])) for r in own], 1)
+            widths.append([name, layer, mean, " ".join(f"{width:.1f}" for width in heads)])
+    header = ["model", "BLEU", "length / reference's", "gain", "p"]
+    columns = 3 if not others else len(scores[0])
+    print(table(header[:columns], [row[:columns] for row in scores]))
+    print(sweeps.footnote(arms) if arms else BOOTSTRAP_NOTE)
+    print(f"\nn-gram precision in %{', and the gains on the first row' if others else ''}:")
+    print(table(["model", *ORDERS], orders))
+    if widths:
+        print(f"\n{table(['model', 'layer', 'window in tokens', 'by head'], widths)}")
+
+
+BOOTSTRAP_NOTE = (
+    "± and p come from a paired bootstrap over the sentences. They leave out the luck of the seed, "
+    "so judge an idea on a sweep."
+)
+
+
+def main(argv: Sequence[str]) -> None:
+    names, s = read_model_arguments(BleuOptions, argv, __doc__)
+    names, arms = sweeps.open_sweep(names)
+    options = models.Options(device=s.device, json=s.json)
+    sources = models.open_sources(names, options, translators=True)
+    pairs, language = read_pairs(sources, s)
+    try:
+        metric = BLEU(trg_lang=language)  # which chooses how Chinese, Japanese or Korean is split
+    except RuntimeError as error:
+        raise UserError(" ".join(str(error).split())) from None
+    results = {label: measure(source, pairs, metric, s) for label, source in sources.items()}
+    if not arms:
+        bootstrap(results, pairs, metric)
+    first = next(iter(results.values()))
+    save_json(s.json, first | {"split": s.split, "models": results, "arms": arms})
+    show(results, arms)
+    print(f"\n{len(pairs):,} {s.split} pairs, beam {s.beam}. {first['signature']}")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,1 @@
+"""An encoder-decoder on model.py's attention. docs/translation.md describes it."""

@@ -1,0 +1,222 @@
+"""From sentence pairs to batches: a joint BPE, a cache of ids, and batches by length."""
+
+import math
+from array import array
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+from filelock import FileLock
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, progress
+from xsagpt.corpus.loader import Batch, Position
+from xsagpt.corpus.sources import HubName
+from xsagpt.files import cache_root, digest, read_json, sync, write_atomic, write_json
+from xsagpt.tokenizer import vocab_size
+from xsagpt.training.validation import PARTS, Row, Score
+
+from .model import END, PAD, START
+from .pairs import Bitext, Pair
+
+FORMAT = 1  # of the cache
+BPE_FILE = "bpe.json"
+Ids = Sequence[int] | np.ndarray
+
+
+class Bpe:
+    """Of bytes, so no word is unknown. Its ids come after END, so no text can spell PAD or END."""
+
+    def __init__(self, file: Path) -> None:
+        try:
+            self.content = file.read_bytes()
+            self.tokenizer = Tokenizer.from_buffer(self.content)
+        except (OSError, ValueError) as error:
+            raise UserError(f"the vocabulary in {file} cannot be read: {error}") from None
+        self.digest = xxhash.xxh3_128_hexdigest(self.content)
+
+    def encode(self, texts: list[str]) -> list[list[int]]:
+        return [[i + END + 1 for i in each.ids] for each in self.tokenizer.encode_batch(texts)]
+
+    def decode(self, ids: list[int]) -> str:
+        return " ".join(self.tokenizer.decode([i - END - 1 for i in ids if i > END]).split())
+
+
+def learn_bpe(pairs: Iterator[Pair], size: int) -> bytes:
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
+    tokenizer.decoder = decoders.ByteLevel()
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    trainer = trainers.BpeTrainer(
+        vocab_size=size - END - 1, initial_alphabet=alphabet, show_progress=False
+    )
+    tokenizer.train_from_iterator(chain.from_iterable(progress(pairs, "learning a BPE")), trainer)
+    return tokenizer.to_str().encode()
+
+
+def write_split(pairs: Iterator[Pair], bpe: Bpe, longest: int, path: Path) -> dict[str, Any]:
+    """`path`.ids gets every source and target in turn, and `path`.lengths how long each is."""
+    counts, lengths, text = Counter[str](), array("I"), xxhash.xxh3_128()
+    pairs = iter(progress(pairs, f"tokenising {path.name}"))
+    with path.with_suffix(".ids").open("wb") as file:
+        while texts := list(chain.from_iterable(islice(pairs, 10_000))):
+            text.update("\n".join(texts).encode())
+            ids = bpe.encode(texts)
+            for source, target in zip(ids[::2], ids[1::2], strict=True):
+                if not (source and target):
+                    counts["empty"] += 1
+                elif max(len(source), len(target)) >= longest:  # END needs a place too
+                    counts["long"] += 1
+                else:
+                    file.write(array("I", source + target))
+                    lengths.extend([len(source), len(target)])
+    sync(path.with_suffix(".ids"))
+    write_atomic(path.with_suffix(".lengths"), lengths.tobytes())
+    return {"pairs": len(lengths) // 2, "text": text.hexdigest()} | counts
+
+
+class Split:
+    """Its ids stay on the disk, and only the lengths are in memory."""
+
+    def __init__(self, path: Path) -> None:
+        lengths = np.fromfile(path.with_suffix(".lengths"), np.uint32).astype(np.int64)
+        self.ids = np.memmap(path.with_suffix(".ids"), np.uint32, "r")
+        self.edges = np.concatenate([[0], lengths.cumsum()])
+        self.widths = lengths.reshape(-1, 2).max(1) + 1
+        if self.edges[-1] != len(self.ids):
+            raise UserError(f"{path.parent} is damaged. Delete it, and it will be made again.")
+
+    def take(self, numbers: np.ndarray) -> list[tuple[Ids, Ids]]:
+        bounds = (self.edges[2 * n : 2 * n + 3] for n in numbers)
+        return [(self.ids[a:b], self.ids[b:c]) for a, b, c in bounds]
+
+
+class Pairs:
+    """A run's tokenised data. Like a corpus's index, it has a fingerprint, hub and revision."""
+
+    def __init__(self, s: Settings, hub: HubName | None, revision: str | None, own: bool) -> None:
+        """A run that has begun has its `own` BPE."""
+        self.s, self.hub, self.revision = s, hub, revision
+        text, root = Bitext(s, revision), cache_root(s.cache_dir) / f"pairs-{FORMAT}"
+        with FileLock(root / f"{text.key}.lock"):
+            file = Path(s.out_dir, BPE_FILE) if own else root / f"{text.key}.{s.tokenizer}.json"
+            if not own and not file.exists():
+                write_atomic(file, learn_bpe(text.pairs("train"), vocab_size(s.tokenizer_name)))
+            self.bpe = Bpe(file)
+            self.folder = root / digest([text.key, self.bpe.digest, s.block_size])
+            if not (counts := read_json(self.folder / "counts.json")):
+                self.folder.mkdir(exist_ok=True)
+                for name in ("val", "train"):
+                    path = self.folder / name
+                    counts[name] = write_split(text.pairs(name), self.bpe, s.block_size, path)
+                write_json(self.folder / "counts.json", counts)
+        self.counts = counts
+        self.fingerprint = digest([counts["train"]["text"], counts["val"]["text"]])
+        if not all(own["pairs"] for own in counts.values()):
+            raise UserError(f"{s.dataset} has too few usable pairs. {self.describe()}")
+
+    def describe(self) -> str:
+        return "; ".join(
+            f"{name}: {own['pairs']:,} pairs, leaving out {own.get('empty', 0):,} with an empty "
+            f"side and {own.get('long', 0):,} longer than block_size={self.s.block_size}"
+            for name, own in sorted(self.counts.items())
+        )
+
+
+def pack(pairs: list[tuple[Ids, Ids]], multiple: int = 1) -> np.ndarray:
+    """(rows, 2, 1 + width): each row is a source and its target, so that train.py's `[:, :-1]` and
+    `[:, 1:]` part them. Column 0 has the batch's numbers of rows and of target tokens, which any
+    share of it needs for its loss. Empty rows fill it up to a `multiple`."""
+    rows, width = multiple * math.ceil(len(pairs) / multiple), max(map(len, chain(*pairs))) + 2
+    batch = np.full((rows, 2, 1 + width), PAD, np.uint32)
+    batch[:, :, 0] = rows, sum(len(target) + 1 for _, target in pairs)
+    for row, (source, target) in zip(batch, pairs, strict=False):
+        row[0, 1 : len(source) + 2] = [*source, END]
+        row[1, 1 : len(target) + 3] = [START, *target, END]
+    return batch
+
+
+class PairLoader:
+    """Pairs of like length share a batch, of at most tokens_per_step on a side, padding included.
+    Every pass has as many batches, so a step's batch follows from the seed and the step alone."""
+
+    def __init__(self, split: Split, s: Settings, step: int) -> None:
+        self.split, self.s, self.step = split, s, step
+        widths, self.edges = np.sort(split.widths)[::-1], [0]
+        while (start := self.edges[-1]) < len(widths):
+            self.edges.append(start + s.step_tokens // int(widths[start]))
+        self.epoch, self.batches = -1, list[np.ndarray]()
+
+    def plan(self, epoch: int) -> list[np.ndarray]:
+        random = np.random.RandomState([*divmod(self.s.seed % 2**64, 2**32), epoch])
+        order = random.permutation(len(self.split.widths))
+        order = order[np.argsort(-self.split.widths[order], kind="stable")]
+        batches = np.split(order, self.edges[1:-1])
+        return [batches[i] for i in random.permutation(len(batches))]
+
+    def __next__(self) -> Batch:
+        epoch, number = divmod(self.step, len(self.edges) - 1)
+        if epoch != self.epoch:
+            self.epoch, self.batches = epoch, self.plan(epoch)
+        self.step += 1
+        pairs = self.split.take(self.batches[number])
+        name = digest([np.asarray(ids).tolist() for ids in chain(*pairs)])[:16]
+        shares = self.s.accumulation(1)  # the micro-batches of all processes together
+        return Batch(pack(pairs, shares), name, Position(epoch, number + 1), epoch)
+
+    def ready(self, timeout: float | None = None) -> bool:
+        return True
+
+    def close(self) -> None:
+        """It has no thread to stop."""
+
+
+class PairValidation:
+    """The whole validation split, each time: the mean loss of a target token."""
+
+    def __init__(self, split: Split) -> None:
+        count = len(split.widths)
+        self.parts = [pack(split.take(n)) for n in np.array_split(range(count), min(PARTS, count))]
+        self.tokens = [int(part[0, 1, 0]) for part in self.parts]
+        self.hash = xxhash.xxh3_64_hexdigest(b"".join(part.tobytes() for part in self.parts))
+
+    def describe(self) -> str:
+        return f"{sum(self.tokens):,} target tokens"
+
+    def lacks(self, row: Row | None, finished: bool) -> bool:
+        return not row
+
+    def evaluate(self, score: Score, finished: bool, known: Row | None = None) -> Row | None:
+        losses = []
+        for part in self.parts:
+            if (loss := score(part)) is None:
+                return None
+            losses.append(loss)
+        row = {"val_tokens": sum(self.tokens), "val_hash": self.hash}
+        row |= {"val_parts": [round(loss, 6) for loss in losses]} if finished else {}
+        return {"val_loss": float(np.average(losses, weights=self.tokens))} | row
+
+
+class PairData:
+    """What train.py reads. See `xsagpt.training.data.TextData`."""
+
+    def __init__(self, index: Pairs, s: Settings) -> None:
+        self.index, self.s = index, s
+        self.validation = PairValidation(Split(index.folder / "val"))
+
+    def describe(self) -> str:
+        return self.index.describe()
+
+    def loader(self, step: int, position: Position) -> PairLoader:
+        return PairLoader(Split(self.index.folder / "train"), self.s, step)
+
+    def keep_in(self, folder: Path) -> None:
+        write_atomic(folder / BPE_FILE, self.index.bpe.content)
+
+    def close(self) -> None:
+        """It has no worker to stop."""

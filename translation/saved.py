@@ -1,0 +1,69 @@
+"""A trained translator, from text to text."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from xsagpt import device as devices
+from xsagpt.console import UserError, notice, progress
+from xsagpt.weights.load import SavedModel
+
+from .batches import BPE_FILE, Bpe
+from .model import END, PAD, Translator
+from .search import beam_search
+
+
+@dataclass(kw_only=True)
+class SearchOptions:
+    beam: int = 4  # 1 is greedy
+    length_penalty: float = 1.0  # beams are ranked by log-probability / length ** this
+    batch_size: int = 32  # sentences at a time
+    device: str = "auto"  # auto, cpu, mps, cuda or cuda:N
+
+    def check(self) -> None:
+        for name in ("beam", "batch_size"):
+            if getattr(self, name) < 1:
+                raise ValueError(f"{name}={getattr(self, name)} must be positive")
+
+
+class SavedTranslator:
+    def __init__(self, source: SavedModel, s: SearchOptions) -> None:
+        self.name, self.s, self.device = source.name, s, devices.choose_device(s.device)
+        self.bpe = Bpe(source.folder / BPE_FILE)
+        if source.record.get("data", {}).get("bpe") not in (None, self.bpe.digest):
+            raise UserError(
+                f"{source.folder / BPE_FILE} is not the one that the run was trained with"
+            )
+        model = source.load(self.device)
+        assert isinstance(model, Translator)
+        self.model = model
+
+    def padded(self, rows: list[list[int]]) -> Tensor:
+        tensors = [torch.tensor(row, device=self.device) for row in rows]
+        return pad_sequence(tensors, batch_first=True, padding_value=PAD)
+
+    def by_length(self, sentences: list[list[int]]) -> Iterator[list[int]]:
+        """The numbers of those that are not empty, a batch at a time."""
+        numbers = [n for n, ids in enumerate(sentences) if ids]
+        numbers.sort(key=lambda n: len(sentences[n]))
+        for start in progress(range(0, len(numbers), self.s.batch_size), "batches"):
+            yield numbers[start : start + self.s.batch_size]
+
+    def translate(self, texts: Sequence[str]) -> list[str]:
+        """An empty line gives an empty line."""
+        sentences, room = self.bpe.encode(list(texts)), self.model.config.block_size - 1
+        if long := [n for n, ids in enumerate(sentences, 1) if len(ids) > room]:
+            notice(
+                f"{self.name}: {len(long)} sentence(s), first of all number {long[0]}, have more "
+                f"than {room} tokens. What comes after those is not translated."
+            )
+        found = [""] * len(sentences)
+        for numbers in self.by_length(sentences):
+            source = self.padded([[*sentences[n][:room], END] for n in numbers])
+            results = beam_search(self.model, source, self.s.beam, self.s.length_penalty)
+            for number, ids in zip(numbers, results, strict=True):
+                found[number] = self.bpe.decode(ids)
+        return found

@@ -1,0 +1,1 @@
+from translation.batches import *  # noqa: F403

@@ -1,0 +1,1 @@
+from translation.check import *  # noqa: F403

@@ -1,0 +1,1 @@
+from translation.model import *  # noqa: F403

@@ -1,0 +1,1 @@
+from translation.pairs import *  # noqa: F403

@@ -1,0 +1,1 @@
+from translation.saved import *  # noqa: F403
