@@ -1,0 +1,228 @@
+"""Translation as a user meets it: the data, a run, a sweep and BLEU."""
+
+import gzip
+import json
+import random
+from functools import partial
+from itertools import chain
+from pathlib import Path
+
+import datasets
+import numpy as np
+import pytest
+import sacrebleu
+
+from tests import runs
+from xsagpt import sample, sweep
+from xsagpt.configurator import Settings
+from xsagpt.console import SettingError, UserError
+from xsagpt.eval import bleu, report
+from xsagpt.runs.resolve import settle
+from xsagpt.study.results import read_runs
+from xsagpt.translation import model as network
+from xsagpt.translation import train, translate
+from xsagpt.translation.batches import PairData, Pairs
+from xsagpt.translation.pairs import Bitext
+
+WORDS = {"one": "eins", "two": "zwei", "five": "fünf", "red": "rot", "dog": "Hund", "snow": "雪"}
+SETTINGS = {"languages": "en,de", "dataset": "toy", "tokenizer": "bpe-330", "shuffle_mb": 64}
+
+
+def toy(count, seed):
+    """Word for word, and backwards."""
+    rng = random.Random(seed)
+    sentences = [rng.sample(list(WORDS), rng.randint(2, 6)) for _ in range(count)]
+    return [(" ".join(s), " ".join(WORDS[word] for word in reversed(s))) for s in sentences]
+
+
+def as_rows(pairs):
+    return [{"translation": {"de": de, "en": en}} for en, de in pairs]
+
+
+def write_rows(path, pairs):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("".join(json.dumps(row) + "\n" for row in as_rows(pairs)))
+
+
+def write_lines(stem, pairs, end="\n", encoding="utf-8"):
+    Path(stem).parent.mkdir(exist_ok=True)
+    for language, side in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
+        Path(f"{stem}.{language}").write_bytes(end.join(side).encode(encoding))
+
+
+@pytest.fixture(autouse=True)
+def toy_data(isolated):
+    for seed, (split, count) in enumerate({"train": 600, "validation": 20, "test": 30}.items()):
+        write_rows(f"toy/{split}.jsonl", toy(count, seed))
+
+
+def read(dataset, split="train", **settings):
+    s = Settings(dataset=dataset, languages=("en", "de"), **settings)
+    return list(Bitext(s, None).pairs(split))
+
+
+def opened(**settings):
+    s = settle(runs.TINY | SETTINGS | {"languages": ("en", "de")} | settings)
+    return PairData(Pairs(s, None, None, own=False), s)
+
+
+def trained(out_dir="out", **settings):
+    assert train.main(runs.flags(out_dir=out_dir, **SETTINGS | settings)) == 0
+    return Path(out_dir)
+
+
+def test_every_form_of_the_data_gives_the_same_pairs():
+    pairs = toy(600, 0)
+    for folder in ("lines", "windows", "packed", "parquet", "saved"):
+        write_lines(f"{folder}/dev", toy(20, 1))
+    write_lines("lines/train", [(a.replace(" ", "\r", 1), b) for a, b in pairs])
+    write_lines("windows/train", pairs, "\r\n", "utf-16")
+    Path("packed/train.jsonl.gz").write_bytes(gzip.compress(Path("toy/train.jsonl").read_bytes()))
+    datasets.Dataset.from_list(as_rows(pairs)).to_parquet("parquet/train-00000.parquet")
+    datasets.Dataset.from_list(as_rows(pairs)).save_to_disk("saved/train")
+    for folder in ("toy", "lines", "windows", "packed", "parquet", "saved"):
+        assert read(folder) == pairs
+        assert read(folder, "val") == toy(20, 1)
+    assert opened(dataset="windows").index.fingerprint == opened().index.fingerprint
+
+
+def test_pairs_come_from_the_hub(hub):
+    files = {f"{name}.jsonl": Path(f"toy/{name}.jsonl").read_bytes() for name in ("train", "test")}
+    files["validation.jsonl"] = Path("toy/validation.jsonl").read_bytes()
+    hub.publish("some/pairs", files)
+    ours, theirs = trained("local"), trained("hub", dataset="some/pairs")
+    runs.assert_same_run(ours, theirs)
+
+
+def test_with_no_validation_split_whole_sources_are_held_out():
+    write_lines("corpus", pairs := toy(600, 0))
+    Path("corpus.jsonl").unlink()
+    kept, held = (read("corpus", split, val_fraction=0.1) for split in ("train", "val"))
+    assert sorted(kept + held) == sorted(pairs)
+    assert 20 < len(held) < 120
+    assert not set(kept) & set(held)
+
+
+@pytest.mark.parametrize(
+    ("files", "message"),
+    [
+        ({"train.en": "a\nb\nc\n", "train.de": "a\nb\n"}, "train.en has 3 lines and .*train.de 2"),
+        ({"train.en": "a\n"}, "no train.de to go with it"),
+        ({"corpus.jsonl": "", "newstest.jsonl": ""}, "newstest.jsonl could be test data"),
+        ({"train.jsonl": '{"translation": {"en": "a", "fr": "b"}}'}, "line 1 has no text in de"),
+        ({"train.txt": "a\tb"}, "holds no sentence pairs"),
+        ({"train.en": "\n", "train.de": "a\n"}, "too few usable pairs"),
+    ],
+)
+def test_bad_data_is_refused_with_its_cause(files, message):
+    Path("bad").mkdir()
+    for name, text in files.items():
+        Path("bad", name).write_text(text)
+    with pytest.raises(UserError, match=message):
+        trained(dataset="bad")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"languages": "en"}, "must be two"),
+        ({"tokenizer": "gpt2"}, "learns its own"),
+        ({"attn_mode": "forget"}, "needs a causal mask"),
+        ({"val_datasets": "x"}, "not available in translation"),
+        ({"languages": "()", "tokenizer": "bytes", "label_smoothing": 0.1}, "needs `languages`"),
+    ],
+)
+def test_settings_that_do_not_apply_are_refused(settings, message):
+    with pytest.raises(SettingError, match=message):
+        runs.train(**SETTINGS | settings)
+
+
+def test_a_pass_has_each_usable_pair_once_and_a_batch_follows_from_seed_and_step():
+    pairs = toy(600, 0)
+    write_rows("toy/train.jsonl", [("", "rot"), ("red", None), *pairs, ("dog " * 16, "Hund")])
+    data = opened()
+    assert "600 pairs, leaving out 2 with an empty side and 1 longer" in data.describe()
+    loader = data.loader(0, None)
+    batches = [next(loader) for _ in range(100)]
+    first, second = ([b for b in batches if b.epoch == epoch] for epoch in (0, 1))
+    rows = [row[:, 1:].tolist() for b in first for row in b.tokens if row[0, 1] != network.PAD]
+    assert sorted(tuple(map(data.index.bpe.decode, row)) for row in rows) == sorted(pairs)
+    for batch in batches:
+        used = batch.tokens[:, 0, 1] != network.PAD
+        assert used.sum() * (batch.tokens.shape[2] - 2) <= 128
+    assert not {b.hash for b in first} & {b.hash for b in second}
+    assert next(opened(batch_size=1).loader(57, None)).hash == batches[57].hash
+    assert next(opened(seed=2).loader(57, None)).hash != batches[57].hash
+
+
+def test_a_run_resumes_bit_for_bit_with_its_own_vocabulary_and_refuses_other_pairs(own_cache):
+    settings = {"dropout": 0.1, "label_smoothing": 0.1, "attn_mode": "local", "optimizer": "muon"}
+    whole = trained("whole", **settings)
+    trained("parts", max_iters=3, **settings)
+    runs.assert_same_run(whole, trained("parts", cache_dir="elsewhere", **settings))
+    assert not list(Path("elsewhere").rglob("*.bpe-330.json"))
+    write_rows("toy/train.jsonl", toy(600, 7))
+    with pytest.raises(UserError, match="holds another experiment: dataset"):
+        trained("parts", max_iters=9, **settings)
+    with pytest.raises(UserError, match="is a translator"):
+        sample.main(["whole"])
+    with pytest.raises(UserError, match="is a language model"):
+        translate.main([str(runs.train("lm")), "--text=dog"])
+
+
+@pytest.mark.parametrize("layout", [{"parallel": "ddp"}, {"parallel": "fsdp"}])
+def test_two_processes_train_as_one_does(layout):
+    settings = SETTINGS | {"attn_mode": "local", "value_residual": True}
+    alone = trained("alone", **settings | {"batch_size": 8})
+    settings |= layout | {"activation_checkpointing": True}
+    runs.run_forked(partial(runs.train_command, out_dir="two", **settings), processes=2)
+    assert runs.column("two", "batch_hash") == runs.column(alone, "batch_hash")
+    for key in ("loss", "val_loss", "grad_norm"):
+        assert runs.column("two", key) == pytest.approx(runs.column(alone, key), rel=1e-4)
+
+
+def test_a_toy_language_is_learned_translated_and_scored(capsys):
+    size = {"n_embd": 32, "n_head": 4, "tokens_per_step": 256, "batch_size": 16, "seed": 1}
+    recipe = {"max_iters": 300, "lr_decay_iters": 300, "optimizer": "muon", "learning_rate": 0.02}
+    trained(attn_mode="local", pos_emb="learned", **size, **recipe)
+    trained("fixed", attn_mode="local", local_window="fixed", attn_layers="0,1")
+    Path("in.txt").write_text("red dog two\n\nsnow five\n")
+    capsys.readouterr()
+    translate.main(["out", "--file=in.txt"])
+    assert capsys.readouterr().out == "zwei Hund rot\n\nfünf 雪\n"
+
+    bleu.main(["out", "fixed", "out/checkpoints/step-00000300", "--json=bleu.json"])
+    found = json.loads(Path("bleu.json").read_text())
+    references = [[de for _, de in toy(30, 2)]]
+    assert found["bleu"] == sacrebleu.corpus_bleu(found["hypotheses"], references).score > 90
+    assert "case:mixed" in found["signature"]
+    good, bad, same = found["models"].values()
+    assert bad["bleu"] < 10 and bad["p"] < 0.01 and same["p"] == 1
+    assert bad["windows"] == {"0": [10.0, 10.0], "1": [10.0, 10.0]}
+    assert list(good["windows"]) == ["0"]
+    assert min(good["precisions"][:6]) > 80 and good["precisions"][6:] == [0, 0]
+
+
+@pytest.mark.slow
+def test_a_sweep_is_scored_and_reported_until_the_translator_is_edited(capsys, monkeypatch):
+    grid = json.dumps({"attn_mode": ["sa", "local"], "seed": [1, 2]})
+    assert sweep.main([*runs.flags(out_dir="out", **SETTINGS), f"--grid={grid}"]) == 0
+    bleu.main(["out", "--beam=2", "--json=bleu.json"])
+    found = json.loads(Path("bleu.json").read_text())
+    assert sorted(chain(*found["arms"].values())) == sorted(found["models"])
+    capsys.readouterr()
+    report.main(["out"])
+    text = capsys.readouterr().out
+    assert "2 of 2 pairs saw the same batch" in text
+    assert "BLEU (30 test pairs, beam 2)" in text
+    (comparison,) = json.loads(Path("out/report.json").read_text())["comparisons"]
+    finals = np.array([run.final for run in read_runs(Path("out"))]).reshape(2, 2)
+    assert f"{abs((finals[:, 1] - finals[:, 0]).mean()):.4f}" in comparison["sentence"]
+
+    monkeypatch.setattr("xsagpt.runs.identity.KNOWN", {})
+    monkeypatch.setattr(network, "whole_sentence", partial(blind, network.whole_sentence))
+    assert all(run.trouble.startswith("stale") for run in read_runs(Path("out")))
+
+
+def blind(whole_sentence, lengths, shared):
+    return whole_sentence(lengths.clamp_max(3), shared)
