@@ -80,7 +80,7 @@ def windows(translator: SavedTranslator, pairs: list[Pair]) -> dict[str, list[fl
     )
     layers = [block.cross if config.attn_place == "cross" else block.attn for block in blocks]
     local = {str(i): layer for i, layer in enumerate(layers) if hasattr(layer, "local_centre")}
-    latest = {}
+    latest: dict[str, Any] = {}
 
     def watch(name: str, window: Any) -> Any:
         return lambda *arguments: latest.setdefault(name, window(*arguments))

@@ -31,8 +31,8 @@ class StandIn(Translator):
 @torch.no_grad()
 def departures(config: TranslatorConfig) -> dict[str, float]:
     """By how much a small, disturbed copy's logits move under what must not move them."""
-    sizes = miniature.narrow(config) | {"block_size": max(config.block_size, 24), "dropout": 0.0}
-    model = Translator(replace(config, **sizes), 0).double()
+    sizes, length = miniature.narrow(config), max(config.block_size, 24)
+    model = Translator(replace(config, **sizes, block_size=length, dropout=0.0), 0).double()
     miniature.disturb(model, 0, 1.0)
     source, target, other = torch.randint(END + 1, config.vocab_size, (3, 2, 20))
     source = source[:, :12]
