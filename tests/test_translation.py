@@ -107,6 +107,7 @@ def test_with_no_validation_split_whole_sources_are_held_out():
     ("files", "message"),
     [
         ({"train.en": "a\nb\nc\n", "train.de": "a\nb\n"}, "train.en has 3 lines and .*train.de 2"),
+        ({"train.en": "a\rb\r", "train.de": "a\rb\r"}, "CR alone"),
         ({"train.en": "a\n"}, "no train.de to go with it"),
         ({"corpus.jsonl": "", "newstest.jsonl": ""}, "newstest.jsonl could be test data"),
         ({"train.jsonl": '{"translation": {"en": "a", "fr": "b"}}'}, "line 1 has no text in de"),

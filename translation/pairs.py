@@ -30,7 +30,10 @@ def lines(path: Path) -> Iterator[str]:
     with reading(str(path)), path.open("rb") as raw:
         text = open_text(raw, str(path))
         text.reconfigure(newline="\n")  # a stray carriage return must not shift the lines after it
-        yield from map(tidy, text)
+        for number, line in enumerate(text):
+            if number == 0 and not line.endswith("\n") and "\r" in line.strip():
+                raise UserError(f"{path} ends its lines with CR alone. Save it with LF or CRLF.")
+            yield tidy(line)
 
 
 def aligned(source: Path, target: Path) -> Iterator[Pair]:
