@@ -67,7 +67,7 @@ class DecoderBlock(Block):
         cross = config.at("cross")
         self.ln_cross = make_norm(config)
         self.cross = crossing(attention_for(cross, layer, ATTENTION, Attention))(cross, layer)
-        self.cross.softmax_backend = dense
+        self.attn.softmax_backend = self.cross.softmax_backend = dense
 
     def forward(
         self,
