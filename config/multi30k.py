@@ -16,9 +16,10 @@ label_smoothing = 0.1
 
 tokens_per_step = 2048
 batch_size = 32
-max_iters = 2400
+max_iters = 2400  # about ten passes
 optimizer = "muon"
-learning_rate = 4e-3
+learning_rate = 8e-3
+embedding_lr_scale = 2.0
 schedule = "wsd"
 warmup_iters = 50
 min_lr = 0.0

@@ -1,0 +1,107 @@
+"""Rewrite the tables of the localness paper's claims in docs/translation.md.
+
+python scripts/translation_claims.py                       # from docs/results/translation.json
+python scripts/translation_claims.py out/multi30k_claims   # first rewrite that, after eval/bleu.py
+"""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path[0] = str(ROOT)  # this clone, not an installed copy
+
+from xsagpt import cli  # noqa: E402
+from xsagpt.console import UserError, table  # noqa: E402
+from xsagpt.files import read_json, write_json  # noqa: E402
+from xsagpt.study import scores, stats  # noqa: E402
+from xsagpt.study.arms import mean_of, with_interval  # noqa: E402
+from xsagpt.study.results import read_runs  # noqa: E402
+
+PAGE, RESULTS = ROOT / "docs/translation.md", ROOT / "docs/results/translation.json"
+Arms = dict[str, dict[str, dict[str, Any]]]  # arm -> seed -> its numbers
+# The claim, and the arms whose results are added and taken away. Fixed before the runs were made.
+CONTRASTS = [
+    ("1", "local - sa"),
+    ("1", "local_layer - sa"),
+    ("1", "local_head - sa"),
+    ("1", "local_fixed - sa"),
+    ("1", "local - local_fixed"),
+    ("1", "local_layer - local_fixed"),
+    ("2", "local - local_all_layers"),
+    ("2", "local_decoder - sa"),
+    ("2", "local_cross - sa"),
+    ("3", "shaw+local - shaw"),
+    ("4", "local - sa - local_one_head + sa_one_head"),
+    ("", "shaw - sa"),
+    ("", "xsa - sa"),
+]
+
+
+def collect(sweep: Path) -> Arms:
+    arms: Arms = {}
+    for run in read_runs(sweep):
+        scored = read_json(scores.files(run.folder, "bleu", run.steps)[-1]).get("result")
+        if run.trouble or not scored:
+            raise UserError(f"{run.folder}: {run.trouble or 'eval/bleu.py has not scored it'}")
+        kept = {name: scored[name] for name in ("bleu", "signature", "precisions", "windows")}
+        arms.setdefault(run.labels["arm"], {})[run.labels["seed"]] = {"loss": run.final} | kept
+    return arms
+
+
+def by_seed(arms: Arms, contrast: str, number: Callable[[dict[str, Any]], float]) -> list[float]:
+    words = ["+", *contrast.split()]
+    terms = list(zip(words[::2], words[1::2], strict=True))
+    return [
+        sum(number(arms[arm][seed]) * (1 if sign == "+" else -1) for sign, arm in terms)
+        for seed in arms["sa"]
+    ]
+
+
+def signed(rows: list[list[float]], digits: int) -> list[str]:
+    """In bold where the sign is settled, allowing for all the rows (Holm, 5%)."""
+    found = [mean_of(values) for values in rows]
+    cells = [f"{d.mean:+.{digits}f} ± {d.half_width:.{digits}f}" for d in found]
+    adjusted = stats.holm([1.0 if d.p is None else d.p for d in found])
+    return [f"**{c}**" if p < stats.ALPHA else c for c, p in zip(cells, adjusted, strict=True)]
+
+
+def contrasts(arms: Arms) -> str:
+    losses = signed([by_seed(arms, c, lambda run: run["loss"]) for _, c in CONTRASTS], 3)
+    bleus = signed([by_seed(arms, c, lambda run: run["bleu"]) for _, c in CONTRASTS], 2)
+    rows = [[*names, *cells] for names, *cells in zip(CONTRASTS, losses, bleus, strict=True)]
+    loss, bleu = ([run[name] for run in arms["sa"].values()] for name in ("loss", "bleu"))
+    baseline = ["", "sa", with_interval(loss, 3), with_interval(bleu, 2)]
+    return table(["claim", "arms", "validation loss", "test BLEU"], [baseline, *rows])
+
+
+def orders(arms: Arms) -> str:
+    def gains(n: int) -> list[float]:
+        return by_seed(arms, "local - sa", lambda run: run["precisions"][n])
+
+    return table(["n", *range(1, 9)], [["local - sa", *signed([gains(n) for n in range(8)], 2)]])
+
+
+def windows(arms: Arms) -> str:
+    runs = [run["windows"] for run in arms["local_all_layers"].values()]
+    means = [[fmean(run[layer]) for run in runs] for layer in runs[0]]
+    widening = [last - second for second, last in zip(means[1], means[-1], strict=True)]
+    row = ["window in tokens", *(with_interval(m, 1) for m in means), *signed([widening], 1)]
+    return table(["layer", *runs[0], f"{len(means) - 1} minus 1"], [row])
+
+
+def main(argv: Sequence[str]) -> None:
+    if argv:
+        write_json(RESULTS, {"format": 1, "arms": collect(Path(argv[0]))})
+    arms, page = read_json(RESULTS)["arms"], PAGE.read_text("utf-8")
+    for draw in (contrasts, orders, windows):
+        block = rf"(<!-- {draw.__name__} -->\n).*?(<!-- end -->)"
+        page = re.sub(block, rf"\1{draw(arms)}\n\2", page, flags=re.DOTALL)
+    PAGE.write_text(page, "utf-8")
+
+
+if __name__ == "__main__":
+    cli.run(main)
