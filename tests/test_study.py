@@ -364,7 +364,7 @@ def test_a_bad_grid_is_refused_before_any_cell(grid, message):
 
 @pytest.mark.parametrize("study", sorted(path.stem for path in PRESETS.glob("study/*_*.py")))
 def test_the_shipped_studies_list_their_cells(study, capsys):
-    assert sweep.main([f"config/study/{study}.py", "--dry_run", "--n_layer=1"]) == 0
+    assert sweep.main([f"config/study/{study}.py", "--dry_run", "--n_layer=4"]) == 0
     assert re.search(r"\| 1 +\| \w+=.*,seed=\d.*\| new", capsys.readouterr().out)
 
 
