@@ -383,7 +383,7 @@ def test_the_variant_in_the_docs_needs_one_class_and_one_line(tmp_path):
     tests = ["tests/test_model.py", "tests/test_eval.py", "tests/test_pretrained.py"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     said = runs.execute(
-        [sys.executable, "-m", "pytest", "-v", "-k", "gated", *tests], cwd=clone, env=env
+        [sys.executable, "-m", "pytest", "-v", "-k", "alibi", *tests], cwd=clone, env=env
     )
     for name in ("cached_equals_uncached", "every_measurement", "an_export_gives", "finite_diff"):
         assert any(name in line and "PASSED" in line for line in said.splitlines())

@@ -24,6 +24,7 @@ FOR_TEXT = ("window", "document_mask", "bigram_rows")
 VARIANTS = {
     name: {key: value for key, value in settings.items() if key not in FOR_TEXT}
     for name, settings in WITH_EXAMPLES.items()
+    if set(settings["attn_mode"].split("+")) <= reference.KNOWN  # those that have a formula
 }
 IN_ENCODER = [name for name in VARIANTS if name not in ("forget", "neighbours")]
 IN_CROSS = ["sa", "diff", "diff2", "gate", "sink_logit", "local", "local-layer", "local-head"]
