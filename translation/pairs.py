@@ -72,7 +72,10 @@ def pair_in(where: str, row: Any, languages: tuple[str, ...]) -> Pair:
 
 def find(dataset: str, languages: tuple[str, ...]) -> dict[str, list[list[Path]]] | HubName:
     """Split -> its parts, each a file of rows or two aligned files. Uses no network."""
-    path = Path(dataset).expanduser()
+    path, either = Path(dataset).expanduser(), "|".join(map(re.escape, languages))
+    ending = re.compile(rf"[._]({either})(\.txt)?(\.(gz|bz2|xz|zst))?$")
+    if path.is_file() and ending.search(path.name):
+        raise UserError(f"{dataset} is one side of the pairs. Give its folder as the dataset.")
     if path.is_dir():
         root, files = path, [path / n for n in glob.glob("**", root_dir=path, recursive=True)]
     elif path.is_file():
@@ -81,9 +84,6 @@ def find(dataset: str, languages: tuple[str, ...]) -> dict[str, list[list[Path]]
         root, files = path.parent, list(path.parent.glob(f"{glob.escape(path.name)}.*"))
     if not files and not path.exists() and isinstance(hub := locate(dataset, True), HubName):
         return hub
-    ending = re.compile(
-        rf"[._]({'|'.join(map(re.escape, languages))})(\.txt)?(\.(gz|bz2|xz|zst))?$"
-    )
     parts: dict[str, dict[str, Path]] = {}
     for file in sorted(f for f in files if f.is_file() and not NOT_DATA.fullmatch(f.name)):
         name = file.relative_to(root).as_posix()
