@@ -1,27 +1,16 @@
-"""Rewrite the tables of the localness paper's claims in docs/translation.md.
+"""The tables of the localness paper's claims in docs/translation.md, for draw_results.py."""
 
-python scripts/translation_claims.py                       # from docs/results/translation.json
-python scripts/translation_claims.py out/multi30k_claims   # first rewrite that, after eval/bleu.py
-"""
-
-import re
-import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-ROOT = Path(__file__).resolve().parent.parent
-sys.path[0] = str(ROOT)  # this clone, not an installed copy
+from xsagpt.console import UserError, table
+from xsagpt.files import read_json
+from xsagpt.study import scores, stats
+from xsagpt.study.arms import mean_of, with_interval
+from xsagpt.study.results import read_runs
 
-from xsagpt import cli  # noqa: E402
-from xsagpt.console import UserError, table  # noqa: E402
-from xsagpt.files import read_json, write_json  # noqa: E402
-from xsagpt.study import scores, stats  # noqa: E402
-from xsagpt.study.arms import mean_of, with_interval  # noqa: E402
-from xsagpt.study.results import read_runs  # noqa: E402
-
-PAGE, RESULTS = ROOT / "docs/translation.md", ROOT / "docs/results/translation.json"
 Arms = dict[str, dict[str, dict[str, Any]]]  # arm -> seed -> its numbers
 # The claim, and the arms whose results are added and taken away. Fixed before the runs were made.
 CONTRASTS = [
@@ -93,15 +82,5 @@ def windows(arms: Arms) -> str:
     return table(["layer", *runs[0], f"{len(means) - 1} minus 1"], [row])
 
 
-def main(argv: Sequence[str]) -> None:
-    if argv:
-        write_json(RESULTS, {"format": 1, "arms": collect(Path(argv[0]))})
-    arms, page = read_json(RESULTS)["arms"], PAGE.read_text("utf-8")
-    for draw in (contrasts, orders, windows):
-        block = rf"(<!-- {draw.__name__} -->\n).*?(<!-- end -->)"
-        page = re.sub(block, rf"\1{draw(arms)}\n\2", page, flags=re.DOTALL)
-    PAGE.write_text(page, "utf-8")
-
-
-if __name__ == "__main__":
-    cli.run(main)
+def tables(arms: Arms) -> dict[str, str]:
+    return {"contrasts": contrasts(arms), "orders": orders(arms), "windows": windows(arms)}
