@@ -94,7 +94,9 @@ def show_arms(results: dict[str, Heads], arms: Arms, s: SimilarityOptions) -> No
                 if layers := {at: mean_of(each) for at, each in by_layer(runs, name).items()}:
                     x, y = np.add(list(layers), 0.04 * i), [m.mean for m in layers.values()]
                     widths = [m.half_width or 0 for m in layers.values()]
-                    ax.errorbar(x, y, widths, marker="o", capsize=3, color=f"C{i}", label=arm)
+                    ax.errorbar(
+                        x, y, widths, marker="o", capsize=3, color=plots.colour(i), label=arm
+                    )
             ax.set(title=TITLES.get(name, name), xlabel="layer (bars: 95% interval)")
             ax.locator_params(axis="x", integer=True)
 
@@ -118,8 +120,10 @@ def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
                 if name in heads:
                     layers, grid = list(heads[name]), np.array(list(heads[name].values()))
                     legend = label if ax is axes[0] else None
-                    ax.plot(layers, grid.mean(1), "o-", color=f"C{i}", label=legend)
-                    ax.plot(np.add(layers, 0.04 * (i + 1)), grid, ".", color=f"C{i}", alpha=0.25)
+                    ax.plot(layers, grid.mean(1), "o-", color=plots.colour(i), label=legend)
+                    ax.plot(
+                        np.add(layers, 0.04 * (i + 1)), grid, ".", color=plots.colour(i), alpha=0.25
+                    )
             ax.set(title=TITLES.get(name, name), xlabel="layer (dots: heads)")
             ax.locator_params(axis="x", integer=True)
 

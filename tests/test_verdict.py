@@ -212,6 +212,16 @@ def test_no_legend_lies_over_data():
     assert 0 <= box.x0 < box.x1 <= figure.bbox.x1
 
 
+def test_many_arms_keep_their_colours_apart_and_the_labels_whole():
+    with plots.panels("plot.png", 3, also_pdf=True) as axes:
+        for i in range(20):
+            axes[0].plot([0, 1], [i, -i], color=plots.colour(i), label=f"the arm with number {i}")
+        axes[0].set(ylabel="validation loss (band: all seeds)")
+    (figure := axes[0].figure).draw_without_rendering()
+    assert axes[0].yaxis.label.get_window_extent().y1 <= figure.bbox.y1
+    assert len({line.get_color() for line in axes[0].lines}) == 20
+
+
 def test_a_sweep_is_measured_arm_by_arm(capsys):
     run_sweep(PAIR | {"seed": [1, 2, 3]}, **SMALL)
     shutil.rmtree("out/attn_mode=xsa,seed=3/checkpoints")

@@ -15,6 +15,15 @@ def fitted(text: str, width: int) -> str:
     return "\n".join(textwrap.fill(line, width) for line in text.split("\n"))
 
 
+def colour(number: int) -> str:
+    """matplotlib's ten, then ten darker ones, so that a leaderboard's arms can be told apart."""
+    from matplotlib.colors import to_hex, to_rgb
+
+    shade = 0.5 if number // 10 % 2 else 1.0
+    red, green, blue = (shade * part for part in to_rgb(f"C{number}"))
+    return to_hex((red, green, blue))
+
+
 def add_legend(figure: Any) -> None:
     """One for all the panels, below them, where it covers no data. matplotlib's own would leave out
     a label that starts with an underscore."""
@@ -37,6 +46,9 @@ def add_legend(figure: Any) -> None:
         )
         for text, label in zip(legend.get_texts(), labels, strict=True):
             text.set(text=label, parse_math=False)
+        # The figure grows, or a long legend would squeeze the panels and cut off their labels.
+        inches = legend.get_window_extent().height / figure.dpi
+        figure.set_figheight(figure.get_figheight() + inches)
 
 
 def keep_as_text(ax: Any, characters: int) -> None:

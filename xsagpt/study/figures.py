@@ -70,7 +70,7 @@ def margins(ax: Any, comparisons: list[Comparison], axis: str, colours: Colours)
         lines[", ".join([c.arm, *others])].append(c)
     for i, (name, line) in enumerate(lines.items()):
         x = [values.index(c.condition[axis]) + 0.04 * i for c in line]
-        bars(ax, x, line, color=colours.setdefault(name, f"C{len(colours)}"), label=name)
+        bars(ax, x, line, color=colours.setdefault(name, plots.colour(len(colours))), label=name)
     ax.set_xticks(range(len(values)), [plots.fitted(value, 16) for value in values])
     against_zero(ax, comparisons[0].baseline, axis)
 
@@ -140,7 +140,7 @@ def margin_by_size(ax: Any, series: Series, colours: Colours) -> None:
 
 def colours_of(comparisons: list[Comparison]) -> Colours:
     arms = dict.fromkeys([comparisons[0].baseline, *(c.arm for c in comparisons)])
-    return {name: f"C{i}" for i, name in enumerate(arms)}
+    return {name: plots.colour(i) for i, name in enumerate(arms)}
 
 
 def draw(comparisons: list[Comparison], series: list[Series], folder: Path) -> list[str]:
