@@ -51,14 +51,13 @@ def ranked(report: Report) -> list[dict[str, Any]]:
 def leaderboard(report: Report) -> str:
     base, first = report["baseline"], report["comparisons"][0]
     rate = first["tuned"]["baseline"]["learning_rate"]
-    rows = [[base, f"{rate:g}", f"{first['baseline_loss']:.3f}", "", "", "", ""]]
+    rows = [[base, f"{rate:g}", f"{first['baseline_loss']:.3f}", "", "", ""]]
     for c in ranked(report):
         ours, theirs = c["parameters"]
         rate = c["tuned"]["arm"]["learning_rate"]
         found = [f"{c['loss']:.3f}", interval(c["overall"], 3), c["verdict"]]
-        costs = [f"{ours / theirs - 1:+.1%}", f"{c['time_ratio']:.2f}x"]
-        rows.append([c["arm"], f"{rate:g}", *found, *costs])
-    header = ["arm", "best rate", "loss", f"minus {base}'s", "verdict", "parameters", "step time"]
+        rows.append([c["arm"], f"{rate:g}", *found, f"{ours / theirs - 1:+.1%}"])
+    header = ["arm", "best rate", "loss", f"minus {base}'s", "verdict", "parameters"]
     notes = [f"- {c['arm']}: {note}" for c in ranked(report) for note in c["notes"]]
     return "\n\n".join(filter(None, [table(header, rows), "\n".join(notes)]))
 
