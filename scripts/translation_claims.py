@@ -1,6 +1,7 @@
 """The tables of the localness paper's claims in docs/translation.md, for draw_results.py."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -10,6 +11,7 @@ from xsagpt.files import read_json
 from xsagpt.study import scores, stats
 from xsagpt.study.arms import mean_of, with_interval
 from xsagpt.study.results import read_runs
+from xsagpt.study.tables import interval
 
 Arms = dict[str, dict[str, dict[str, Any]]]  # arm -> seed -> its numbers
 # The claim, and the arms whose results are added and taken away. Fixed before the runs were made.
@@ -53,7 +55,7 @@ def by_seed(arms: Arms, contrast: str, number: Callable[[dict[str, Any]], float]
 def signed(rows: list[list[float]], digits: int) -> list[str]:
     """In bold where the sign is settled, allowing for all the rows (Holm, 5%)."""
     found = [mean_of(values) for values in rows]
-    cells = [f"{d.mean:+.{digits}f} ± {d.half_width:.{digits}f}" for d in found]
+    cells = [interval(asdict(d), digits) for d in found]
     adjusted = stats.holm([1.0 if d.p is None else d.p for d in found])
     return [f"**{c}**" if p < stats.ALPHA else c for c, p in zip(cells, adjusted, strict=True)]
 
