@@ -3,63 +3,66 @@
 python scripts/draw_results.py
 python scripts/draw_results.py out/leaderboard   # first keep this sweep's results in docs/results
 
-A sweep needs eval/report.py before it is kept; multi30k_claims needs eval/bleu.py.
+A sweep needs eval/report.py before it is kept. modern_ablation also needs time_arms.py, and
+multi30k_claims needs eval/bleu.py.
 """
 
 import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from scripts import translation_claims
+from scripts import study_tables, translation_claims
+from scripts.study_tables import Report, ranked
 from xsagpt import cli, plots
-from xsagpt.console import UserError, table
+from xsagpt.console import UserError
 from xsagpt.files import read_json, write_json
-from xsagpt.study.tables import interval
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 LEADERBOARDS = {"leaderboard": "the modern recipe", "leaderboard_paper": "the XSA paper's recipe"}
 TRANSLATION = "multi30k_claims"
-Report = dict[str, Any]  # the content of a report.json
+TABLES = {  # by the sweep's name
+    "leaderboard": study_tables.leaderboard,
+    "leaderboard_paper": study_tables.leaderboard,
+    "ingredients": study_tables.ingredients,
+    "modern_ablation": study_tables.ablation,
+    "modern_widths": study_tables.widths,
+}
+
+
+def checked_report(sweep: Path) -> Report:
+    report = read_json(sweep / "report.json")
+    if not report:
+        raise UserError(f"{sweep} has no report.json. Run eval/report.py on it.")
+    seeds = [set(c.get("by_seed", ())) for c in report["comparisons"]]
+    for c, finished in zip(report["comparisons"], seeds, strict=True):
+        if not finished or finished != set.union(*seeds):
+            raise UserError(f"{sweep}: some seeds of {c['arm']} have not finished")
+        if not c["overall"] and sweep.name != "modern_widths":
+            raise UserError(f"{sweep}: one seed gives no interval")
+    if sweep.name == "modern_ablation":
+        if not (times := read_json(sweep / "step_times.json")):
+            raise UserError(f"{sweep} has no step_times.json. Run scripts/time_arms.py on it.")
+        report["step_seconds"] = times["seconds"]
+    return report
 
 
 def keep(sweep: Path) -> None:
     if sweep.name == TRANSLATION:
         results: Report = {"format": 1, "arms": translation_claims.collect(sweep)}
-    elif sweep.name in LEADERBOARDS:
-        results = read_json(sweep / "report.json")
-        if unfinished := [c["arm"] for c in results["comparisons"] if not c.get("overall")]:
-            raise UserError(f"{sweep}: fewer than two seeds have finished of {unfinished[0]}")
+    elif sweep.name in TABLES:
+        results = checked_report(sweep)
     else:
-        raise UserError(f"{sweep}: the docs draw on {', '.join([*LEADERBOARDS, TRANSLATION])}")
+        raise UserError(f"{sweep}: the docs draw on {', '.join([*TABLES, TRANSLATION])}")
     write_json(DOCS / f"results/{sweep.name}.json", results)
 
 
 def kept(names: Sequence[str]) -> dict[str, Report]:
     paths = [DOCS / f"results/{name}.json" for name in names]
     return {path.stem: read_json(path) for path in paths if path.exists()}
-
-
-def ranked(report: Report) -> list[dict[str, Any]]:
-    return sorted(report["comparisons"], key=lambda c: c["overall"]["mean"])
-
-
-def leaderboard(report: Report) -> str:
-    base, first = report["baseline"], report["comparisons"][0]
-    rate = first["tuned"]["baseline"]["learning_rate"]
-    rows = [[base, f"{rate:g}", f"{first['baseline_loss']:.3f}", "", "", ""]]
-    for c in ranked(report):
-        ours, theirs = c["parameters"]
-        rate = c["tuned"]["arm"]["learning_rate"]
-        found = [f"{c['loss']:.3f}", interval(c["overall"], 3), c["verdict"]]
-        rows.append([c["arm"], f"{rate:g}", *found, f"{ours / theirs - 1:+.1%}"])
-    header = ["arm", "best rate", "loss", f"minus {base}'s", "verdict", "parameters"]
-    notes = [f"- {c['arm']}: {note}" for c in ranked(report) for note in c["notes"]]
-    return "\n\n".join(filter(None, [table(header, rows), "\n".join(notes)]))
 
 
 def plot(reports: dict[str, Report]) -> None:
@@ -79,7 +82,7 @@ def plot(reports: dict[str, Report]) -> None:
 
 def pages() -> dict[Path, str]:
     """Each page's text, with what stands between <!-- name --> and <!-- end --> made anew."""
-    tables = {name: leaderboard(report) for name, report in kept(list(LEADERBOARDS)).items()}
+    tables = {name: TABLES[name](report) for name, report in kept(list(TABLES)).items()}
     for results in kept([TRANSLATION]).values():
         tables |= translation_claims.tables(results["arms"])
 
@@ -89,7 +92,7 @@ def pages() -> dict[Path, str]:
         return f"<!-- {block[1]} -->\n{tables[block[1]]}\n<!-- end -->"
 
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    paths = [DOCS / "results.md", DOCS / "translation.md"]
+    paths = sorted(DOCS.glob("*.md"))
     return {path: marked.sub(fill, path.read_text("utf-8")) for path in paths}
 
 

@@ -1,11 +1,19 @@
 """The docs' tables of studies come from the files in docs/results."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 from scipy import stats
 
-from scripts import draw_results, translation_claims
+from scripts import draw_results, study_tables, time_arms, translation_claims
+from tests import runs
+from tests.test_study import in_process, no_plots, run_sweep  # noqa: F401
+from xsagpt.arguments import find_config, read_config
+from xsagpt.benchmark.race import Result
 from xsagpt.console import UserError
+from xsagpt.eval import report
+from xsagpt.files import read_json, write_json
 
 
 def test_the_docs_show_what_the_kept_results_say():
@@ -39,3 +47,50 @@ def test_bold_allows_for_the_other_rows():
     assert translation_claims.signed([marginal], 2) == [f"**{cell}**"]
     together = translation_claims.signed([clear, marginal, noise], 2)
     assert [text.startswith("**") for text in together] == [True, False, False]
+
+
+def test_the_study_of_ingredients_ends_at_the_modern_recipe():
+    *_, (_, study) = read_config(find_config("study/ingredients"))
+    first, *_, last = study["grid"]["recipe"].values()
+    assert first == {}
+    assert last == read_config(find_config("base/modern"))[-1][1]
+
+
+def test_a_step_time_is_a_ratio_within_rounds():
+    drifting = [1.0, 2.0, 4.0, 8.0, 16.0]
+    slower = [1.5, 3.0, 6.0, 12.0, 24.0]
+    times = {"change=none": drifting, "change=wide": slower}
+    study = {"compare": "change", "baseline": "none", "step_seconds": times}
+    assert study_tables.step_time(study, {"arm": "wide"}) == "1.50 (1.50 to 1.50)"
+
+
+@pytest.mark.usefixtures("in_process")
+def test_a_study_is_kept_only_when_it_is_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(draw_results, "DOCS", tmp_path)
+    monkeypatch.setattr(time_arms, "race", race_in_this_process)
+    (tmp_path / "results").mkdir()
+    folder = Path("modern_ablation")
+    grid = {"change": {"none": {}, "untied": {"tie_head": False}}, "seed": [1, 2]}
+    run_sweep(grid, max_iters=2, out_dir=str(folder))
+    with pytest.raises(UserError, match="Run eval/report"):
+        draw_results.keep(folder)
+    report.main([str(folder)])
+    with pytest.raises(UserError, match="Run scripts/time_arms"):
+        draw_results.keep(folder)
+    time_arms.main([str(folder)])
+    draw_results.keep(folder)
+    shown = study_tables.ablation(draw_results.kept([folder.name])[folder.name])
+    losses = [runs.column(folder / f"change=untied,seed={n}", "val_loss")[-1] for n in (1, 2)]
+    assert f"{np.mean(losses):.3f}" in shown and "2.00 (2.00 to 2.00)" in shown
+
+    whole = read_json(folder / "report.json")
+    whole["comparisons"].append(whole["comparisons"][0] | {"by_seed": {"1": [5.0, 5.0]}})
+    write_json(folder / "report.json", whole)
+    with pytest.raises(UserError, match="some seeds of untied have not finished"):
+        draw_results.keep(folder)
+
+
+def race_in_this_process(setups, *_, **__):
+    for setup in setups.values():
+        setup()()
+    return {name: Result([i + 1.0] * 3) for i, name in enumerate(setups)}

@@ -1,0 +1,99 @@
+"""The tables of the language-model studies, each from its report.json, for draw_results.py."""
+
+from statistics import quantiles
+from typing import Any
+
+from xsagpt.console import table
+from xsagpt.study.tables import interval
+
+Report = dict[str, Any]  # a report.json, and under step_seconds what time_arms.py measured
+Comparison = dict[str, Any]  # one of its comparisons
+
+
+def ranked(report: Report) -> list[Comparison]:
+    return sorted(report["comparisons"], key=lambda c: c["overall"]["mean"])
+
+
+def short_verdict(c: Comparison) -> str:
+    return c["verdict"].partition(":")[0]
+
+
+def step_time(report: Report, c: Comparison) -> str:
+    """The median ratio within a round, and the quartiles."""
+    ours, theirs = (
+        report["step_seconds"][f"{report['compare']}={arm}"]
+        for arm in (c["arm"], report["baseline"])
+    )
+    low, median, high = quantiles([a / b for a, b in zip(ours, theirs, strict=True)])
+    return f"{median:.2f} ({low:.2f} to {high:.2f})"
+
+
+def with_notes(header: list[str], rows: list[list[str]], comparisons: list[Comparison]) -> str:
+    """A note that only lists the settings in which the arms differ says nothing new."""
+    notes = [
+        f"- {', '.join([c['arm'], *c['condition'].values()])}: {note}"
+        for c in comparisons
+        for note in c["notes"]
+        if not note.startswith("differs from the baseline in")
+    ]
+    return "\n\n".join(filter(None, [table(header, rows), "\n".join(notes)]))
+
+
+def leaderboard(report: Report) -> str:
+    base, first = report["baseline"], report["comparisons"][0]
+    rate = first["tuned"]["baseline"]["learning_rate"]
+    rows = [[base, f"{rate:g}", f"{first['baseline_loss']:.3f}", "", "", ""]]
+    for c in ranked(report):
+        ours, theirs = c["parameters"]
+        rate = c["tuned"]["arm"]["learning_rate"]
+        found = [f"{c['loss']:.3f}", interval(c["overall"], 3), c["verdict"]]
+        rows.append([c["arm"], f"{rate:g}", *found, f"{ours / theirs - 1:+.1%}"])
+    header = ["arm", "best rate", "loss", f"minus {base}'s", "verdict", "parameters"]
+    return with_notes(header, rows, ranked(report))
+
+
+def ablation(report: Report) -> str:
+    first = report["comparisons"][0]
+    loss, parameters = f"{first['baseline_loss']:.3f}", f"{first['parameters'][1]:,}"
+    rows = [[report["baseline"], loss, "", "", parameters, "1"]]
+    for c in ranked(report)[::-1]:
+        ours, theirs = c["parameters"]
+        found = [f"{c['loss']:.3f}", interval(c["overall"], 3), short_verdict(c)]
+        rows.append([c["arm"], *found, f"{ours - theirs:+,}", step_time(report, c)])
+    header = ["change", "loss", "minus the recipe's", "verdict", "parameters", "time of a step"]
+    return with_notes(header, rows, ranked(report))
+
+
+def widths(report: Report) -> str:
+    """The report compares the rates, at each width. The best of a column is in bold."""
+    losses: dict[str, dict[str, float]] = {}  # width -> rate -> loss
+    for c in report["comparisons"]:
+        column = losses.setdefault(c["condition"]["width"], {})
+        column |= {report["baseline"]: c["baseline_loss"], c["arm"]: c["loss"]}
+
+    def cell(width: str, rate: str) -> str:
+        loss = losses[width][rate]
+        return f"**{loss:.3f}**" if loss == min(losses[width].values()) else f"{loss:.3f}"
+
+    columns = sorted(losses, key=int)
+    rates = sorted(losses[columns[0]], key=float)
+    rows = [[rate, *(cell(width, rate) for width in columns)] for rate in rates]
+    return table(["`learning_rate`", *(f"width {width}" for width in columns)], rows)
+
+
+def ingredients(report: Report) -> str:
+    """One arm against the baseline, on each recipe in the order of the grid."""
+    rows = [
+        [
+            c["condition"]["recipe"],
+            f"{c['baseline_loss']:.3f}",
+            f"{c['loss']:.3f}",
+            interval(c["overall"], 3),
+            f"{c['difference']['paired_sd']:.3f}",
+            short_verdict(c),
+        ]
+        for c in report["comparisons"]
+    ]
+    arm, base = report["comparisons"][0]["arm"], report["baseline"]
+    header = ["recipe", base, arm, f"{arm} minus {base}", "paired sd", "verdict"]
+    return with_notes(header, rows, report["comparisons"])
