@@ -1,22 +1,20 @@
-# What is each line of the modern recipe worth? Each arm takes one out.
+# What is each line of the modern recipe worth? Each arm takes one out, or tries one that it lacks.
 extends = ["laptop.py", "../base/modern.py"]
-norm = "rms"  # these two are tried with the others, and do not earn a place in the recipe
-mlp = "relu2"
+final_eval_tokens = 262_144
 grid = {
-    "without": {
-        "nothing": {},
-        "rms": {"norm": "layer"},
-        "relu2": {"mlp": "gelu"},
-        "qk_norm": {"qk_norm": False},
-        "beta1": {"beta1": 0.9},
-        "value_residual": {"value_residual": False},
-        "wsd": {"schedule": "cosine", "min_lr": None},
-        "bigrams": {"bigram_rows": 0},
-        "init": {"init": "gpt2"},
-        "muon": {"optimizer": "adamw"},
-        "untied_head": {"tie_head": True, "head_lr_scale": 1.0, "embedding_lr_scale": 5.0},
-        "group_rates": {"head_lr_scale": 1.0, "embedding_lr_scale": 1.0},
+    "seed": [1, 2, 3],
+    "change": {
+        "none": {},
+        "no_qk_norm": {"qk_norm": False},
+        "no_value_residual": {"value_residual": False},
+        "beta1_0.9": {"beta1": 0.9},
+        "cosine": {"schedule": "cosine", "min_lr": None},
+        "gpt2_init": {"init": "gpt2"},
+        "tied_head": {"tie_head": True, "head_lr_scale": 1.0, "embedding_lr_scale": 5.0},
+        "no_bigrams": {"bigram_rows": 0},
+        "one_rate": {"head_lr_scale": 1.0, "embedding_lr_scale": 1.0},
+        "add_muon": {"optimizer": "muon"},
+        "add_rms_relu2": {"norm": "rms", "mlp": "relu2"},
     },
-    "seed": [1],
 }
 out_dir = "out/modern_ablation"
