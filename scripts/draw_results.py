@@ -29,6 +29,7 @@ TABLES = {  # by the sweep's name
     "leaderboard_paper": study_tables.leaderboard,
     "ingredients": study_tables.ingredients,
     "modern_ablation": study_tables.ablation,
+    "modern_ablation_adamw": study_tables.ablation,
     "modern_widths": study_tables.widths,
 }
 

@@ -55,12 +55,16 @@ def leaderboard(report: Report) -> str:
 def ablation(report: Report) -> str:
     first = report["comparisons"][0]
     loss, parameters = f"{first['baseline_loss']:.3f}", f"{first['parameters'][1]:,}"
-    rows = [[report["baseline"], loss, "", "", parameters, "1"]]
+    rows = [[report["baseline"], loss, "", "", parameters]]
     for c in ranked(report)[::-1]:
         ours, theirs = c["parameters"]
         found = [f"{c['loss']:.3f}", interval(c["overall"], 3), short_verdict(c)]
-        rows.append([c["arm"], *found, f"{ours - theirs:+,}", step_time(report, c)])
-    header = ["change", "loss", "minus the recipe's", "verdict", "parameters", "time of a step"]
+        rows.append([c["arm"], *found, f"{ours - theirs:+,}"])
+    header = ["change", "loss", f"minus {report['baseline']}'s", "verdict", "parameters"]
+    if "step_seconds" in report:
+        header.append("time of a step")
+        times = ["1", *(step_time(report, c) for c in ranked(report)[::-1])]
+        rows = [[*row, time] for row, time in zip(rows, times, strict=True)]
     return with_notes(header, rows, ranked(report))
 
 

@@ -280,7 +280,7 @@ def test_the_next_idea_reuses_the_baseline(simulate, capsys, monkeypatch):
     assert paragraph.startswith("The verdict is that gate is worse than sa")
     assert "both were best at learning_rate=0.02" in paragraph and "modern recipe" in paragraph
     assert Path(re.search(r"plot: (.*verdict.png)", said)[1]).exists()
-    assert json.loads((trained[-1] / "config.json").read_text())["settings"]["bigram_rows"] == 4
+    assert json.loads((trained[-1] / "config.json").read_text())["settings"]["optimizer"] == "muon"
     trained.clear()
     monkeypatch.setattr(figures, "draw_verdict", lambda *_: None)
     assert judge("gate,window=2", "--dataset=./corpus.jsonl") == 0

@@ -8,7 +8,8 @@ tie_head = False
 bigram_rows = 4
 init = "fan_in"
 
-# The optimiser is AdamW. The rates are those for a width of 64, and are scaled from there.
+# The optimiser. The rates are those for a width of 64, and are scaled from there.
+optimizer = "muon"
 learning_rate = 0.01
 lr_width = 64
 embedding_lr_scale = 25.0

@@ -19,6 +19,7 @@ _added = {
     },
     "value_residual": {"value_residual": True},
     "bigrams": {"bigram_rows": 4},
+    "muon": {"optimizer": "muon"},
 }
 _recipes, _so_far = {}, {}
 for _name, _settings in _added.items():

@@ -43,7 +43,7 @@ from xsagpt.sweep import Sweep
 from xsagpt.training.check import Unsound
 
 WIDTHS = (48, 64, 96)
-RATE_FOR_BYTES = 0.014  # on stdlib the modern recipe is best here, and not at its own rate
+RATE_FOR_BYTES = 0.028  # on stdlib the modern recipe is best here, and not at its own rate
 RECIPES = {"modern": "the modern recipe", "paper": "the XSA paper's recipe"}
 
 
