@@ -28,13 +28,15 @@ def step_time(report: Report, c: Comparison) -> str:
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
-def with_notes(header: list[str], rows: list[list[str]], comparisons: list[Comparison]) -> str:
-    """A note that only lists the settings in which the arms differ says nothing new."""
+def with_notes(
+    header: list[str], rows: list[list[str]], arms: list[Comparison], skip: tuple[str, ...] = ()
+) -> str:
+    """The table, and under it the report's notes, but for those that start as one in `skip`."""
     notes = [
         f"- {', '.join([c['arm'], *c['condition'].values()])}: {note}"
-        for c in comparisons
+        for c in arms
         for note in c["notes"]
-        if not note.startswith("differs from the baseline in")
+        if not note.startswith(skip)
     ]
     return "\n\n".join(filter(None, [table(header, rows), "\n".join(notes)]))
 
@@ -53,19 +55,19 @@ def leaderboard(report: Report) -> str:
 
 
 def ablation(report: Report) -> str:
-    first = report["comparisons"][0]
+    first, arms = report["comparisons"][0], ranked(report)[::-1]  # the worst first
     loss, parameters = f"{first['baseline_loss']:.3f}", f"{first['parameters'][1]:,}"
     rows = [[report["baseline"], loss, "", "", parameters]]
-    for c in ranked(report)[::-1]:
+    for c in arms:
         ours, theirs = c["parameters"]
         found = [f"{c['loss']:.3f}", interval(c["overall"], 3), short_verdict(c)]
         rows.append([c["arm"], *found, f"{ours - theirs:+,}"])
     header = ["change", "loss", f"minus {report['baseline']}'s", "verdict", "parameters"]
     if "step_seconds" in report:
         header.append("time of a step")
-        times = ["1", *(step_time(report, c) for c in ranked(report)[::-1])]
+        times = ["1", *(step_time(report, c) for c in arms)]
         rows = [[*row, time] for row, time in zip(rows, times, strict=True)]
-    return with_notes(header, rows, ranked(report))
+    return with_notes(header, rows, arms, skip=("differs from the baseline in",))  # as is meant
 
 
 def widths(report: Report) -> str:

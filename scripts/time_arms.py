@@ -14,6 +14,7 @@ from pathlib import Path
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
+from bench import spread
 from xsagpt import cli
 from xsagpt.arguments import build, merge
 from xsagpt.benchmark import subjects
@@ -49,8 +50,7 @@ def main(argv: Sequence[str]) -> None:
     results = race(setups, ROUNDS, arms[first].device, resident=True)
     seconds = {name: result.seconds for name, result in results.items()}
     write_json(Path(argv[0], "step_times.json"), {"format": 1, "seconds": seconds})
-    ratios = {name: result.over(results[first]) for name, result in results.items()}
-    rows = [[name, "{:.2f} ({:.2f}-{:.2f})".format(*ratio)] for name, ratio in ratios.items()]
+    rows = [[name, spread(result.over(results[first]))] for name, result in results.items()]
     print(table(["", f"time / {first}"], rows))
 
 
