@@ -15,23 +15,39 @@ from pathlib import Path
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from scripts import study_tables, translation_claims
-from scripts.study_tables import Report, ranked
-from xsagpt import cli, plots
+from scripts import study_plots, study_tables, translation_claims
+from scripts.study_tables import Comparison, Report
+from xsagpt import cli
 from xsagpt.console import UserError
 from xsagpt.files import read_json, write_json
+from xsagpt.study.comparison import compare
+from xsagpt.study.results import read_runs
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
-LEADERBOARDS = {"leaderboard": "the modern recipe", "leaderboard_paper": "the XSA paper's recipe"}
 TRANSLATION = "multi30k_claims"
-TABLES = {  # by the sweep's name
-    "leaderboard": study_tables.leaderboard,
-    "leaderboard_paper": study_tables.leaderboard,
-    "ingredients": study_tables.ingredients,
-    "modern_ablation": study_tables.ablation,
-    "modern_ablation_adamw": study_tables.ablation,
-    "modern_widths": study_tables.widths,
+TABLES = {  # by the name of the sweep, then of the table
+    "leaderboard": {"leaderboard": study_tables.leaderboard, "stacks": study_tables.stacks},
+    "leaderboard_paper": {"leaderboard_paper": study_tables.leaderboard},
+    "ingredients": {"ingredients": study_tables.ingredients},
+    "ladder_laptop": {"ladder": study_tables.ladder, "ladder_laws": study_tables.ladder_laws},
+    "modern_ablation": {"modern_ablation": study_tables.ablation},
+    "modern_ablation_adamw": {"modern_ablation_adamw": study_tables.ablation},
+    "modern_widths": {"modern_widths": study_tables.widths},
 }
+PLOTS = {"ingredients": study_plots.ingredients, "ladder_laptop": study_plots.ladder}
+
+
+def stacks(sweep: Path) -> list[Comparison]:
+    """Each arm xsa+NAME against NAME. The report compares every arm with sa alone."""
+    runs, found = read_runs(sweep), []
+    for arm in dict.fromkeys(run.labels["attn_mode"] for run in runs):
+        if (base := arm.removeprefix("xsa+")) != arm:
+            both = [run for run in runs if run.labels["attn_mode"] in (arm, base)]
+            (comparison,) = compare(both, "attn_mode", base)
+            if comparison.withheld:
+                raise UserError(f"{sweep}: {arm} against {base}: {comparison.withheld}")
+            found.append(comparison.summary() | {"baseline": base})
+    return found
 
 
 def checked_report(sweep: Path) -> Report:
@@ -44,6 +60,11 @@ def checked_report(sweep: Path) -> Report:
             raise UserError(f"{sweep}: some seeds of {c['arm']} have not finished")
         if not c["overall"] and sweep.name != "modern_widths":
             raise UserError(f"{sweep}: one seed gives no interval")
+    fitted = [series for series in report["scaling"] if series["trend"]]
+    if sweep.name == "ladder_laptop" and (not fitted or fitted != report["scaling"]):
+        raise UserError(f"{sweep}: some arm has no trend over three sizes. See its report.md.")
+    if sweep.name == "leaderboard":
+        report["stacks"] = stacks(sweep)
     if sweep.name == "modern_ablation":
         if not (times := read_json(sweep / "step_times.json")):
             raise UserError(f"{sweep} has no step_times.json. Run scripts/time_arms.py on it.")
@@ -66,24 +87,20 @@ def kept(names: Sequence[str]) -> dict[str, Report]:
     return {path.stem: read_json(path) for path in paths if path.exists()}
 
 
-def plot(reports: dict[str, Report]) -> None:
-    with plots.panels(DOCS / "img/leaderboard.png", len(reports)) as axes:
-        for ax, (name, report) in zip(axes, reports.items(), strict=True):
-            arms = ranked(report)[::-1]  # the best at the top
-            for y, c in enumerate(arms):
-                each_seed = [ours - theirs for ours, theirs in c["by_seed"].values()]
-                ax.plot(each_seed, [y + 0.2] * len(each_seed), ".", color="grey")
-                mean, half_width = c["overall"]["mean"], c["overall"]["half_width"]
-                ax.errorbar(mean, y, xerr=half_width, color="C0", marker="o", capsize=3)
-            ax.axvline(0, color="black", lw=0.8)
-            ax.set_yticks(range(len(arms)), [c["arm"] for c in arms])
-            ax.set(ylim=(-0.5, len(arms) - 0.4), title=f"Tuned, on {LEADERBOARDS[name]}")
-            ax.set(xlabel=f"loss minus {report['baseline']}'s\n(bar: 95% interval; dots: seeds)")
+def plot() -> None:
+    if reports := kept(list(study_plots.RECIPES)):
+        study_plots.leaderboards(reports, DOCS / "img/leaderboard.png")
+    for name, report in kept(list(PLOTS)).items():
+        PLOTS[name](report, DOCS / f"img/{name}.png")
 
 
 def pages() -> dict[Path, str]:
     """Each page's text, with what stands between <!-- name --> and <!-- end --> made anew."""
-    tables = {name: TABLES[name](report) for name, report in kept(list(TABLES)).items()}
+    tables = {
+        name: draw(report)
+        for sweep, report in kept(list(TABLES)).items()
+        for name, draw in TABLES[sweep].items()
+    }
     for results in kept([TRANSLATION]).values():
         tables |= translation_claims.tables(results["arms"])
 
@@ -105,8 +122,7 @@ def main(argv: Sequence[str]) -> None:
         keep(Path(sweep))
     for path, text in pages().items():
         path.write_text(text, "utf-8")
-    if reports := kept(list(LEADERBOARDS)):
-        plot(reports)
+    plot()
 
 
 if __name__ == "__main__":

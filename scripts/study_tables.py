@@ -4,9 +4,13 @@ from statistics import quantiles
 from typing import Any
 
 from xsagpt.console import table
+from xsagpt.study import stats
+from xsagpt.study.laws import Bounded
+from xsagpt.study.scaling import RESOURCES
+from xsagpt.study.sentences import count, speed_up, with_interval
 from xsagpt.study.tables import interval
 
-Report = dict[str, Any]  # a report.json, and under step_seconds what time_arms.py measured
+Report = dict[str, Any]  # a report.json, with what draw_results.py adds: step_seconds and stacks
 Comparison = dict[str, Any]  # one of its comparisons
 
 
@@ -52,6 +56,15 @@ def leaderboard(report: Report) -> str:
         rows.append([c["arm"], f"{rate:g}", *found, f"{ours / theirs - 1:+.1%}"])
     header = ["arm", "best rate", "loss", f"minus {base}'s", "verdict", "parameters"]
     return with_notes(header, rows, ranked(report))
+
+
+def stacks(report: Report) -> str:
+    """Each stack against the same without XSA. The verdicts allow for these rows alone."""
+    rows, arms = [], report["stacks"]
+    for c, p in zip(arms, stats.holm([c["overall"]["p"] for c in arms]), strict=True):
+        verdict = short_verdict(c) if p < stats.ALPHA else "can't tell"
+        rows.append([f"{c['arm']} minus {c['baseline']}", interval(c["overall"], 3), verdict])
+    return with_notes(["arms", "difference in loss", "verdict"], rows, arms)
 
 
 def ablation(report: Report) -> str:
@@ -103,3 +116,50 @@ def ingredients(report: Report) -> str:
     arm, base = report["comparisons"][0]["arm"], report["baseline"]
     header = ["recipe", base, arm, f"{arm} minus {base}", "paired sd", "verdict"]
     return with_notes(header, rows, report["comparisons"])
+
+
+def along(report: Report, series: dict[str, Any]) -> list[Comparison]:
+    """The comparisons behind one entry of `scaling`, smallest first."""
+    of_arm = [c for c in report["comparisons"] if c["arm"] == series["arm"]]
+    by_size = {c["condition"][series["axis"]]: c for c in of_arm}
+    return [by_size[size["label"]] for size in series["sizes"]]
+
+
+def ladder(report: Report) -> str:
+    """A row for each size, and a column for each arm."""
+    base, first = report["baseline"], report["scaling"][0]
+    lines = [along(report, series) for series in report["scaling"]]
+    rows = []
+    for size, *arms in zip(first["sizes"], *lines, strict=True):
+        used = [count(size["parameters"]), count(size["tokens"])]
+        found = [f"{interval(c['overall'], 3)}, {short_verdict(c)}" for c in arms]
+        rows.append([size["label"], *used, f"{arms[0]['baseline_loss']:.3f}", *found])
+    header = [first["axis"], "non-embedding parameters", "tokens", f"{base}'s loss"]
+    header += [f"{series['arm']} minus {base}" for series in report["scaling"]]
+    return with_notes(header, rows, report["comparisons"])
+
+
+def ladder_laws(report: Report) -> str:
+    """A column for each arm: what the fits say that it is worth."""
+
+    def column(series: dict[str, Any]) -> list[str]:
+        shown = dict.fromkeys(RESOURCES, "not given")
+        for name, share in series["shares"].items():
+            if name in ("parameters", "tokens"):
+                shown[name] = with_interval(Bounded(**share), ".0%")
+            else:
+                shown[name] = with_interval(speed_up(Bounded(**share)), ".2f")
+        return [interval(series["trend"], 3), *shown.values()]
+
+    base = report["baseline"]
+    names = [
+        "change in the difference, for each doubling of the parameters",
+        f"share of {base}'s parameters, for the same loss",
+        f"share of {base}'s tokens, for the same loss",
+        "speed-up in FLOPs",
+        "speed-up by the clock",
+    ]
+    rows = [list(row) for row in zip(names, *map(column, report["scaling"]), strict=True)]
+    header = ["", *(series["arm"] for series in report["scaling"])]
+    reasons = [series["sentence"] for series in report["scaling"] if not series["shares"]]
+    return "\n\n".join([table(header, rows), *reasons])

@@ -90,6 +90,78 @@ def test_a_study_is_kept_only_when_it_is_whole(tmp_path, monkeypatch):
         draw_results.keep(folder)
 
 
+def cells_of(table):
+    return [[cell.strip() for cell in line.split("|")[1:-1]] for line in table.splitlines()]
+
+
+@pytest.fixture
+def docs(tmp_path, monkeypatch, in_process):  # noqa: F811
+    monkeypatch.setattr(draw_results, "DOCS", tmp_path / "docs")
+    (tmp_path / "docs/results").mkdir(parents=True)
+    return tmp_path / "docs"
+
+
+def publish(docs, sweep, table):
+    """The rows of a table, drawn once the sweep's folder is gone."""
+    report.main([sweep])
+    draw_results.keep(Path(sweep))
+    Path(sweep).rename("lost")
+    (docs / "page.md").write_text(f"<!-- {table} -->\n<!-- end -->")
+    draw_results.main([])
+    return [row for row in cells_of((docs / "page.md").read_text()) if row][2:]
+
+
+def final(cell):
+    return np.array([runs.column(Path(f"lost/{cell},seed={n}"), "val_loss")[-1] for n in (1, 2)])
+
+
+def test_a_stack_is_held_against_the_same_without_xsa(docs):
+    grid = {"attn_mode": ["sa", "gate", "xsa+gate"], "seed": [1, 2]}
+    tune = {"learning_rate": [0.01, 0.02]}
+    run_sweep(
+        grid, max_iters=3, tune=tune, tune_seeds=[9], tune_extensions=0, out_dir="leaderboard"
+    )
+    ((arms, difference, _),) = publish(docs, "leaderboard", "stacks")
+    expected = (final("attn_mode=xsa+gate") - final("attn_mode=gate")).mean()
+    against_sa = (final("attn_mode=xsa+gate") - final("attn_mode=sa")).mean()
+    assert arms == "xsa+gate minus gate"
+    assert difference.split()[0] == f"{expected:+.3f}" != f"{against_sa:+.3f}"
+    assert (docs / "img/leaderboard.png").exists()
+
+
+def test_the_stacks_verdicts_allow_for_each_other():
+    def verdicts(*ps):
+        arm = {"arm": "xsa+gate", "baseline": "gate", "verdict": "worse", "notes": []}
+        found = [arm | {"overall": {"mean": 1.0, "half_width": 0.5, "p": p}} for p in ps]
+        return [row[-1] for row in cells_of(study_tables.stacks({"stacks": found}))[2:]]
+
+    assert verdicts(0.04) == ["worse"]
+    assert verdicts(0.04, 0.03) == ["can't tell", "can't tell"]
+
+
+def test_the_ladder_is_shown_smallest_first(docs):
+    grid = {"attn_mode": ["sa", "xsa"], "n_embd": [64, 16, 32], "seed": [1, 2]}
+    run_sweep(grid, max_iters=3, out_dir="ladder_laptop")
+    rows = publish(docs, "ladder_laptop", "ladder")
+    assert [row[0] for row in rows] == ["16", "32", "64"]
+    for width, *_, loss, difference in rows:
+        sa, xsa = (final(f"attn_mode={arm},n_embd={width}") for arm in ("sa", "xsa"))
+        assert loss == f"{sa.mean():.3f}" and difference.startswith(f"{(xsa - sa).mean():+.3f}")
+
+
+def test_a_speed_up_is_the_inverse_of_a_share_and_a_missing_one_is_explained():
+    trend = {"mean": 0.01, "half_width": 0.002}
+    shares = {key: {"value": 0.8, "low": 0.5, "high": None} for key in ("parameters", "flops")}
+    scaling = [
+        {"arm": "diff", "trend": trend, "shares": shares, "sentence": "A gain."},
+        {"arm": "xsa", "trend": trend, "shares": {}, "sentence": "The loss does not fall."},
+    ]
+    table, reason = study_tables.ladder_laws({"baseline": "sa", "scaling": scaling}).split("\n\n")
+    _, diff, xsa = zip(*cells_of(table)[3:], strict=True)
+    assert diff == ("80% (at least 50%)", "not given", "1.25 (at most 2.00)", "not given")
+    assert set(xsa) == {"not given"} and reason == "The loss does not fall."
+
+
 def race_in_this_process(setups, *_, **__):
     for setup in setups.values():
         setup()()

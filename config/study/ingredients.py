@@ -1,5 +1,6 @@
 # What takes XSA's margin away? From the paper's recipe to the modern one, an ingredient at a time.
 extends = "laptop.py"
+eval_interval = 200
 final_eval_tokens = 262_144
 
 _added = {
