@@ -16,7 +16,7 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from scripts import study_plots, study_tables, translation_claims
-from scripts.study_tables import Comparison, Report
+from scripts.study_tables import RECIPES, Comparison, Report
 from xsagpt import cli
 from xsagpt.console import UserError
 from xsagpt.files import read_json, write_json
@@ -88,7 +88,7 @@ def kept(names: Sequence[str]) -> dict[str, Report]:
 
 
 def plot() -> None:
-    if reports := kept(list(study_plots.RECIPES)):
+    if reports := kept(list(RECIPES)):
         study_plots.leaderboards(reports, DOCS / "img/leaderboard.png")
     for name, report in kept(list(PLOTS)).items():
         PLOTS[name](report, DOCS / f"img/{name}.png")
@@ -101,6 +101,7 @@ def pages() -> dict[Path, str]:
         for sweep, report in kept(list(TABLES)).items()
         for name, draw in TABLES[sweep].items()
     }
+    tables["headline"] = study_tables.headline(kept(list(RECIPES)))
     for results in kept([TRANSLATION]).values():
         tables |= translation_claims.tables(results["arms"])
 
@@ -110,7 +111,7 @@ def pages() -> dict[Path, str]:
         return f"<!-- {block[1]} -->\n{tables[block[1]]}\n<!-- end -->"
 
     marked = re.compile(r"<!-- (\w+) -->\n.*?<!-- end -->", re.DOTALL)
-    paths = sorted(DOCS.glob("*.md"))
+    paths = sorted([*DOCS.glob("*.md"), *DOCS.parent.glob("README.md")])
     return {path: marked.sub(fill, path.read_text("utf-8")) for path in paths}
 
 

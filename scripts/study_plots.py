@@ -3,12 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-from scripts.study_tables import Comparison, Report, along, ranked, short_verdict
+from scripts.study_tables import RECIPES, Comparison, Report, along, ranked, short_verdict
 from xsagpt import plots
 from xsagpt.study.figures import against_zero
 from xsagpt.study.sentences import count
 
-RECIPES = {"leaderboard": "the modern recipe", "leaderboard_paper": "the XSA paper's recipe"}
 COLOURS = {"better": "C0", "can't tell": "grey", "worse": "C1"}
 
 

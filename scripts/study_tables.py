@@ -12,6 +12,7 @@ from xsagpt.study.tables import interval
 
 Report = dict[str, Any]  # a report.json, with what draw_results.py adds: step_seconds and stacks
 Comparison = dict[str, Any]  # one of its comparisons
+RECIPES = {"leaderboard": "the modern recipe", "leaderboard_paper": "the XSA paper's recipe"}
 
 
 def ranked(report: Report) -> list[Comparison]:
@@ -56,6 +57,16 @@ def leaderboard(report: Report) -> str:
         rows.append([c["arm"], f"{rate:g}", *found, f"{ours / theirs - 1:+.1%}"])
     header = ["arm", "best rate", "loss", f"minus {base}'s", "verdict", "parameters"]
     return with_notes(header, rows, ranked(report))
+
+
+def headline(reports: dict[str, Report]) -> str:
+    """XSA on each recipe, for the README."""
+    rows = []
+    for name, report in reports.items():
+        (c,) = (c for c in report["comparisons"] if c["arm"] == "xsa")
+        found = [f"{c['baseline_loss']:.3f}", interval(c["overall"], 3), short_verdict(c)]
+        rows.append([RECIPES[name], *found])
+    return table(["with both arms tuned, on", "sa's loss", "xsa minus sa", "verdict"], rows)
 
 
 def stacks(report: Report) -> str:

@@ -116,7 +116,7 @@ def final(cell):
 
 
 def test_a_stack_is_held_against_the_same_without_xsa(docs):
-    grid = {"attn_mode": ["sa", "gate", "xsa+gate"], "seed": [1, 2]}
+    grid = {"attn_mode": ["sa", "xsa", "gate", "xsa+gate"], "seed": [1, 2]}
     tune = {"learning_rate": [0.01, 0.02]}
     run_sweep(
         grid, max_iters=3, tune=tune, tune_seeds=[9], tune_extensions=0, out_dir="leaderboard"
