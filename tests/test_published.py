@@ -49,11 +49,11 @@ def test_bold_allows_for_the_other_rows():
     assert [text.startswith("**") for text in together] == [True, False, False]
 
 
-def test_the_study_of_ingredients_ends_at_the_modern_recipe():
+def test_the_study_of_ingredients_ends_at_the_modern_recipe_but_for_muon():
     *_, (_, study) = read_config(find_config("study/ingredients"))
     first, *_, last = study["grid"]["recipe"].values()
     assert first == {}
-    assert last == read_config(find_config("base/modern"))[-1][1]
+    assert last | {"optimizer": "muon"} == read_config(find_config("base/modern"))[-1][1]
 
 
 def test_a_step_time_is_a_ratio_within_rounds():

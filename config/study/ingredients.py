@@ -1,4 +1,5 @@
 # What takes XSA's margin away? From the paper's recipe to the modern one, an ingredient at a time.
+# The last ingredient is Muon, and leaderboard.py has that recipe.
 extends = "laptop.py"
 eval_interval = 200
 final_eval_tokens = 262_144
@@ -20,7 +21,6 @@ _added = {
     },
     "value_residual": {"value_residual": True},
     "bigrams": {"bigram_rows": 4},
-    "muon": {"optimizer": "muon"},
 }
 _recipes, _so_far = {}, {}
 for _name, _settings in _added.items():
