@@ -7,6 +7,7 @@ import re
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from xsagpt.console import Diverged, SettingError, UserError
 from xsagpt.eval import positions, similarity, tasks
 from xsagpt.files import digest
 from xsagpt.model import ATTENTION
-from xsagpt.study import figures, launch, verdict
+from xsagpt.study import figures, launch, sentences, verdict
 from xsagpt.training.check import Unsound
 
 pytestmark = pytest.mark.usefixtures("in_process")
@@ -186,6 +187,25 @@ def test_a_variant_that_is_better_per_step_but_slower_is_called_that(simulate, m
     shutil.rmtree("out/attn_mode=sa,max_iters=4,seed=1")
     comparisons()
     assert "fewer than two seeds in common" in Path("out/report.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("smallest", "largest", "slope", "finding"),
+    [
+        ("worse", "better", -0.02, "the margin changes sign, to a gain"),
+        ("better", "worse", 0.02, "the margin changes sign, to a loss"),
+        ("worse", "can't tell: more seeds", -0.02, "the size works in diff's favour"),
+        ("better", "can't tell: more seeds", 0.02, "the size works against diff"),
+        ("can't tell: more seeds", "better", -0.02, "the margin grows"),
+        ("can't tell: more seeds", "worse", 0.02, "the deficit grows"),
+        ("worse", "worse", -0.02, "the deficit shrinks"),
+        ("worse", "better", -0.005, "these runs can't tell"),
+    ],
+)
+def test_a_trend_claims_no_more_than_the_verdicts_at_its_ends(smallest, largest, slope, finding):
+    ends = [SimpleNamespace(arm="diff", verdict=said) for said in (smallest, largest)]
+    series = SimpleNamespace(comparisons=ends, trend=SimpleNamespace(mean=slope, half_width=0.01))
+    assert sentences.margin(series).startswith(finding)
 
 
 def test_csv_and_latex_keep_labels_as_text(simulate):

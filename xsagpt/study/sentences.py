@@ -86,15 +86,23 @@ def speed_up(share: Bounded) -> Bounded:
 
 
 def margin(series: Series) -> str:
+    """The trend. An arm is called ahead or behind only at a size where its verdict says so."""
     assert series.trend
-    first, last = (series.comparisons[i].difference.mean for i in (0, -1))
+    first, last = (series.comparisons[i].verdict for i in (0, -1))
+    arm = series.comparisons[0].arm
     slope, width = series.trend.mean, series.trend.half_width
     if abs(slope) <= width:
         finding = "these runs can't tell whether the margin grows or shrinks"
-    elif first * last < 0:
-        finding = f"the margin changes sign, to a {'gain' if last < 0 else 'loss'}"
+    elif {first, last} == {"better", "worse"}:
+        finding = f"the margin changes sign, to a {'gain' if last == 'better' else 'loss'}"
+    elif last == "better":
+        finding = f"the margin {'grows' if slope < 0 else 'shrinks'}"
+    elif last == "worse":
+        finding = f"the deficit {'grows' if slope > 0 else 'shrinks'}"
+    elif slope < 0:
+        finding = f"the size works in {arm}'s favour"
     else:
-        finding = f"the margin {'grows' if slope * last > 0 else 'shrinks'}"
+        finding = f"the size works against {arm}"
     return f"{finding}: the difference changes by {slope:+.4f} ± {width:.4f} for each doubling"
 
 
