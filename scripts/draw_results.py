@@ -3,19 +3,20 @@
 python scripts/draw_results.py
 python scripts/draw_results.py out/leaderboard   # first keep this sweep's results in docs/results
 
-A sweep needs eval/report.py before it is kept. modern_ablation also needs time_arms.py, and
-multi30k_claims needs eval/bleu.py.
+A sweep needs eval/report.py before it is kept. modern_ablation also needs time_arms.py,
+laptop_long needs eval/similarity.py, and multi30k_claims needs eval/bleu.py.
 """
 
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from scripts import study_plots, study_tables, translation_claims
+from scripts import long_study, study_plots, study_tables, translation_claims
 from scripts.study_tables import RECIPES, Comparison, Report
 from xsagpt import cli
 from xsagpt.console import UserError
@@ -25,16 +26,27 @@ from xsagpt.study.results import read_runs
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 TRANSLATION = "multi30k_claims"
-TABLES = {  # by the name of the sweep, then of the table
+ABLATIONS = ["laptop_lr", "laptop_muon_lr", "laptop_lengths", "laptop_sinks"]  # in one plot
+TABLES: dict[str, dict[str, Callable[[Report], str]]] = {  # by the sweep's name, then the table's
     "leaderboard": {"leaderboard": study_tables.leaderboard, "stacks": study_tables.stacks},
     "leaderboard_paper": {"leaderboard_paper": study_tables.leaderboard},
-    "ingredients": {"ingredients": study_tables.ingredients},
+    "ingredients": {"ingredients": study_tables.margins},
+    "laptop_lr": {"rates": study_tables.margins},
+    "laptop_muon_lr": {"muon": study_tables.margins},
+    # The rows that are left out are runs of laptop_lr too.
+    "laptop_lengths": {"lengths": partial(study_tables.margins_and_change, shown_elsewhere="256")},
+    "laptop_sinks": {"sinks": partial(study_tables.margins_and_change, shown_elsewhere="0")},
+    "laptop_long": {"long": long_study.margin, "long_similarity": long_study.similarity},
     "ladder_laptop": {"ladder": study_tables.ladder, "ladder_laws": study_tables.ladder_laws},
     "modern_ablation": {"modern_ablation": study_tables.ablation},
     "modern_ablation_adamw": {"modern_ablation_adamw": study_tables.ablation},
     "modern_widths": {"modern_widths": study_tables.widths},
 }
-PLOTS = {"ingredients": study_plots.ingredients, "ladder_laptop": study_plots.ladder}
+PLOTS = {
+    "ingredients": study_plots.ingredients,
+    "ladder_laptop": study_plots.ladder,
+    "laptop_long": long_study.plot,
+}
 
 
 def stacks(sweep: Path) -> list[Comparison]:
@@ -65,6 +77,8 @@ def checked_report(sweep: Path) -> Report:
         raise UserError(f"{sweep}: some arm has no trend over three sizes. See its report.md.")
     if sweep.name == "leaderboard":
         report["stacks"] = stacks(sweep)
+    if sweep.name == "laptop_long":
+        report |= long_study.collect(sweep)
     if sweep.name == "modern_ablation":
         if not (times := read_json(sweep / "step_times.json")):
             raise UserError(f"{sweep} has no step_times.json. Run scripts/time_arms.py on it.")
@@ -90,6 +104,8 @@ def kept(names: Sequence[str]) -> dict[str, Report]:
 def plot() -> None:
     if reports := kept(list(RECIPES)):
         study_plots.leaderboards(reports, DOCS / "img/leaderboard.png")
+    if reports := kept(ABLATIONS):
+        study_plots.ablations(reports, DOCS / "img/ablations.png")
     for name, report in kept(list(PLOTS)).items():
         PLOTS[name](report, DOCS / f"img/{name}.png")
 

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Any
 
-from scripts.study_tables import RECIPES, Comparison, Report, along, ranked, short_verdict
+from scripts.study_tables import RECIPES, Comparison, Report, along, axis_of, ranked, short_verdict
 from xsagpt import plots
 from xsagpt.study.figures import against_zero
 from xsagpt.study.sentences import count
@@ -41,6 +41,15 @@ def ingredients(report: Report, path: Path) -> None:
     with plots.panels(path, 1) as (ax,):
         differences(ax, rows, report["baseline"])
         ax.set(title=f"{first['arm']}'s margin, as the recipe is built up")
+
+
+def ablations(reports: dict[str, Report], path: Path) -> None:
+    with plots.panels(path, len(reports), columns=2) as axes:
+        for ax, (name, report) in zip(axes, reports.items(), strict=True):
+            axis = axis_of(report)
+            rows = [(c["condition"][axis], c) for c in report["comparisons"]]
+            differences(ax, rows, report["baseline"])
+            ax.set(title=name, ylabel=axis)
 
 
 def ladder(report: Report, path: Path) -> None:

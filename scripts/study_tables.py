@@ -1,5 +1,6 @@
 """The tables of the language-model studies, each from its report.json, for draw_results.py."""
 
+from dataclasses import asdict
 from statistics import quantiles
 from typing import Any
 
@@ -111,22 +112,46 @@ def widths(report: Report) -> str:
     return table(["`learning_rate`", *(f"width {width}" for width in columns)], rows)
 
 
-def ingredients(report: Report) -> str:
-    """One arm against the baseline, on each recipe in the order of the grid."""
+def axis_of(report: Report) -> str:
+    """The one thing that a study varies, besides the arm and the seed."""
+    (axis,) = report["comparisons"][0]["condition"]
+    return str(axis)
+
+
+def margins(report: Report, shown_elsewhere: str = "") -> str:
+    """One arm against the baseline, under each condition in the order of the grid."""
+    axis = axis_of(report)
+    shown = [c for c in report["comparisons"] if c["condition"][axis] != shown_elsewhere]
     rows = [
         [
-            c["condition"]["recipe"],
+            c["condition"][axis],
             f"{c['baseline_loss']:.3f}",
             f"{c['loss']:.3f}",
             interval(c["overall"], 3),
             f"{c['difference']['paired_sd']:.3f}",
             short_verdict(c),
         ]
-        for c in report["comparisons"]
+        for c in shown
     ]
-    arm, base = report["comparisons"][0]["arm"], report["baseline"]
-    header = ["recipe", base, arm, f"{arm} minus {base}", "paired sd", "verdict"]
-    return with_notes(header, rows, report["comparisons"])
+    arm, base = shown[0]["arm"], report["baseline"]
+    header = [axis, base, arm, f"{arm} minus {base}", "paired sd", "verdict"]
+    return with_notes(header, rows, shown)
+
+
+def margins_and_change(report: Report, shown_elsewhere: str) -> str:
+    """Under the table, how far the difference moves from the first condition to the last."""
+    first, *_, last = report["comparisons"]
+    axis, seeds = axis_of(report), list(first["by_seed"])
+
+    def gaps(c: Comparison) -> list[float]:
+        return [c["by_seed"][seed][0] - c["by_seed"][seed][1] for seed in seeds]
+
+    change = interval(asdict(stats.difference(gaps(last), gaps(first))), 3)
+    return (
+        f"{margins(report, shown_elsewhere)}\n\n"
+        f"From `{axis}` {first['condition'][axis]} to {last['condition'][axis]}, the difference "
+        f"changes by {change} (an interval over the seeds alone)."
+    )
 
 
 def along(report: Report, series: dict[str, Any]) -> list[Comparison]:

@@ -12,7 +12,7 @@ from tests.test_study import in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt.arguments import find_config, read_config
 from xsagpt.benchmark.race import Result
 from xsagpt.console import UserError
-from xsagpt.eval import report
+from xsagpt.eval import report, similarity
 from xsagpt.files import read_json, write_json
 
 
@@ -147,6 +147,38 @@ def test_the_ladder_is_shown_smallest_first(docs):
     for width, *_, loss, difference in rows:
         sa, xsa = (final(f"attn_mode={arm},n_embd={width}") for arm in ("sa", "xsa"))
         assert loss == f"{sa.mean():.3f}" and difference.startswith(f"{(xsa - sa).mean():+.3f}")
+
+
+def test_a_shared_row_is_left_out_and_the_change_runs_from_the_first_to_the_last(docs):
+    grid = {"attn_mode": ["sa", "xsa"], "n_sink": [0, 1, 4], "seed": [1, 2]}
+    run_sweep(grid, max_iters=3, learning_rate=0.05, out_dir="laptop_sinks")
+    rows = publish(docs, "laptop_sinks", "sinks")
+    gaps = {
+        n: final(f"attn_mode=xsa,n_sink={n}") - final(f"attn_mode=sa,n_sink={n}") for n in "014"
+    }
+    assert [(row[0], row[3].split()[0]) for row in rows] == [
+        (n, f"{gaps[n].mean():+.3f}") for n in "14"
+    ]
+    low, high = stats.ttest_rel(gaps["4"], gaps["0"]).confidence_interval()
+    change = f"{(low + high) / 2:+.3f} ± {(high - low) / 2:.3f}"
+    assert f"0 to 4, the difference changes by {change}" in (docs / "page.md").read_text("utf-8")
+    assert (docs / "img/ablations.png").exists()
+
+
+def test_the_long_study_keeps_its_curves_and_its_probes(docs):
+    run_sweep({"attn_mode": ["sa", "xsa"], "seed": [2, 1]}, max_iters=3, out_dir="laptop_long")
+    report.main(["laptop_long"])
+    with pytest.raises(UserError, match="Run eval/similarity"):
+        draw_results.keep(Path("laptop_long"))
+    similarity.main(["laptop_long", "--samples=2", "--json=heads.json"])
+    rows, heads = publish(docs, "laptop_long", "long_similarity"), read_json(Path("heads.json"))
+    kept = read_json(docs / "results/laptop_long.json")
+    for arm in ("sa", "xsa"):
+        (shown,) = (row[2] for row in rows if row[:2] == [arm, "cos(y_i, v_i)"])
+        probed = [heads[f"attn_mode={arm},seed={n}"]["cos_y_v"]["0"] for n in (1, 2)]
+        assert shown.split()[0] == f"{np.mean(probed):.2f}"
+        assert [run["curve"][-1] for run in kept["arms"][arm]] == list(final(f"attn_mode={arm}"))
+    assert (docs / "img/laptop_long.png").exists()
 
 
 def test_a_speed_up_is_the_inverse_of_a_share_and_a_missing_one_is_explained():
