@@ -44,10 +44,15 @@ def ingredients(report: Report, path: Path) -> None:
 
 
 def ablations(reports: dict[str, Report], path: Path) -> None:
+    """Runs that several studies share keep the verdict of the first, where their figure stands."""
+    first: dict[str, Comparison] = {}
     with plots.panels(path, len(reports), columns=2) as axes:
         for ax, (name, report) in zip(axes, reports.items(), strict=True):
             axis = axis_of(report)
-            rows = [(c["condition"][axis], c) for c in report["comparisons"]]
+            rows = [
+                (c["condition"][axis], first.setdefault(str(c["by_seed"]), c))
+                for c in report["comparisons"]
+            ]
             differences(ax, rows, report["baseline"])
             ax.set(title=name, ylabel=axis)
 
