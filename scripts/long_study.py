@@ -18,14 +18,19 @@ from xsagpt.study.tables import interval
 QUANTITIES = {"cos_v_v": "cos(v_i, v_j)", "self_weight": "a_ii", "cos_y_v": "cos(y_i, v_i)"}
 
 
-def by_layer(run: Run) -> dict[str, list[float]]:
-    """Each quantity's mean over the heads, in each layer of the final weights."""
-    stored = read_json(scores.files(run.folder, "similarity", run.steps)[-1])
-    if not stored:
-        raise UserError(f"{run.folder} is not probed. Run eval/similarity.py on its sweep.")
-    return {
-        name: [fmean(heads) for heads in stored["result"][name].values()] for name in QUANTITIES
-    }
+def probes(runs: list[Run]) -> list[dict[str, list[float]]]:
+    """For each run, each quantity's mean over the heads, in each layer of the final weights."""
+    latest = [read_json(scores.files(run.folder, "similarity", run.steps)[-1]) for run in runs]
+    advice = "Run eval/similarity.py on its sweep."
+    for run, stored in zip(runs, latest, strict=True):
+        if not stored:
+            raise UserError(f"{run.folder} is not probed. {advice}")
+        if stored["conditions"] != latest[0]["conditions"]:
+            raise UserError(f"{run.folder} was not probed as {runs[0].folder.name} was. {advice}")
+    return [
+        {name: [fmean(heads) for heads in stored["result"][name].values()] for name in QUANTITIES}
+        for stored in latest
+    ]
 
 
 def collect(sweep: Path) -> dict[str, Any]:
@@ -33,8 +38,8 @@ def collect(sweep: Path) -> dict[str, Any]:
     runs = sorted(read_runs(sweep), key=lambda run: int(run.labels["seed"]))
     tokens, losses = mean_curve(runs)
     arms: dict[str, list[dict[str, Any]]] = {}
-    for run, curve in zip(runs, losses.tolist(), strict=True):
-        arms.setdefault(run.labels["attn_mode"], []).append({"curve": curve} | by_layer(run))
+    for run, curve, probe in zip(runs, losses.tolist(), probes(runs), strict=True):
+        arms.setdefault(run.labels["attn_mode"], []).append({"curve": curve} | probe)
     return {"tokens": tokens.tolist(), "arms": arms}
 
 

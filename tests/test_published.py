@@ -170,6 +170,10 @@ def test_the_long_study_keeps_its_curves_and_its_probes(docs):
     report.main(["laptop_long"])
     with pytest.raises(UserError, match="Run eval/similarity"):
         draw_results.keep(Path("laptop_long"))
+    similarity.main(["laptop_long", "--samples=2"])
+    similarity.main(["laptop_long/attn_mode=xsa,seed=2", "--samples=1"])
+    with pytest.raises(UserError, match="xsa,seed=2 was not probed as"):
+        draw_results.keep(Path("laptop_long"))
     similarity.main(["laptop_long", "--samples=2", "--json=heads.json"])
     rows, heads = publish(docs, "laptop_long", "long_similarity"), read_json(Path("heads.json"))
     kept = read_json(docs / "results/laptop_long.json")
