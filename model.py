@@ -45,6 +45,7 @@ class Architecture:
     embed_norm: bool = True  # a norm after the embedding
     pos_emb: Literal["rope", "learned", "none"] = "rope"  # how positions are told apart
     rope_base: float = 10000.0  # base of RoPE's wavelengths
+    rope_scaling: tuple[float, ...] = ()  # Llama 3's: factor, low and high turns, original length
     norm: Literal["layer", "rms"] = "layer"  # LayerNorm or RMSNorm
     norm_eps: float = 1e-5  # added under the root in the norms, qk_norm's too
     mlp: Literal["gelu", "swiglu", "relu2"] = "gelu"  # the MLP's activation
@@ -53,6 +54,7 @@ class Architecture:
     tie_head: bool = True  # the head shares the embedding's weights
     logit_cap: float | None = None  # the head's logits z become cap x tanh(z / cap)
     bias: bool = False  # biases in the projections and LayerNorms
+    qkv_bias: bool = False  # a bias for queries, keys and values even without `bias`, as in Qwen2
     init: Literal["gpt2", "fan_in"] = "gpt2"  # how the matrices start: see GPT.initial_std
     dropout: float = 0.0  # on embeddings, attention weights and both residual branches
 
@@ -85,6 +87,9 @@ class Architecture:
             raise ValueError(f"n_kv_head={self.n_kv_head} must divide n_head={self.n_head}")
         if self.pos_emb == "rope" and self.head_size % 2:
             raise ValueError(f"RoPE turns pairs of channels: head_dim={self.head_size} is odd")
+        scaling = self.rope_scaling
+        if scaling and not (len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2]):
+            raise ValueError(f"rope_scaling={scaling} is not four numbers such as 8,1,4,8192")
         if not set(self.attn_layers or ()) <= set(range(self.n_layer)):
             raise ValueError(f"attn_layers={self.attn_layers} must lie in 0..{self.n_layer - 1}")
         if self.xsa_gate and "xsa" not in parts_of(self.attn_mode, ATTENTION):
@@ -115,7 +120,12 @@ def rope_angles(config: GPTConfig, positions: Tensor) -> Tensor:
     """Cosines and sines (2, T, 1, D/2). Float32 angles are already off by 1e-3 at 16,384."""
     dtype = torch.float32 if positions.device.type == "mps" else torch.float64
     channels = torch.arange(0, config.head_size, 2, device=positions.device, dtype=dtype)
-    angles = positions[:, None, None] * config.rope_base ** (-channels / config.head_size)
+    speeds = config.rope_base ** (-channels / config.head_size)  # radians a position
+    if config.rope_scaling:  # pairs that turn less than `low` times in `length` slow down
+        factor, low, high, length = config.rope_scaling
+        turns = length * speeds / (2 * math.pi)
+        speeds = torch.lerp(speeds / factor, speeds, ((turns - low) / (high - low)).clamp(0, 1))
+    angles = positions[:, None, None] * speeds
     return torch.stack([angles.cos(), angles.sin()])
 
 
@@ -186,7 +196,8 @@ class Attention(nn.Module):
         self.config = config
         self.width = config.n_head * config.head_size
         kv_width = config.kv_heads * config.head_size
-        self.c_attn = nn.Linear(config.n_embd, self.width + 2 * kv_width, bias=config.bias)
+        qkv_bias = config.bias or config.qkv_bias
+        self.c_attn = nn.Linear(config.n_embd, self.width + 2 * kv_width, bias=qkv_bias)
         self.c_proj = nn.Linear(self.width, config.n_embd, bias=config.bias)
         if config.qk_norm:
             self.q_norm = nn.RMSNorm(config.head_size, eps=config.norm_eps)
