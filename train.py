@@ -21,6 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from xsagpt import cli
 from xsagpt.arguments import read_arguments
+from xsagpt.checks.check import check_before_training
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, notice
 from xsagpt.corpus.loader import Position
@@ -35,7 +36,6 @@ from xsagpt.runs.resolve import settle
 from xsagpt.runs.saving import Saver, every
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs
-from xsagpt.training.check import check_before_training
 from xsagpt.training.compile import accumulating, evaluating, parallelise, warm_up
 from xsagpt.training.data import open_training_data
 from xsagpt.training.lockstep import Lockstep

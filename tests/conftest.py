@@ -32,8 +32,8 @@ import pytest  # noqa: E402
 import torch  # noqa: E402
 
 from tests.runs import documents, write_jsonl  # noqa: E402
+from xsagpt.checks.check import check_model  # noqa: E402
 from xsagpt.model import ATTENTION, GPT  # noqa: E402
-from xsagpt.training.check import check_model  # noqa: E402
 
 FINDINGS = {}
 
@@ -85,7 +85,7 @@ def checked_once(monkeypatch):
             FINDINGS[key] = check_model(config)
         return FINDINGS[key]
 
-    monkeypatch.setattr("xsagpt.training.check.check_model", check_once)
+    monkeypatch.setattr("xsagpt.checks.check.check_model", check_once)
 
 
 @pytest.fixture

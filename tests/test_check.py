@@ -14,10 +14,10 @@ from torch import nn
 from tests.models import VARIANTS
 from tests.released_variants import RELEASED
 from tests.runs import saved_steps, train, train_command
+from xsagpt.checks.check import Unsound, check_model
+from xsagpt.checks.miniature import NoMiniature, miniature, random_tokens
 from xsagpt.console import UserError
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
-from xsagpt.training.check import Unsound, check_model
-from xsagpt.training.miniature import NoMiniature, miniature, random_tokens
 
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16}
 

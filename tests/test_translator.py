@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 from tests import reference
 from tests.models import WITH_EXAMPLES, examples  # noqa: F401
+from xsagpt.checks.check import Unsound, check_model
 from xsagpt.model import ATTENTION, Attention
-from xsagpt.training.check import Unsound, check_model
 from xsagpt.translation.batches import pack
 from xsagpt.translation.model import END, PAD, START, Translator, TranslatorConfig
 from xsagpt.translation.search import beam_search

@@ -19,12 +19,12 @@ from tests.models import lively, tokens
 from tests.test_study import DRAW, PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import model as network
 from xsagpt import plots, sweep
+from xsagpt.checks.check import Unsound
 from xsagpt.console import Diverged, SettingError, UserError
 from xsagpt.eval import positions, similarity, tasks
 from xsagpt.files import digest
 from xsagpt.model import ATTENTION
 from xsagpt.study import figures, launch, sentences, verdict
-from xsagpt.training.check import Unsound
 
 pytestmark = pytest.mark.usefixtures("in_process")
 RATES = {"learning_rate": [0.01, 0.02, 0.04]}

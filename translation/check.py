@@ -6,8 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xsagpt.checks import miniature
 from xsagpt.ops import LayerCache
-from xsagpt.training import miniature
 
 from .model import END, PAD, Translator, TranslatorConfig
 

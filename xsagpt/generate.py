@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from xsagpt.checks.check import cache_fault
+from xsagpt.checks.miniature import miniature
 from xsagpt.console import UserError
 from xsagpt.model import GPT
-from xsagpt.training.check import cache_fault
-from xsagpt.training.miniature import miniature
 
 can_decode: WeakSet[GPT] = WeakSet()  # the models that have been tried
 

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 
 from xsagpt import device as devices
+from xsagpt.checks import fingerprint
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
 from xsagpt.files import check_writable, digest
 from xsagpt.model import GPT
-from xsagpt.runs import fingerprint
 from xsagpt.study import scores
 from xsagpt.weights.load import SavedModel
 

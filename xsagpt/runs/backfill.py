@@ -14,9 +14,10 @@ from types import ModuleType
 
 from xsagpt import cli
 from xsagpt.arguments import read_model_arguments
+from xsagpt.checks import fingerprint
 from xsagpt.console import UserError
 from xsagpt.files import read_json, write_json
-from xsagpt.runs import fingerprint, identity, released
+from xsagpt.runs import identity, released
 from xsagpt.tokenizer import vocab_size
 
 

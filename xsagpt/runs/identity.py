@@ -10,11 +10,12 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import xxhash
 
 from xsagpt import pinned
+from xsagpt.checks import fingerprint
 from xsagpt.console import UserError, notice
 from xsagpt.files import digest, read_json
 from xsagpt.model import ATTENTION, GPT, GPTConfig
 from xsagpt.networks import config_class, stand_in_for, translates
-from xsagpt.runs import definitions, fingerprint, released
+from xsagpt.runs import definitions, released
 from xsagpt.runs.code import network_sources, self_contained
 
 T = TypeVar("T")

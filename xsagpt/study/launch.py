@@ -17,6 +17,8 @@ import torch
 from filelock import FileLock, Timeout
 
 from xsagpt import device as devices
+from xsagpt.checks.check import Unsound, check_model
+from xsagpt.checks.miniature import VOCABULARY
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError, notice
 from xsagpt.files import digest
@@ -27,8 +29,6 @@ from xsagpt.study.cell import Cell
 from xsagpt.study.progress import Progress
 from xsagpt.study.stop import StopRequest
 from xsagpt.training import costs
-from xsagpt.training.check import Unsound, check_model
-from xsagpt.training.miniature import VOCABULARY
 from xsagpt.training.parallel import World, join_world
 from xsagpt.training.stopping import caught_signals
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from xsagpt.checks.check import Unsound, check_model
 from xsagpt.configurator import roles
 from xsagpt.console import UserError, notice
 from xsagpt.model import GPTConfig
@@ -22,7 +23,6 @@ from xsagpt.study.grid import read_sweep
 from xsagpt.study.tuning import Choice, arm_name, read_choices
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs
-from xsagpt.training.check import Unsound, check_model
 
 ROLES = roles()
 

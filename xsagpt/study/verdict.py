@@ -28,6 +28,7 @@ from xsagpt.arguments import (
     show_help,
     split_arguments,
 )
+from xsagpt.checks.check import Unsound
 from xsagpt.configurator import with_role
 from xsagpt.console import SettingError, notice
 from xsagpt.corpus.index import open_index, pin_revision
@@ -40,7 +41,6 @@ from xsagpt.study.report import Report
 from xsagpt.study.results import read_runs
 from xsagpt.sweep import Options as SweepOptions
 from xsagpt.sweep import Sweep
-from xsagpt.training.check import Unsound
 
 WIDTHS = (48, 64, 96)
 RATE_FOR_BYTES = 0.028  # on stdlib the modern recipe is best here, and not at its own rate

@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
+from xsagpt.checks.miniature import NoMiniature, miniature, random_tokens, seeded
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.training.miniature import NoMiniature, miniature, random_tokens, seeded
 
 SHRUNK = {"n_layer", "n_embd", "head_dim", "mlp_width", "window"}  # so a miniature cannot tell
 

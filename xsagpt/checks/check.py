@@ -11,12 +11,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xsagpt.checks.leaks import Inconclusive, Leak, Trial, in_float64
+from xsagpt.checks.miniature import VOCABULARY, forgetting, miniature, random_tokens, seeded
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.networks import translates
-from xsagpt.training.leaks import Inconclusive, Leak, Trial, in_float64
-from xsagpt.training.miniature import VOCABULARY, forgetting, miniature, random_tokens, seeded
 
 LONGEST = 4096  # positions; a variant may well build a T x T matrix
 

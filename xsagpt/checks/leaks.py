@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from xsagpt.checks.miniature import forgetting, random_tokens, seeded
 from xsagpt.model import GPT
-from xsagpt.training.miniature import forgetting, random_tokens, seeded
 
 # Later tokens may change how a causal formula rounds: a convolution by FFT, a shared maximum.
 ROUNDING = {torch.float64: 1e-12, torch.float32: 1e-4}

@@ -15,10 +15,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from xsagpt.checks import miniature
 from xsagpt.files import digest
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.networks import stand_in_for
-from xsagpt.training import miniature
 
 Trial = dict[str, Any]  # kind, sizes (the settings changed), length, dtype; and once run, numbers
 SHORT, LONGEST = 48, 4096
