@@ -29,7 +29,7 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice, table
 from xsagpt.files import check_writable, save_json
 from xsagpt.model import ATTENTION
-from xsagpt.training import costs
+from xsagpt.training import costs, memory
 
 Suite = Literal["modes", "peers", "block", "loader", "sampler", "loss", "all"]
 
@@ -92,8 +92,8 @@ def compare_steps(setups: dict[str, Setup], s: BenchSettings, weight: float) -> 
     """`weight`: a contender's memory over that of our own step."""
     own, world = s.training(), subjects.alone(s)
     own.accumulation(1)
-    costs.check_fits(own, world)
-    needed = sum(costs.memory(own, world.device.type, world.dtype, 1).values())
+    memory.check_fits(own, world)
+    needed = sum(memory.estimate(own, world.device.type, world.dtype, 1).values())
     share = len(setups) / (len(setups) + 1)  # the matmul needs next to nothing
     results = run(setups | {"matmul": partial(subjects.matmul, own)}, s, weight * needed * share)
     rate = 2 * subjects.matmul_size(own) ** 3 / results.pop("matmul").median

@@ -35,7 +35,7 @@ from xsagpt.runs.record import OWN_INIT
 from xsagpt.runs.resolve import settle
 from xsagpt.runs.saving import Saver, every
 from xsagpt.tokenizer import vocab_size
-from xsagpt.training import costs
+from xsagpt.training import costs, memory
 from xsagpt.training.compile import accumulating, evaluating, parallelise, warm_up
 from xsagpt.training.data import open_training_data
 from xsagpt.training.lockstep import Lockstep
@@ -232,10 +232,10 @@ def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Pro
 
 def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None = None) -> int:
     """Cheap checks first, then the data, then the model. Returns the exit status."""
-    s, folder = costs.with_largest_batch(s, world), Path(s.out_dir)
+    s, folder = memory.with_largest_batch(s, world), Path(s.out_dir)
     micro_steps = s.accumulation(world.size)
     check_wandb(s)
-    world.together(lambda: costs.check_fits(s, world))
+    world.together(lambda: memory.check_fits(s, world))
     world.on_first(lambda: check_before_training(s))
 
     with ExitStack() as stack:

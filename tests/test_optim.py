@@ -14,7 +14,7 @@ from tests.models import tokens
 from xsagpt import train as trainer
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.training import costs
+from xsagpt.training import memory
 from xsagpt.training.muon import Muon, orthogonalise
 from xsagpt.training.optim import learning_rate
 from xsagpt.training.parallel import World
@@ -116,9 +116,9 @@ def test_fsdp_gathers_bfloat16_and_muon_makes_one_collective_a_shape():
 def test_the_larger_batch_is_taken_only_where_it_fits(
     gigabytes, processes, device, expected, monkeypatch
 ):
-    monkeypatch.setattr(costs.devices, "capacity", lambda _: gigabytes * 1e9)
+    monkeypatch.setattr(memory.devices, "capacity", lambda _: gigabytes * 1e9)
     world = SimpleNamespace(device=torch.device(device), dtype=torch.bfloat16, size=processes)
     world.gather = lambda fits: [fits]
     s = Settings(**read_arguments(Settings, ["sa_1p4b"], "")).resolved()
-    chosen = costs.with_largest_batch(s, world)
+    chosen = memory.with_largest_batch(s, world)
     assert (chosen.batch_size, chosen.step_tokens) == (expected, 524_288)

@@ -28,7 +28,7 @@ from xsagpt.study import snapshot
 from xsagpt.study.cell import Cell
 from xsagpt.study.progress import Progress
 from xsagpt.study.stop import StopRequest
-from xsagpt.training import costs
+from xsagpt.training import memory
 from xsagpt.training.parallel import World, join_world
 from xsagpt.training.stopping import caught_signals
 
@@ -148,7 +148,9 @@ def slots(cells: list[Cell], jobs: int | None) -> list[dict[str, str]]:
             (repr(c.settings.model_config(VOCABULARY)), c.settings.batch_size): c.settings
             for c in cells
         }
-        largest = max(sum(costs.memory(kind, "cpu", dtype, 1).values()) for kind in kinds.values())
+        largest = max(
+            sum(memory.estimate(kind, "cpu", dtype, 1).values()) for kind in kinds.values()
+        )
         jobs = min(cores, int(0.7 * devices.capacity(device) / largest))
     count = max(1, min(jobs or len(gpus), len(cells)))
     threads = {"OMP_NUM_THREADS": str(max(1, cores // count))}
