@@ -1,8 +1,8 @@
 """How the data pipeline behaves at a cluster's scale, on one machine. Needs a clone with `dev`.
 
-    python scripts/scale.py --suite=nodes     # what eight nodes ask of a hub with FineWeb's layout
-    python scripts/scale.py --suite=prepare   # the cost of ten times the units
-    python scripts/scale.py --suite=stall     # the wait when one request takes 20 s
+    python tests/scale.py --suite=nodes     # what eight nodes ask of a hub with FineWeb's layout
+    python tests/scale.py --suite=prepare   # the cost of ten times the units
+    python tests/scale.py --suite=stall     # the wait when one request takes 20 s
 
 Files, row groups, shards and steps are as many as in a real run, but each holds a thousandth of
 the text. So counts of requests are the real ones, and the bytes of row groups are not.

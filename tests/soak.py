@@ -2,7 +2,7 @@
 ends bit for bit where an undisturbed run does. The server is slow, has a quota, lets its signed
 URLs expire and fails now and then. Needs a clone with the `dev` extra.
 
-    python scripts/soak.py --kills=50
+    python tests/soak.py --kills=50
 """
 
 import os
