@@ -8,7 +8,7 @@ from xsagpt.console import table
 from xsagpt.study import stats
 from xsagpt.study.laws import Bounded
 from xsagpt.study.scaling import RESOURCES
-from xsagpt.study.sentences import count, speed_up, with_interval
+from xsagpt.study.sentences import count, speed_up, with_bounds
 from xsagpt.study.tables import interval
 
 Report = dict[str, Any]  # a report.json, with what draw_results.py adds: step_seconds and stacks
@@ -182,9 +182,9 @@ def ladder_laws(report: Report) -> str:
         shown = dict.fromkeys(RESOURCES, "not given")
         for name, share in series["shares"].items():
             if name in ("parameters", "tokens"):
-                shown[name] = with_interval(Bounded(**share), ".0%")
+                shown[name] = with_bounds(Bounded(**share), ".0%")
             else:
-                shown[name] = with_interval(speed_up(Bounded(**share)), ".2f")
+                shown[name] = with_bounds(speed_up(Bounded(**share)), ".2f")
         return [interval(series["trend"], 3), *shown.values()]
 
     base = report["baseline"]

@@ -24,7 +24,7 @@ from xsagpt.eval import report, similarity
 from xsagpt.measure.models import keep_with_run
 from xsagpt.study import figures, launch, stats
 from xsagpt.study.grid import expand, folder_name
-from xsagpt.study.stop import StopRequest
+from xsagpt.study.stop_file import StopFile
 from xsagpt.weights.load import SavedModel
 
 PAIR = {"attn_mode": ["sa", "xsa"]}
@@ -298,15 +298,15 @@ def test_labels_stay_text(in_process, monkeypatch):
 def test_one_stop_file_stops_every_job(monkeypatch):
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
     root = Path()
-    first, second = StopRequest(root), StopRequest(root)
+    first, second = StopFile(root), StopFile(root)
     monkeypatch.delenv("SLURM_ARRAY_JOB_ID")
-    by_hand = StopRequest(root)
+    by_hand = StopFile(root)
     assert not (first.seen() or second.seen() or by_hand.seen())
     Path("STOP").touch()
     assert first.seen() and second.seen() and by_hand.seen()
-    assert not StopRequest(root).seen()  # the same command goes on
+    assert not StopFile(root).seen()  # the same command goes on
     monkeypatch.setenv("SLURM_ARRAY_JOB_ID", "7")
-    assert StopRequest(root).seen()  # a task that was still queued
+    assert StopFile(root).seen()  # a task that was still queued
 
 
 @pytest.mark.slow

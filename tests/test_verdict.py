@@ -19,6 +19,7 @@ from tests.models import lively, tokens
 from tests.test_study import DRAW, PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import model as network
 from xsagpt import plots, sweep
+from xsagpt import train as trainer
 from xsagpt.checks.check import Unsound
 from xsagpt.console import Diverged, SettingError, UserError
 from xsagpt.eval import positions, similarity, tasks
@@ -35,8 +36,8 @@ SMALL = {"n_layer": 1, "n_embd": 8, "max_iters": 1, "tokens_per_step": 32, "eval
 @pytest.fixture
 def simulate(monkeypatch):
     """Real runs of one step, whose final loss and pace are then replaced. Lists those trained."""
-    real, trained = sweep.train.train, []
-    monkeypatch.setattr(sweep.train, "check_before_training", lambda s: None)
+    real, trained = trainer.train, []
+    monkeypatch.setattr(trainer, "check_before_training", lambda s: None)
 
     def diverge(*_):
         raise Diverged("training diverged")
@@ -46,7 +47,7 @@ def simulate(monkeypatch):
             trained.append(Path(s.out_dir))
             if math.isinf(loss(s)):
                 with monkeypatch.context() as patch:
-                    patch.setattr(sweep.train, "loop", diverge)
+                    patch.setattr(trainer, "loop", diverge)
                     real(s, world, stop)
             status, path = real(s, world, stop), Path(s.out_dir, "metrics.jsonl")
             *rows, last = map(json.loads, path.read_text().splitlines())
@@ -55,7 +56,7 @@ def simulate(monkeypatch):
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
             return status
 
-        monkeypatch.setattr(sweep.train, "train", train)
+        monkeypatch.setattr(trainer, "train", train)
         return trained
 
     return install

@@ -18,7 +18,7 @@ from xsagpt.study.sentences import count
 from xsagpt.study.tuning import spelled
 
 Colours = dict[str, str]  # by arm
-RESOURCES = {
+AXIS_LABELS = {
     "parameters": "non-embedding parameters",
     "tokens": "tokens",
     "flops": "training FLOPs",
@@ -121,7 +121,7 @@ def law(ax: Any, series: Series, resource: str, colours: Colours) -> None:
             along = np.exp(np.interp(x, series.x, np.log(used)))
             ax.plot(along, series.fits[side](x), color=colours[name], lw=1)
     size_axis(ax, series, resource)
-    ax.set(xlabel=RESOURCES[resource], ylabel="final validation loss")
+    ax.set(xlabel=AXIS_LABELS[resource], ylabel="final validation loss")
 
 
 def size_axis(ax: Any, series: Series, resource: str) -> None:
@@ -135,7 +135,7 @@ def margin_by_size(ax: Any, series: Series, colours: Colours) -> None:
     c, sizes = series.comparisons[0], series.used(series.grows, 1)[0]
     bars(ax, sizes, series.comparisons, color=colours[c.arm], label=c.arm)
     size_axis(ax, series, series.grows)
-    against_zero(ax, c.baseline, RESOURCES[series.grows])
+    against_zero(ax, c.baseline, AXIS_LABELS[series.grows])
 
 
 def colours_of(comparisons: list[Comparison]) -> Colours:

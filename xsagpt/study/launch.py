@@ -26,8 +26,8 @@ from xsagpt.runs.identity import remembered
 from xsagpt.runs.outcome import note_failure
 from xsagpt.study import snapshot
 from xsagpt.study.cell import Cell
-from xsagpt.study.progress import Progress
-from xsagpt.study.stop import StopRequest
+from xsagpt.study.status_line import StatusLine
+from xsagpt.study.stop_file import StopFile
 from xsagpt.training import memory
 from xsagpt.training.parallel import World, join_world
 from xsagpt.training.stopping import caught_signals
@@ -42,7 +42,7 @@ class Job:
     train: Train
     world: World  # the processes of torchrun, or this one alone
     at_a_time: int | None
-    stop: StopRequest
+    stop: StopFile
     environment: dict[str, str]  # of a cell's process, which imports the snapshot
 
 
@@ -50,11 +50,11 @@ class Job:
 def open_job(root: Path, s: Settings, train: Train, at_a_time: int | None) -> Iterator[Job]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         with join_world(s) as world:
-            yield Job(train, world, 1, StopRequest(root), {})
+            yield Job(train, world, 1, StopFile(root), {})
     else:
         alone = World(torch.device("cpu"), torch.float32)
         with snapshot.taken() as environment:
-            yield Job(train, alone, at_a_time, StopRequest(root), environment)
+            yield Job(train, alone, at_a_time, StopFile(root), environment)
 
 
 def make_way(cells: list[Cell]) -> None:
@@ -204,18 +204,18 @@ def side_by_side(cells: list[Cell], job: Job) -> int:
         for process in [process for process in running if process.poll() is not None]:
             cell, slot = running.pop(process)
             free.append(slot)
-            progress.ended(cell, conclude(cell, process.returncode, bool(received)))
+            line.ended(cell, conclude(cell, process.returncode, bool(received)))
 
     handlers = {number: signal.signal(number, forward) for number in caught_signals()}
     print(f"{len(cells)} cell(s) to train, {len(free)} at a time; each has a log.txt", flush=True)
-    with Progress(len(cells)) as progress:
+    with StatusLine(len(cells)) as line:
         while running or (waiting and not received):
             if job.stop.seen() and not received:
                 forward(signal.SIGUSR1, None)
             fill()
             time.sleep(0.2)
             collect()
-            progress.show([cell for cell, _ in running.values()])
+            line.show([cell for cell, _ in running.values()])
     for number, handler in handlers.items():
         signal.signal(number, handler)
     return received

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 
 Point = tuple[float, ...]  # a value of each tuned setting
-Table = dict[Point, float]  # one arm's losses; infinite where it diverged
+TrialLosses = dict[Point, float]  # one arm's losses; infinite where it diverged
 
 
 def beyond(edge: float, inner: float) -> float:
@@ -25,7 +25,7 @@ class Search:
     def points(self) -> list[Point]:
         return list(itertools.product(*self.values.values()))
 
-    def best(self, table: Table) -> Point:
+    def best(self, table: TrialLosses) -> Point:
         """A tie goes to the middle: a setting that does nothing must not extend the range."""
 
         def off_centre(point: Point) -> float:
@@ -36,7 +36,7 @@ class Search:
 
         return min(table, key=lambda point: (table[point], off_centre(point), point))
 
-    def edges(self, table: Table) -> dict[str, str]:
+    def edges(self, table: TrialLosses) -> dict[str, str]:
         """The settings whose best value is the lowest or the highest tried."""
         best = self.best(table)
         if math.isinf(table[best]):  # every value diverged, so try lower ones
@@ -48,7 +48,7 @@ class Search:
                 found[name] = "lowest" if best[i] == values[0] else "highest"
         return found
 
-    def extend(self, tables: list[Table], allowed: Callable[[str, float], bool]) -> bool:
+    def extend(self, tables: list[TrialLosses], allowed: Callable[[str, float], bool]) -> bool:
         """Add a value past each edge at which some arm is best. False if there is none to add."""
         before = len(self.points())
         for name, side in sorted({edge for table in tables for edge in self.edges(table).items()}):

@@ -71,7 +71,7 @@ def tuned(c: Comparison) -> str:
     return f"Each arm was tuned on other seeds: {c.arm} to {ours}, and {c.baseline} to {theirs}."
 
 
-def with_interval(b: Bounded, shape: str) -> str:
+def with_bounds(b: Bounded, shape: str) -> str:
     if b.low is not None and b.high is not None:
         return f"{b.value:{shape}} ({b.low:{shape}} to {b.high:{shape}})"
     if b.low is not None:
@@ -129,13 +129,13 @@ def scale(series: Series) -> str:
     if series.unmatched:
         return f"{said} No speed-up is given, because {series.unmatched}."
     shares = [
-        f"{with_interval(series.shares[name], '.0%')} of the {name}"
+        f"{with_bounds(series.shares[name], '.0%')} of the {name}"
         for name in ("parameters", "tokens")
         if name in series.shares
     ]
     together = series.varies("parameters") and series.varies("tokens")
     needs = " and ".join(shares) + " together" if together else " or ".join(shares)
-    flops, clock = (with_interval(speed_up(series.shares[n]), ".2f") for n in ("flops", "seconds"))
+    flops, clock = (with_bounds(speed_up(series.shares[n]), ".2f") for n in ("flops", "seconds"))
     return (
         f"{said} At the lowest loss that both arms reach, {c.arm} matches {c.baseline} with "
         f"{needs}. Its speed-up is {flops} in FLOPs, and {clock} by the clock. {worth(series)}"

@@ -29,7 +29,7 @@ from xsagpt.study.grid import (
     read_sweep,
     register,
 )
-from xsagpt.study.search import Point, Search, Table
+from xsagpt.study.search import Point, Search, TrialLosses
 from xsagpt.training.parallel import World
 
 FORMAT = 1
@@ -148,7 +148,7 @@ class Tuning:
                 "validation tokens, so none could be called the best"
             )
 
-    def table(self, arm: Cell, search: Search) -> Table | str:
+    def table(self, arm: Cell, search: Search) -> TrialLosses | str:
         """Or why it is not complete."""
         table = {}
         for point in search.points():
@@ -167,7 +167,7 @@ class Tuning:
             return True
         return False
 
-    def choice(self, table: Table | str, search: Search) -> Choice:
+    def choice(self, table: TrialLosses | str, search: Search) -> Choice:
         if isinstance(table, str):
             return {"failure": table, "diverged": False}
         if math.isinf(table[best := search.best(table)]):

@@ -39,8 +39,7 @@ from xsagpt.study import figures, ladder, launch, sentences, snapshot
 from xsagpt.study.grid import KINDS, folder_name
 from xsagpt.study.report import Report
 from xsagpt.study.results import read_runs
-from xsagpt.sweep import Options as SweepOptions
-from xsagpt.sweep import Sweep
+from xsagpt.study.sweeps import Sweep, SweepOptions
 
 WIDTHS = (48, 64, 96)
 RATE_FOR_BYTES = 0.028  # on stdlib the modern recipe is best here, and not at its own rate

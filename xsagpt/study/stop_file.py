@@ -6,7 +6,7 @@ from pathlib import Path
 from xsagpt.files import read_json, write_json
 
 
-class StopRequest:
+class StopFile:
     """The job that finds STOP removes it, so that the same command can go on later. First it
     passes the word to the others, in a file that each compares with what it read as it began."""
 

@@ -17,14 +17,14 @@ def doing(cell: Cell) -> str:
     return f"step {row['iter']}/{cell.settings.max_iters}, loss {loss:.2f}"
 
 
-class Progress:
+class StatusLine:
     def __init__(self, cells: int) -> None:
         self.cells, self.done = cells, 0
         self.began = self.shown = time.monotonic()
         live = sys.stderr.isatty()
         self.line = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True, disable=not live)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "StatusLine":
         return self
 
     def __exit__(self, *_: object) -> None:

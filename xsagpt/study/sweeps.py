@@ -1,0 +1,122 @@
+"""A sweep: its options, what it would cost, and tuning and training its cells."""
+
+import os
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, get_type_hints
+
+from xsagpt import train
+from xsagpt.arguments import Layer, build, merge
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, notice, table
+from xsagpt.runs.resume import locate_data
+from xsagpt.study import launch, tuning
+from xsagpt.study.cell import Cell, check_unchanged
+from xsagpt.study.grid import KINDS, expand, register
+from xsagpt.training import costs
+
+
+@dataclass(kw_only=True)
+class SweepOptions:
+    grid: dict[str, Any] = field(default_factory=dict)  # setting: values, or axis: {label: group}
+    tune: dict[str, Any] = field(default_factory=dict)  # setting: values; each arm gets its best
+    tune_seeds: tuple[int, ...] = (1_000_001, 1_000_002)  # of the trials; none of the grid's
+    tune_extensions: int = 3  # values that may be added past the edges, for each setting
+    jobs: int | None = None  # cells at a time; None: one for each GPU, or each core
+    cell: int | None = None  # train only this cell, from 0; None: $SLURM_ARRAY_TASK_ID, or all
+
+
+@dataclass(kw_only=True)
+class SweepSettings(SweepOptions, Settings):
+    pass
+
+
+def cost_table(cells: list[Cell], trials: list[Cell]) -> str:
+    def flops(cell: Cell) -> int:
+        s = cell.settings
+        return costs.size_of(costs.skeleton(s)).flops_per_token * s.step_tokens * s.max_iters
+
+    rows = []
+    for number, cell in enumerate(cells):
+        s = cell.settings
+        sizes = [f"{costs.size_of(costs.skeleton(s)).total:,}", f"{s.step_tokens * s.max_iters:,}"]
+        rows.append([number, cell.folder.name, *sizes, f"{flops(cell):.2e}", cell.status()])
+    left = [cell for cell in cells + trials if cell.status() in ("new", "started", "stale")]
+    header = ["cell", "folder", "parameters", "tokens", "FLOPs", "status"]
+    tuned = f"Tuning comes first: {len(trials)} trials, more if a best value is at an edge.\n"
+    return (
+        f"{table(header, rows)}\n{tuned if trials else ''}{sum(map(flops, left)):.2e} FLOPs to go. "
+        f"As a Slurm array: --array=0-{len(cells) - 1}"
+    )
+
+
+def warn_of_unlike_tests(cells: list[Cell]) -> None:
+    """The report decides this from the tokens scored, but by then the time is spent."""
+    settings = [cell.settings for cell in cells if not cell.settings.languages]
+    sizes = {(s.final_eval_tokens or s.eval_tokens or 0, s.block_size) for s in settings}
+    if len(counts := sorted({max(1, tokens // length) * length for tokens, length in sizes})) > 1:
+        notice(
+            f"cells validate on {counts[0]:,} to {counts[-1]:,} tokens, and arms that differ in "
+            "this get no verdict. Set eval_tokens to a multiple of every block_size."
+        )
+
+
+class Sweep:
+    """What the config files and flags ask for, checked as far as it can be without training."""
+
+    def __init__(self, layers: list[Layer]) -> None:
+        given = merge(layers, get_type_hints(SweepSettings))
+        self.options = o = build(SweepOptions, {k: v for k, v in given.items() if k not in KINDS})
+        *files, (_, flags) = [(at, {k: own[k] for k in own if k in KINDS}) for at, own in layers]
+        self.cells = expand(o.grid, files, flags)
+        self.settings = s = self.cells[0].settings
+        self.root, self.first = self.cells[0].folder.parent, os.environ.get("RANK", "0") == "0"
+        processes = (s.dry_run and s.dry_run_devices) or int(os.environ.get("WORLD_SIZE", 1))
+        self.tuning = None
+        if o.tune:
+            values = tuning.read_values(o.tune, [*o.grid, *flags])
+            self.tuning = tuning.Tuning(values, o.tune_seeds, o.tune_extensions)
+            self.tuning.check(self.cells, processes)
+            self.cells = [tuning.as_last_trained(cell, values) for cell in self.cells]
+        for cell in self.cells:
+            cell.settings.accumulation(processes)
+
+    def show_costs(self) -> None:
+        if self.first:
+            trials = self.tuning.first_trials(self.cells) if self.tuning else []
+            print(cost_table(self.cells, trials))
+
+    def run(self, number: int | None = None) -> int:
+        """Train every cell, or that one. Returns the exit status."""
+        if number is not None and number >= len(self.cells):
+            raise UserError(f"cell={number}, but the cells are 0 to {len(self.cells) - 1}")
+        for s in {cell.settings.dataset: cell.settings for cell in self.cells}.values():
+            locate_data(s)
+        check_unchanged(self.cells)
+        warn_of_unlike_tests(self.cells)
+        register(self.cells)
+        wanted = self.cells if number is None else [self.cells[number]]
+        ready, stopped = wanted, 0
+        reasons: dict[str, str] = {}  # by folder, why a cell is not finished
+        with launch.open_job(self.root, self.settings, train.train, self.options.jobs) as job:
+            if self.tuning:
+                run_trials = launch.train_cells if number is None else launch.train_with_others
+                groups = tuning.by_condition(self.cells, wanted)
+                choices, stopped = self.tuning.run(groups, partial(run_trials, job=job), job.world)
+                ready = []
+                if not stopped:
+                    job.world.on_first(lambda: tuning.announce(choices, wanted))
+                    ready, reasons = tuning.apply(choices, wanted)
+                elif self.first:
+                    print("Tuning was stopped.")
+            stopped = stopped or launch.train_cells(ready, job)
+            states = job.world.on_first(lambda: {cell.folder.name: cell.state() for cell in ready})
+        finished = [name for name, (status, _) in states.items() if status == "finished"]
+        reasons |= {name: reason for name, (_, reason) in states.items() if reason}
+        if self.first:
+            print(f"{len(finished)} of {len(wanted)} cell(s) are finished.")
+            for name, reason in reasons.items():
+                print(f"  {name}: {reason}")
+            if stopped:
+                print("The same command continues the sweep.")
+        return 128 + stopped if stopped else int(len(finished) < len(wanted))
