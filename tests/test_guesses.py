@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.feather
 import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
@@ -22,7 +23,7 @@ from tests import runs
 from tests.runs import all_tokens, as_bytes, column, corpus, documents, train, write_jsonl
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
-from xsagpt.corpus.formats import Records
+from xsagpt.corpus.formats import Records, tsv_kind
 from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.splits import named_splits
@@ -215,6 +216,49 @@ def test_csv_tsv_and_save_to_disk_are_the_same_data_as_jsonl():
     assert [file.split for file in index("saved").files] == ["train", "val"]
 
 
+QUOTES = ['"I will go, she said.', "Second row.", 'Third row, and then I stop."', "Fourth."]
+
+
+def unquoted(texts, header="id\ttext"):
+    return "\n".join([header, *(f"{i}\t{text}" for i, text in enumerate(texts))]) + "\n"
+
+
+@pytest.mark.parametrize(
+    "texts",
+    [QUOTES, QUOTES[:2], ['"No," she said.', '"Yes"', 'a 5" nail'], ['"Go on."', "He went on."]],
+)
+def test_in_a_tsv_file_with_no_quoting_a_quotation_mark_is_text(texts):
+    write({"a.tsv": unquoted(texts)})
+    write_jsonl("a.jsonl", texts)
+    assert index("a.tsv").fingerprint == index("a.jsonl").fingerprint
+
+
+@given(st.lists(st.text('ab "\n,', max_size=8), min_size=1, max_size=4), st.booleans())
+def test_a_tsv_file_from_a_csv_writer_is_read_as_quoted(texts, quote_all):
+    texts = [f"x{text}" for text in texts] + ["def f():\n\treturn 1"]
+    with open("a.tsv", "w", newline="") as file:
+        writer = csv.writer(file, "excel-tab", quoting=int(quote_all))
+        writer.writerows([("id", "text"), *enumerate(texts)])
+    with open("a.tsv", "rb") as raw:
+        assert list(Records(raw, "a.tsv", tsv_kind(Path("a.tsv")))) == texts
+
+
+def test_merged_rows_in_the_cache_serve_only_the_run_that_began_with_them(monkeypatch, capsys):
+    write({"a.tsv": unquoted(QUOTES * 30)})
+    with monkeypatch.context() as earlier:
+        earlier.setattr("xsagpt.corpus.index.RULES", 2)
+        merged = index("a.tsv").fingerprint
+        assert all_tokens("a.tsv").count(256) == 60
+    assert all_tokens("a.tsv") == as_bytes(QUOTES * 30)
+    assert index("a.tsv", began_with=merged).fingerprint == merged != index("a.tsv").fingerprint
+    assert "began under earlier rules" in capsys.readouterr().err
+
+
+def test_a_feather_file_is_read_across_its_batches():
+    pyarrow.feather.write_feather(pa.table({"text": TEXTS}), "a.arrow", chunksize=7)
+    assert all_tokens("a.arrow") == as_bytes(TEXTS)
+
+
 def test_zstd_as_pzstd_writes_it():
     text = lines({"text": text} for text in TEXTS).encode()
     frames = [pa.compress(part, "zstd", asbytes=True) for part in (text[:999], text[999:])]
@@ -235,6 +279,10 @@ def test_zstd_as_pzstd_writes_it():
         ("a.csv", b"My report,\nid,text\n1,a", "The first line must name the columns"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c,d', "line 4 has 3 field"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c', "line 3 is not valid CSV"),
+        ("a.tsv", b'id\ttext\n1\t"a\n2\tb\tc', "line 2 is not valid TSV.*as many tabs"),
+        ("a.jsonl.zst", bytes.fromhex("28b52ffd 00a8 090000 0a"), "zstd -d --long=31"),  # 2 GB
+        ("a.arrow", b"id,text\n1,a", "in another format"),
+        ("a.feather", b"ARROW1", "ends in .arrow"),
         ("a.csv", b"text,text\na,b", "'text' twice"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",

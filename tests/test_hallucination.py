@@ -135,6 +135,16 @@ def test_an_output_is_its_first_line_without_a_last_half_sentence(tokens, kept, 
     assert hallucination.write(model, Tokenizer("bytes"), [0], 99) == kept
 
 
+def test_every_part_of_a_folders_test_set_is_read_once(capsys):
+    Path("news").mkdir()
+    for name in ("test.0.jsonl", "test.1.jsonl", "test_2.jsonl", "train.jsonl", "test.3.csv"):
+        Path("news", name).write_text(json.dumps({"document": name, "summary": "x"}))
+    write_rows("news/test.1.jsonl.gz", [{"document": "a copy", "summary": "x"}])
+    read = [case.source for case in read_cases("news")]
+    assert read == ["test.0.jsonl", "test.1.jsonl", "test_2.jsonl"]
+    assert "but not test.1.jsonl.gz, test.3.csv" in capsys.readouterr().err
+
+
 def test_a_chat_template_is_used_on_request(capsys):
     pretrained()
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level())

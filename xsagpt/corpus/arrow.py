@@ -1,6 +1,6 @@
-"""Readers for parquet, and for the Arrow files that `datasets` writes with save_to_disk."""
+"""Readers for parquet, and for Arrow: the streams that save_to_disk writes, and Feather files."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from xsagpt.corpus.columns import choose_column
@@ -35,22 +35,49 @@ def parquet_rows(
         yield from batch.to_pylist()
 
 
+def open_arrow(path: str) -> tuple[Any, int, Callable[[int], Any]]:
+    """(the schema, the number of parts, a reader of one part). A stream is mapped, and is one
+    part. A Feather file is usually compressed, so each of its batches is a part."""
+    import pyarrow as pa
+
+    source = pa.memory_map(path)
+    if source.read_at(min(6, source.size()), 0) == b"ARROW1":
+        file = pa.ipc.open_file(source)
+        return file.schema, file.num_record_batches, file.get_batch
+    table = pa.ipc.open_stream(source).read_all()
+    return table.schema, 1, lambda _: table
+
+
+def all_rows(path: str, kind: str) -> Iterator[dict[str, Any]]:
+    if kind == "parquet":
+        import pyarrow.parquet as pq
+
+        metadata = pq.read_metadata(path)
+        with open(path, "rb") as raw:
+            yield from parquet_rows(raw, metadata, None, range(metadata.num_row_groups))
+        return
+    _, count, read_part = open_arrow(path)
+    for part in map(read_part, range(count)):
+        for start in range(0, len(part), 64):
+            yield from part.slice(start, 64).to_pylist()
+
+
 class ArrowRecords:
-    """As `formats.Records`. The file is mapped, so only the rows that are used are read."""
+    """As `formats.Records`. Only the parts that are used are read."""
 
     def __init__(self, path: str, wanted: str | None) -> None:
-        import pyarrow as pa
-
-        self.table = pa.ipc.open_stream(pa.memory_map(path)).read_all()
-        self.column, self.row = text_column(self.table.schema, path, wanted), 0
+        schema, self.count, self.read_part = open_arrow(path)
+        self.column, self.part, self.row = text_column(schema, path, wanted), 0, 0
 
     def mark(self) -> list[Any]:
-        return [self.row]
+        return [self.row, self.part] if self.part else [self.row]
 
     def seek(self, mark: list[Any]) -> None:
-        (self.row,) = mark
+        self.row, self.part = [*mark, 0][:2]
 
     def __iter__(self) -> Iterator[str]:
-        for text in self.table[self.column].slice(self.row):
-            self.row += 1
-            yield text.as_py() or ""
+        while self.part < self.count:
+            for text in self.read_part(self.part)[self.column].slice(self.row):
+                self.row += 1
+                yield text.as_py() or ""
+            self.part, self.row = self.part + 1, 0

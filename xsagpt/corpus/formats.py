@@ -10,11 +10,12 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import PurePath
+from pathlib import Path, PurePath
 from typing import Any, BinaryIO
 
 from xsagpt.console import UserError
 from xsagpt.corpus.columns import choose_column, text_of
+from xsagpt.corpus.quoting import is_unquoted
 from xsagpt.tokenizer import SAFE_CUT
 
 KINDS = {
@@ -28,6 +29,11 @@ TABLE_KINDS = {
     ".tsv": "tsv",
     ".arrow": "arrow",
 }  # on the hub, `datasets` reads these
+DIALECTS: dict[str, dict[str, Any]] = {
+    "csv": {"delimiter": ","},
+    "tsv": {"delimiter": "\t"},
+    "unquoted tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
+}
 MAX_RECORD = 2**26  # characters in one document or JSON array: about twenty very long novels
 SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -87,7 +93,7 @@ def open_text(raw: Any, name: str) -> io.TextIOWrapper:
 
 @contextmanager
 def reading(name: str) -> Iterator[None]:
-    """Turn what a damaged file raises into a message that names the file."""
+    """Turn what a missing or damaged file raises into a message with its name and the cause."""
     try:
         yield
     except UnicodeDecodeError as error:
@@ -97,7 +103,26 @@ def reading(name: str) -> Iterator[None]:
             "for example with: iconv -f cp1252 -t utf-8"
         ) from None
     except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
-        raise UserError(f"{name} is damaged, cut short or unreadable: {error}") from None
+        if isinstance(error, FileNotFoundError):
+            cause = "does not exist"
+        elif isinstance(error, IsADirectoryError):
+            cause = "is a folder, not a file"
+        elif isinstance(error, OSError) and error.errno:
+            cause = f"cannot be read: {error.strerror}"
+        elif "Frame requires too much memory" in str(error):  # pyarrow cannot raise zstd's limit
+            cause = (
+                "was compressed with zstd --long, and a window of more than 128 MB is not read. "
+                "Unpack it with zstd -d --long=31, and if you wish pack it again without --long."
+            )
+        else:
+            cause = f"is damaged, cut short or in another format: {error}"
+        raise UserError(f"{name} {cause}") from None
+
+
+def tsv_kind(path: Path) -> str:
+    """One of DIALECTS. This may read the whole file."""
+    with reading(str(path)), path.open("rb") as raw:
+        return "unquoted tsv" if is_unquoted(open_text(raw, str(path))) else "tsv"
 
 
 class Records:
@@ -111,6 +136,7 @@ class Records:
         wanted: str | None = None,
         stretch: int = 2**15,
         separator: str | None = None,
+        has_header: bool = True,
     ) -> None:
         self.name, self.kind, self.wanted = name, kind, wanted
         self.stretch, self.separator = stretch, separator
@@ -120,7 +146,7 @@ class Records:
         self.carry, self.line = "", 0
         self.column: str | None = None
         self.spaced = False  # whether a CSV file has a space after each comma
-        self.header = self.read_header() if kind in ("csv", "tsv") else []
+        self.header = self.read_header() if kind in DIALECTS and has_header else []
 
     def mark(self) -> list[Any] | None:
         """What `seek` needs in order to go on after the last record; None if it cannot."""
@@ -208,17 +234,18 @@ class Records:
 
     def csv_fields(self) -> Iterator[tuple[str, list[str]]]:
         csv.field_size_limit(MAX_RECORD)
-        dialect = "excel-tab" if self.kind == "tsv" else "excel"
         lines, before = iter(self.text.readline, ""), self.line
-        reader = csv.reader(lines, dialect, strict=True, skipinitialspace=self.spaced)
+        reader = csv.reader(lines, strict=True, skipinitialspace=self.spaced, **DIALECTS[self.kind])
         try:
             for fields in reader:
                 where, self.line = f"{self.name} line {self.line + 1}", before + reader.line_num
                 yield where, fields
         except csv.Error as error:
+            unquoted = " In a file with no quoting, every line needs as many tabs as the first."
             raise UserError(
                 f"{self.name} line {self.line + 1} is not valid {self.kind.upper()} ({error}). "
                 "A field that holds a quotation mark must be quoted, with that mark doubled."
+                + (unquoted if self.kind == "tsv" else "")
             ) from None
 
     def read_header(self) -> list[str]:

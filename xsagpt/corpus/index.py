@@ -17,7 +17,7 @@ from xsagpt.corpus import columns, remarks
 from xsagpt.corpus.cache import Cache, keep
 from xsagpt.corpus.hub import Hub, HubDown
 from xsagpt.corpus.scan import File, first_marker, first_rows, scan_local, scan_remote, unit_weight
-from xsagpt.corpus.sources import HubName, locate
+from xsagpt.corpus.sources import HubName, kind_of, locate
 from xsagpt.corpus.splits import first_splits, named_splits
 from xsagpt.corpus.token_files import check_ids
 from xsagpt.files import digest, read_json, write_atomic
@@ -25,6 +25,10 @@ from xsagpt.tokenizer import id_bytes, vocab_size
 
 if TYPE_CHECKING:
     from xsagpt.configurator import Settings
+
+# The rules by which files are read. A run keeps those that it began with.
+# 1: any guessed column is taken, and a folder's tables are left out. 2: every TSV file is quoted.
+RULES = 3
 
 
 @dataclass
@@ -71,8 +75,11 @@ def wide_ids(s: "Settings") -> list[str]:
     return ["uint32"] if id_bytes(s.tokenizer_name) == 4 else []
 
 
-def index_local(paths: list[Path], s: "Settings", cache: Cache, check_guess: bool) -> list[File]:
+def index_local(paths: list[Path], s: "Settings", cache: Cache, rules: int) -> list[File]:
+    check_guess, check_quoting = rules >= 2, rules >= 3
     how = [s.text_column, unit_weight(s), s.document_separator, check_guess, *wide_ids(s)]
+    if check_quoting and any(kind_of(path.name) == "tsv" for path in paths):
+        how.append("quoting")  # scan again. Cached tokens are named by their text, so none is stale
     memo = cache.index / f"{digest([s.dataset, str(paths[0]), *how])}.json"
     with FileLock(memo.with_suffix(".lock")):
         known, files = recall(memo), {}
@@ -80,7 +87,7 @@ def index_local(paths: list[Path], s: "Settings", cache: Cache, check_guess: boo
             for path in progress(paths, len(paths)):
                 stat = path.stat()
                 key = f"{path} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-                files[key] = known.get(key) or scan_local(path, s, check_guess)
+                files[key] = known.get(key) or scan_local(path, s, check_guess, check_quoting)
         finally:  # an interrupted scan keeps the files that it finished
             if files.keys() - known.keys():
                 remember(memo, files if len(files) == len(paths) else known | files)
@@ -177,14 +184,16 @@ def split_by_name(index: Index, s: "Settings", first_rules: bool) -> None:
         )
 
 
-def build_index(s: "Settings", revision: str | None, first_rules: bool) -> Index:
-    source, cache = locate(s.dataset, quiet=first_rules, tables=not first_rules), Cache(s.cache_dir)
+def build_index(s: "Settings", revision: str | None, rules: int) -> Index:
+    first_rules = rules == 1
+    source = locate(s.dataset, quiet=rules < RULES, tables=not first_rules)
+    cache = Cache(s.cache_dir)
     if isinstance(source, HubName):
         assert revision is not None
         index = Index(index_hub(source, revision, s, cache), source, revision)
         look_into_hub(index, s, cache, check_guess=not first_rules)
     else:
-        index = Index(index_local(source, s, cache, check_guess=not first_rules))
+        index = Index(index_local(source, s, cache, rules))
     # `datasets` has already picked the train split of anything on the hub but token shards.
     names_count = index.hub is None or index.files[0].kind == "tokens"
     if s.dataset != "stdlib" and s.named_splits and names_count:
@@ -199,21 +208,22 @@ def build_index(s: "Settings", revision: str | None, first_rules: bool) -> Index
 
 
 def open_index(s: "Settings", revision: str | None, began_with: str | None = None) -> Index:
-    """`began_with` is a run's fingerprint: it keeps the first release's rules if it needs them."""
+    """`began_with` is a run's fingerprint: it keeps an earlier release's rules if it needs them."""
 
     def as_it_began() -> Index | None:
-        with suppress(UserError):
-            if began_with and (old := build_index(s, revision, True)).fingerprint == began_with:
-                old.remarks.append(
-                    f"this run began under earlier rules for reading {s.dataset}, and keeps its "
-                    "old batches and validation text. A new run would choose other files or "
-                    "columns, or refuse them, so the two cannot be compared."
-                )
-                return old
+        for rules in range(RULES - 1, 0, -1) if began_with else ():
+            with suppress(UserError):
+                if (old := build_index(s, revision, rules)).fingerprint == began_with:
+                    old.remarks.append(
+                        f"this run began under earlier rules for reading {s.dataset}, and keeps "
+                        "its old batches and validation text. A new run would choose other files, "
+                        "columns or rows, or refuse them, so the two cannot be compared."
+                    )
+                    return old
         return None
 
     try:
-        index = build_index(s, revision, first_rules=False)
+        index = build_index(s, revision, RULES)
     except HubDown:
         raise
     except UserError:

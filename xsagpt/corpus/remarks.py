@@ -30,6 +30,8 @@ def how_read(file: File) -> str:
         return f"uint{8 * file.width} tokens"
     if file.kind == "text":
         return f"documents split at {file.separator!r}" if file.separator else "one document a file"
+    if file.kind == "unquoted tsv":
+        return f"column {file.found!r}, with quotation marks as text"
     return f"column {file.found!r}" if file.found else "no column's name is known"
 
 

@@ -33,7 +33,7 @@ END_MARKER = re.compile(r"<\|(endoftext|end_of_text|eot_id|im_end)\|>|</s>|<eos>
 @dataclass
 class File:
     name: str  # a path on this machine, or in the hub's repository
-    kind: str  # text, json, csv, tsv, arrow, parquet, tokens; on the hub, table is for `datasets`
+    kind: str  # text, json, arrow, parquet, tokens or one of DIALECTS; on the hub also table
     size: int
     digest: str  # of its content; on the hub, of its revision and path
     # Piece i is cuts[i]..cuts[i + 1], counted in records, row groups or tokens. None is the end.
@@ -124,8 +124,8 @@ def first_rows(
     """(the text column, a few whole rows) of a file that has columns."""
     with formats.reading(file.name), open_file(file, hub) as raw:
         if file.kind == "arrow":
-            table = arrow.ArrowRecords(file.name, wanted)
-            return table.column, table.table.slice(0, FIRST_ROWS).to_pylist()
+            column = arrow.ArrowRecords(file.name, wanted).column
+            return column, list(islice(arrow.all_rows(file.name, "arrow"), FIRST_ROWS))
         if file.kind == "parquet":
             metadata = parquet_metadata(file, hub)
             column = arrow.text_column(metadata.schema.to_arrow_schema(), file.name, wanted)
@@ -204,10 +204,14 @@ def cut_parquet(file: File, hub: Hub | None) -> None:
     file.digest = digest([file.digest, file.column])
 
 
-def scan_local(path: Path, s: "Settings", check_guess: bool) -> File:
+def scan_local(path: Path, s: "Settings", check_guess: bool, check_quoting: bool) -> File:
     stat, kind, unit = path.stat(), kind_of(path.name), unit_weight(s)
+    if path.suffix.lower() == ".feather":
+        raise UserError(f"{path}: a Feather file is read if its name ends in .arrow. Rename it.")
     if kind == "other":
         raise UserError(f"{path}: this format is not read. Save it as JSONL, CSV, parquet or text.")
+    if kind == "tsv" and check_quoting:
+        kind = formats.tsv_kind(path)
     file = File(str(path), kind, stat.st_size, "", column=s.text_column, modified=stat.st_mtime_ns)
     file.separator = separator_for(kind, s)
     if kind not in ("text", "tokens"):  # before the whole file is read

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xsagpt.console import UserError
+from xsagpt.corpus.formats import clean
 from xsagpt.measure.faithfulness import Case, case_in, read_rows
 
 EACH_LABEL = 2  # outputs of one document. Balanced accuracy does not depend on the labels' shares
@@ -24,12 +25,13 @@ def read_labelled(name: str, documents: int, seed: int) -> list[Labelled]:
     """A row's summary or answer is the output that was labelled. It may have a `reference` too."""
     by_source: dict[str, list[tuple[Case, bool]]] = defaultdict(list)
     for where, row in read_rows(name):
-        case, label = case_in(row, where), LABELS.get(str(row.get("faithful")).lower())
+        case, label = case_in(row, where), LABELS.get(str(row.get("faithful")).strip().lower())
         if label is None:
             raise UserError(f"{where} needs true or false in 'faithful'")
-        if case.question and not row.get("reference"):
+        reference = "" if row.get("reference") is None else clean(str(row["reference"]))[0].strip()
+        if case.question and not reference:
             raise UserError(f"{where} needs the right answer in 'reference'")
-        case = case._replace(output=case.reference, reference=str(row.get("reference") or ""))
+        case = case._replace(output=case.reference, reference=reference)
         by_source[case.source].append((case, label))
     rng, chosen = random.Random(seed), []
     for i, rows in enumerate(rng.sample([*by_source.values()], min(documents, len(by_source)))):

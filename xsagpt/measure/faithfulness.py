@@ -7,8 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from xsagpt.console import UserError
-from xsagpt.corpus import arrow, formats
-from xsagpt.corpus.sources import kind_of
+from xsagpt.corpus import formats, rows
 
 SUMMARY, ANSWER = ("document", "summary"), ("context", "question", "answer")
 SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'”’)]))\s+(?=[^a-z\s])|\n+")  # noqa: RUF001
@@ -59,39 +58,15 @@ def sentences(text: str) -> list[str]:
     return [part.strip() for part in SENTENCE_END.split(text) if words(part)]
 
 
-def data_file(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir():
-        if not (found := sorted(path.glob("test.*"))):
-            raise UserError(f"{name} holds no test.jsonl or the like. Name the file itself.")
-        return found[0]
-    if not path.exists():
-        raise UserError(f"{name} does not exist")
-    return path
-
-
 def read_rows(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """(its place, a row) of JSON lines or parquet: a file, or the test.* in a folder."""
-    path = data_file(name)
-    with formats.reading(str(path)), path.open("rb") as raw:
-        if kind_of(path.name) == "parquet":
-            import pyarrow.parquet as pq
-
-            metadata = pq.read_metadata(path)
-            found = arrow.parquet_rows(raw, metadata, None, range(metadata.num_row_groups))
-            yield from ((f"{path} row {i}", row) for i, row in enumerate(found, 1))
-            return
-        if kind_of(path.name) != "json":
-            raise UserError(f"{path}: examples are read from JSON lines or parquet")
-        for where, row in formats.Records(raw, str(path), "json").rows():
-            if isinstance(row, dict):
-                yield where, row
-            elif row is not None:  # which is a blank line
-                raise UserError(f"{where} is not a record with named fields")
+    """(its place, a row) of a file, or of every test.* in a folder. Names are in lower case."""
+    path = Path(name).expanduser()
+    for file in rows.split_files(path, "test") if path.is_dir() else [path]:
+        for where, row in rows.read_rows(file):
+            yield where, {key.strip().lower(): value for key, value in row.items()}
 
 
 def case_in(row: dict[str, Any], where: str) -> Case:
-    row = {key.strip().lower(): value for key, value in row.items()}
     columns = ANSWER if "question" in row else SUMMARY
     texts = []
     for column in columns:

@@ -1,0 +1,49 @@
+"""Whole rows, for data with several fields: sentence pairs, and the examples of a measurement."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from xsagpt.console import UserError, notice
+from xsagpt.corpus import arrow
+from xsagpt.corpus.formats import Records, reading
+from xsagpt.corpus.sources import kind_of
+from xsagpt.corpus.splits import without_format
+
+ROW_KINDS = ("json", "parquet", "arrow")
+
+
+def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
+    """(its place, a row)"""
+    kind = kind_of(path.name)
+    with reading(str(path)), path.open("rb") as raw:
+        if kind not in ROW_KINDS:
+            raise UserError(f"{path}: examples are read from JSON lines, parquet or Arrow")
+        if kind == "json":
+            placed = Records(raw, str(path), "json").rows()
+        else:
+            rows = arrow.all_rows(str(path), kind)
+            placed = ((f"{path} row {number}", row) for number, row in enumerate(rows, 1))
+        for where, row in placed:
+            if isinstance(row, dict):
+                yield where, row
+            elif row is not None:  # which is a blank line
+                raise UserError(f"{where} is not a record with named fields")
+
+
+def split_files(folder: Path, split: str) -> list[Path]:
+    """test.jsonl, or all its parts: test.0.jsonl and test.1.jsonl, or test-00000-of-00002.parquet
+    and the next. A part that is there in two forms, such as packed and unpacked, is read once."""
+    parts: dict[str, Path] = {}
+    alike = sorted(folder.glob(f"{split}*"))
+    for path in alike:
+        if re.match(rf"{split}(\.|[-_]?\d)", path.name) and kind_of(path.name) in ROW_KINDS:
+            parts.setdefault(without_format(path.name), path)
+    if not (files := list(parts.values())):
+        raise UserError(f"{folder} holds no {split}.jsonl or the like. Name the file itself.")
+    if len(alike) > 1:
+        read = ", ".join(path.name for path in files)
+        left = ", ".join(path.name for path in alike if path not in files)
+        notice(f"{folder}: reading {read}" + (f", but not {left}" if left else ""))
+    return files
