@@ -26,13 +26,14 @@ from xsagpt import cli
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, notice, progress, table
 from xsagpt.device import choose_device
-from xsagpt.files import check_writable, digest, read_json, save_json
+from xsagpt.files import digest, read_json, save_json
 from xsagpt.generate import generate
 from xsagpt.measure import intervals, models
 from xsagpt.measure.calibration import calibrate, read_labelled
 from xsagpt.measure.faithfulness import SENTENCE_END, Case, read_cases
 from xsagpt.measure.judges import Endpoint, Entailment, Judge
 from xsagpt.model import GPT
+from xsagpt.overwriting import check_outputs
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
@@ -227,7 +228,7 @@ def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(HallucinationOptions, argv, __doc__)
     if (names := [name for name in names if name]) and not s.data:
         raise UserError("name the examples for these models with --data=FOLDER. See --help.")
-    check_writable(s.json, s.outputs)
+    check_outputs(names, s)
     sources = models.open_sources(names, s) if names else {}
     prompters = {source: prompter(source, s.chat) for source in sources.values()}
     cases = draw(sources, [*prompters.values()], s) if sources else {}

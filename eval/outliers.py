@@ -20,6 +20,7 @@ from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, watching
 from xsagpt.model import GPT
+from xsagpt.overwriting import check_outputs
 from xsagpt.weights.load import SavedModel
 
 RANKS = (1, 2, 3, 10, 100)
@@ -71,6 +72,7 @@ def probe(model: GPT, tokens: torch.Tensor) -> dict[str, dict[str, float]]:
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(models.TextOptions, argv, __doc__)
+    check_outputs(names, s)
     sources = models.open_sources(names, s)
     length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
 

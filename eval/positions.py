@@ -26,6 +26,7 @@ from xsagpt.corpus.shards import Corpus
 from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.model import GPT
+from xsagpt.overwriting import check_outputs
 from xsagpt.weights.load import SavedModel
 
 SEARCHED_UNITS = 1000  # about a gigabyte of text
@@ -83,6 +84,7 @@ def losses(model: GPT, rows: torch.Tensor) -> list[float]:
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(PositionOptions, argv, __doc__)
+    check_outputs(names, s)
     sources = models.open_sources(names, s, s.plot)
     length = models.context(sources, s.length)
     if not s.dataset:

@@ -27,6 +27,7 @@ from xsagpt.files import digest, save_json
 from xsagpt.measure import intervals, models
 from xsagpt.measure.probes import GivenGaussian, watching
 from xsagpt.model import GPT
+from xsagpt.overwriting import check_outputs
 from xsagpt.rules import Rules
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -164,6 +165,7 @@ def show(results: dict[str, Result], s: QuantiseOptions, length: int) -> None:
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(QuantiseOptions, argv, __doc__)
+    check_outputs(names, s)
     sources = models.open_sources(names, s)
     length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
     if length < 2:

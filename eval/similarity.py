@@ -25,6 +25,7 @@ from xsagpt.files import save_json
 from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, head_statistics, watching
 from xsagpt.model import GPT
+from xsagpt.overwriting import check_outputs
 from xsagpt.study.arms import Arms, footnote, mean_of, open_sweep, with_interval
 from xsagpt.weights.load import SavedModel
 
@@ -130,6 +131,7 @@ def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(SimilarityOptions, argv, __doc__)
+    check_outputs(names, s)
     names, arms = open_sweep(names)
     if arms and s.heads:
         raise UserError("heads=True needs single runs: a head means nothing across seeds")
