@@ -5,6 +5,7 @@ python eval/bleu.py out/sa out/local --split=validation
 python eval/bleu.py out/multi30k_claims
 """
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Sequence
@@ -27,6 +28,7 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice, table
 from xsagpt.files import digest, save_json
 from xsagpt.measure import models
+from xsagpt.overwriting import check_outputs
 from xsagpt.runs.resume import locate_data, pinned_revision
 from xsagpt.study import arms as sweeps
 from xsagpt.translation.model import END, PAD, START
@@ -36,18 +38,23 @@ from xsagpt.weights.load import SavedModel
 
 ORDERS = range(1, 9)  # of the n-grams
 Result = dict[str, Any]
+Tokenize = Literal["13a", "intl", "char", "none", "zh", "ja-mecab", "ko-mecab"]
+# sacreBLEU knows the languages that have a tokenizer of their own by two letters only.
+TWO_LETTERS = {"zho": "zh", "cmn": "zh", "yue": "zh", "jpn": "ja", "kor": "ko"}
+UNSPACED = re.compile(r"[\u0e00-\u109f\u1780-\u17ff\u3040-\u9fff]")  # Thai to Burmese, Khmer, CJK
 
 
 @dataclass(kw_only=True)
 class BleuOptions(SearchOptions):
     split: Literal["test", "validation"] = "test"  # tune on validation alone
     dataset: str | None = None  # as in training; None: that of the first run given
-    limit: int | None = None  # only the first so many pairs
+    limit: int | None = None  # only the first so many pairs of each set
+    tokenize: Tokenize | None = None  # how sacreBLEU splits words; None: by the target language
     json: str | None = None  # write every number and translation to this file
 
 
-def read_pairs(sources: dict[str, SavedModel], s: BleuOptions) -> tuple[list[Pair], str]:
-    """Every pair of the split, however long, and the target's language."""
+def read_sets(sources: dict[str, SavedModel], s: BleuOptions) -> tuple[dict[str, list[Pair]], str]:
+    """Every pair of each set of the split, however long, and the target's language."""
     (first, source), *_ = sources.items()
     for label, other in sources.items():
         if not other.record:
@@ -60,11 +67,34 @@ def read_pairs(sources: dict[str, SavedModel], s: BleuOptions) -> tuple[list[Pai
     if s.dataset not in (None, data.dataset):
         data = replace(data, dataset=str(s.dataset), val_fraction=None)
         revision = pinned_revision(locate_data(data), data)
-    pairs = Bitext(data, revision).pairs("val" if s.split == "validation" else "test")
-    found = list(islice(pairs, s.limit))
-    if not any(target for _, target in found):
-        raise UserError(f"the {s.split} split of {data.dataset} has no translations to score by")
+    sets = Bitext(data, revision).sets("val" if s.split == "validation" else "test")
+    found = {name: list(islice(pairs, s.limit)) for name, pairs in sets.items()}
+    for name, pairs in found.items():
+        if not any(target for _, target in pairs):
+            raise UserError(f"{name} in {data.dataset} has no translations to score by")
+        while not any(pairs[-1]):  # blank lines at the end of both files
+            pairs.pop()
     return found, data.languages[1]
+
+
+def open_metric(language: str, s: BleuOptions, **options: Any) -> BLEU:
+    """The language chooses how words are split. Its region and script, as in zh_CN, do not."""
+    code = re.split("[-_]", language.lower())[0]
+    try:
+        return BLEU(tokenize=s.tokenize, trg_lang=TWO_LETTERS.get(code, code), **options)
+    except RuntimeError as error:  # MeCab is not installed
+        raise UserError(f"{' '.join(str(error).split())} Or give --tokenize=char.") from None
+
+
+def check_words(pairs: list[Pair], metric: BLEU) -> None:
+    """BLEU is near 0 if whole sentences count as words, as in Thai split at spaces."""
+    words = [word for _, target in pairs for word in metric.tokenizer(target).split()]
+    unspaced = sum(len(word) for word in words if UNSPACED.search(word))
+    if 2 * unspaced > sum(map(len, words)) and unspaced > 2 * len(words):
+        notice(
+            f"the references have no spaces between words, as in {max(words, key=len)[:40]!r}, "
+            "so BLEU will be near 0. Give --tokenize=char, or --tokenize=zh for Chinese."
+        )
 
 
 @torch.no_grad()
@@ -99,12 +129,14 @@ def windows(translator: SavedTranslator, pairs: list[Pair]) -> dict[str, list[fl
     return {name: torch.cat(widths).mean(0).tolist() for name, widths in found.items()}
 
 
-def measure(source: SavedModel, pairs: list[Pair], metric: BLEU, s: BleuOptions) -> Result:
-    translator = SavedTranslator(source, s)
+def measure(
+    source: SavedModel, pairs: list[Pair], what: str, language: str, s: BleuOptions
+) -> Result:
+    translator, metric = SavedTranslator(source, s), open_metric(language, s)
     hypotheses = translator.translate([text for text, _ in pairs])
     references = [[reference for _, reference in pairs]]
     score = metric.corpus_score(hypotheses, references)
-    longer = BLEU(max_ngram_order=ORDERS[-1], smooth_method="none", trg_lang=metric.trg_lang)
+    longer = open_metric(language, s, max_ngram_order=ORDERS[-1], smooth_method="none")
     result = {
         "bleu": score.score,
         "signature": str(metric.get_signature()),
@@ -116,7 +148,7 @@ def measure(source: SavedModel, pairs: list[Pair], metric: BLEU, s: BleuOptions)
     }
     search = {"beam": s.beam, "length_penalty": s.length_penalty}
     source.conditions |= search | {"pairs": digest(pairs), "signature": result["signature"]}
-    label = f"BLEU ({len(pairs):,} {s.split} pairs, beam {s.beam})"
+    label = f"BLEU ({what})"
     models.keep_with_run(source, "bleu", result | {"scores": {label: score.score}})
     notice(f"{source.name}: {score}")
     return result
@@ -178,21 +210,29 @@ BOOTSTRAP_NOTE = (
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(BleuOptions, argv, __doc__)
+    check_outputs(names, s)
     names, arms = sweeps.open_sweep(names)
-    options = models.Options(device=s.device, json=s.json)
-    sources = models.open_sources(names, options, translators=True)
-    pairs, language = read_pairs(sources, s)
-    try:
-        metric = BLEU(trg_lang=language)  # which chooses how Chinese, Japanese or Korean is split
-    except RuntimeError as error:
-        raise UserError(" ".join(str(error).split())) from None
-    results = {label: measure(source, pairs, metric, s) for label, source in sources.items()}
-    if not arms:
-        bootstrap(results, pairs, metric)
-    first = next(iter(results.values()))
-    save_json(s.json, first | {"split": s.split, "models": results, "arms": arms})
-    show(results, arms)
-    print(f"\n{len(pairs):,} {s.split} pairs, beam {s.beam}. {first['signature']}")
+    sources = models.open_sources(names, models.Options(device=s.device), translators=True)
+    sets, language = read_sets(sources, s)
+    metric, scored = open_metric(language, s), dict[str, Result]()
+    for name, pairs in sets.items():
+        if not s.tokenize:
+            check_words(pairs, metric)
+        what = f"{len(pairs):,} {s.split} pairs, beam {s.beam}"
+        what += f", tokenize {s.tokenize}" if s.tokenize else ""
+        what = f"{name}: {what}" if len(sets) > 1 else what
+        results = {label: measure(run, pairs, what, language, s) for label, run in sources.items()}
+        if not arms:
+            bootstrap(results, pairs, metric)
+        scored[name] = next(iter(results.values())) | {"set": name, "what": what, "models": results}
+    first = next(iter(scored.values()))
+    several = {"sets": scored} if len(sets) > 1 else {}
+    save_json(s.json, first | {"split": s.split, "arms": arms} | several)
+    for name, found in scored.items():
+        if several:
+            print(f"\n## {name}\n")
+        show(found["models"], arms)
+        print(f"\n{found['what']}. {found['signature']}")
 
 
 if __name__ == "__main__":

@@ -18,11 +18,13 @@ from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
 from xsagpt.eval import bleu, report
 from xsagpt.runs.resolve import settle
+from xsagpt.study import scores
 from xsagpt.study.results import read_runs
 from xsagpt.translation import model as network
 from xsagpt.translation import train, translate
-from xsagpt.translation.batches import PairData, Pairs
+from xsagpt.translation.batches import PairData, Pairs, learn_bpe
 from xsagpt.translation.pairs import Bitext
+from xsagpt.translation.saved import SavedTranslator
 
 WORDS = {"one": "eins", "two": "zwei", "five": "fünf", "red": "rot", "dog": "Hund", "snow": "雪"}
 SETTINGS = {"languages": "en,de", "dataset": "toy", "tokenizer": "bpe-330", "shuffle_mb": 64}
@@ -48,6 +50,11 @@ def write_lines(stem, pairs, end="\n", encoding="utf-8"):
     Path(stem).parent.mkdir(exist_ok=True)
     for language, side in zip(("en", "de"), zip(*pairs, strict=True), strict=True):
         Path(f"{stem}.{language}").write_bytes(end.join(side).encode(encoding))
+
+
+def write_tsv(path, rows):
+    Path(path).parent.mkdir(exist_ok=True)
+    Path(path).write_text("".join("\t".join(row) + "\n" for row in rows))
 
 
 @pytest.fixture(autouse=True)
@@ -86,6 +93,61 @@ def test_every_form_of_the_data_gives_the_same_pairs():
     assert opened(dataset="windows").index.fingerprint == opened().index.fingerprint
 
 
+def test_pairs_in_tsv_with_any_other_columns(capsys):
+    pairs = [('"One, he said.', '"Eins'), *toy(9, 0), ('two."', 'zwei"')]
+    forms = {
+        "plain/train.tsv": pairs,
+        "noted/train.tsv": [(en, de, "a note") for en, de in pairs],
+        "named/train.tsv": [("id", "DE", " en")] + [("7", de, en) for en, de in pairs],
+        "sides/train.tsv": [("source", "target"), *pairs],
+        "backwards/train.de-en.tsv": [(de, en) for en, de in pairs],
+    }
+    for name, rows in forms.items():
+        write_tsv(name, rows)
+        write_tsv(Path(name).with_name("val.tsv"), toy(3, 1))
+        assert read(str(Path(name).parent)) == pairs
+    assert """first pair is read as en '"One, he said.'""" in capsys.readouterr().err
+    before = opened(dataset="backwards").index.fingerprint
+    Path("backwards/train.de-en.tsv").rename("backwards/train.en-de.tsv")
+    assert opened(dataset="backwards").index.fingerprint != before
+    write_tsv("toy/train.tsv", pairs)
+    assert read("toy") == toy(600, 0)
+    assert "not read, since the pairs are in files of another format" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("language", ["en", "de"])
+def test_blank_lines_may_end_one_of_two_aligned_files(language):
+    write_lines("lines/train", pairs := toy(9, 0))
+    write_lines("lines/val", toy(3, 1))
+    with open(f"lines/train.{language}", "a") as file:
+        file.write("\n\n \n")
+    assert read("lines") == pairs
+
+
+def test_a_lone_surrogate_in_a_pair_is_replaced_and_counted(capsys):
+    write_rows("toy/train.jsonl", [("a\ud800b", "rot")])
+    assert read("toy") == [("a\ufffdb", "rot")]
+    assert "1 lone surrogate(s) replaced in train.jsonl" in capsys.readouterr().err
+
+
+def test_a_huge_line_is_counted_as_too_long_and_teaches_the_bpe_nothing(own_cache):
+    clean = opened().index.bpe.content
+    huge = "".join(random.Random(0).choices("abcdefgh", k=300_000))
+    write_rows("toy/train.jsonl", [*toy(600, 0), ("red", huge)])
+    data = opened()
+    assert data.index.bpe.content == clean
+    assert "600 pairs, leaving out 0 with an empty side and 1 longer" in data.describe()
+
+
+@pytest.mark.parametrize("huge", [False, True])
+def test_an_earlier_bpe_in_the_cache_is_kept_unless_it_learned_from_a_huge_line(huge, own_cache):
+    write_rows("toy/train.jsonl", toy(600, 0) + [("red", "ab" * 5000)] * huge)
+    key = Bitext(Settings(dataset="toy", languages=("en", "de")), None).key
+    Path("cache/pairs-1").mkdir(parents=True)
+    Path(f"cache/pairs-1/{key}.bpe-330.json").write_bytes(earlier := learn_bpe(toy(5, 9), 330))
+    assert (opened().index.bpe.content == earlier) != huge
+
+
 def test_pairs_come_from_the_hub(hub):
     files = {f"{name}.jsonl": Path(f"toy/{name}.jsonl").read_bytes() for name in ("train", "test")}
     files["validation.jsonl"] = Path("toy/validation.jsonl").read_bytes()
@@ -107,6 +169,14 @@ def test_with_no_validation_split_whole_sources_are_held_out():
     ("files", "message"),
     [
         ({"train.en": "a\nb\nc\n", "train.de": "a\nb\n"}, "train.en has 3 lines and .*train.de 2"),
+        ({"train.en": "a\nb\n", "train.de": "a\n\n\n"}, "train.en has 2 lines and .*train.de 1"),
+        ({"train.tsv": "a b,c d\n"}, "line 1 has no tab"),
+        ({"train.tsv": "a b\tc\nd\te\tf\n"}, "line 2 has 3 field"),
+        ({"train.tsv": '"a b\tc\nd\ne"\tf\n'}, "line 1 opens a quotation"),
+        ({"train.tsv": "17\ta b\tc\n18\td\te\n"}, "column 1 holds numbers or ids"),
+        ({"train.tsv": "German\tEnglish\na b\tc d\n"}, "has the columns German, English"),
+        ({"train.tsv": "en\tfr\na\tb\n"}, "with en and de among them"),
+        ({"train.tsv": "en\tde\ten\na\tb\tc\n"}, "'en' twice"),
         ({"train.en": "a\rb\r", "train.de": "a\rb\r"}, "CR alone"),
         ({"train.en": "a\n"}, "no train.de to go with it"),
         ({"corpus.jsonl": "", "newstest.jsonl": ""}, "newstest.jsonl could be test data"),
@@ -202,6 +272,72 @@ def test_a_toy_language_is_learned_translated_and_scored(capsys):
     assert bad["windows"] == {"0": [10.0, 10.0], "1": [10.0, 10.0]}
     assert list(good["windows"]) == ["0"]
     assert min(good["precisions"][:6]) > 80 and good["precisions"][6:] == [0, 0]
+
+
+@pytest.mark.parametrize(
+    ("language", "flag", "used"),
+    [
+        *((code, None, "zh") for code in ("zh", "zh_CN", "ZH-tw", "zho_Hans")),
+        ("pt_BR", None, "13a"),
+        ("zh_CN", "char", "char"),
+    ],
+)
+def test_a_region_does_not_change_how_bleu_splits_words(language, flag, used):
+    metric = bleu.open_metric(language, bleu.BleuOptions(tokenize=flag))
+    texts = ["三八五九三八。"], [["三八五九三七。"]]
+    expected = sacrebleu.corpus_bleu(*texts, tokenize=used).score
+    assert metric.corpus_score(*texts).score == expected
+    assert (expected > 50) == (used != "13a")
+
+
+def test_references_with_no_spaces_get_a_notice(capsys):
+    thai = [("hello", "สวัสดีตอนเช้าทุกคน")]
+    bleu.check_words(toy(30, 0), metric := bleu.open_metric("th", bleu.BleuOptions()))
+    assert not capsys.readouterr().err
+    bleu.check_words(thai, metric)
+    assert "--tokenize=char" in capsys.readouterr().err
+
+
+def test_each_test_set_gets_its_own_score_and_shards_are_one_set(monkeypatch, capsys):
+    trained(max_iters=0)
+    first, second = toy(6, 3), toy(8, 4)
+    known = dict(first)
+    monkeypatch.setattr(
+        SavedTranslator, "translate", lambda _, texts: [known.get(text, "?") for text in texts]
+    )
+    write_lines("sets/test_2016", first)
+    write_rows("sets/test-00000-of-00002.jsonl", second[:5])
+    write_rows("sets/test-00001-of-00002.jsonl", second[5:])
+    bleu.main(["out", "--dataset=sets", "--json=bleu.json"])
+    found = json.loads(Path("bleu.json").read_text())["sets"]
+    assert {name: round(own["bleu"]) for name, own in found.items()} == {
+        "test": 0,
+        "test_2016": 100,
+    }
+    said = capsys.readouterr().out
+    assert "test: 8 test pairs" in said and "test_2016: 6 test pairs" in said
+    assert len([label for label, _ in scores.read(Path("out"), 0) if "BLEU" in label]) == 2
+
+
+def test_translate_names_what_it_cannot_do(monkeypatch, capsys):
+    trained(max_iters=0)
+    for flags, error, message in (
+        (["--file=absent.en"], UserError, "absent.en does not exist"),
+        (["--file=toy"], UserError, "toy is a folder"),
+        (["--text=\udcff"], UserError, "not valid UTF-8"),
+        (["--text=dog", "--beam=1000000"], SettingError, "at most 10,000"),
+        (["--text=dog", "--length_penalty=100"], SettingError, "at most 10"),
+    ):
+        with pytest.raises(error, match=message):
+            translate.main(["out", *flags])
+    capsys.readouterr()
+    translate.main(command := ["out", "--text=dog\nred dog\ntwo"])
+    together = capsys.readouterr().out
+    monkeypatch.setattr("xsagpt.device.capacity", lambda _: 100_000)  # one sentence's beams
+    translate.main(command)
+    assert capsys.readouterr().out == together
+    with pytest.raises(UserError, match="beam=99 does not fit in the memory"):
+        translate.main([*command, "--beam=99"])
 
 
 @pytest.mark.slow

@@ -26,6 +26,8 @@ from .pairs import Bitext, Pair
 
 FORMAT = 1  # of the cache
 BPE_FILE = "bpe.json"
+# In characters. A longer line is no sentence, and merges take quadratic time in a word's length.
+LONGEST_LINE, LONGEST_WORD = 2**16, 2**12
 Ids = Sequence[int] | np.ndarray
 
 
@@ -47,6 +49,13 @@ class Bpe:
         return " ".join(self.tokenizer.decode([i - END - 1 for i in ids if i > END]).split())
 
 
+def are_sentences(pair: Pair) -> bool:
+    long = [text for text in pair if len(text) > LONGEST_WORD]
+    return all(
+        len(text) <= LONGEST_LINE and max(map(len, text.split())) <= LONGEST_WORD for text in long
+    )
+
+
 def learn_bpe(pairs: Iterator[Pair], size: int) -> bytes:
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=True)
@@ -55,8 +64,20 @@ def learn_bpe(pairs: Iterator[Pair], size: int) -> bytes:
     trainer = trainers.BpeTrainer(
         vocab_size=size - END - 1, initial_alphabet=alphabet, show_progress=False
     )
+    pairs = filter(are_sentences, pairs)
     tokenizer.train_from_iterator(chain.from_iterable(progress(pairs, "learning a BPE")), trainer)
     return tokenizer.to_str().encode()
+
+
+def cached_bpe(text: Bitext, s: Settings, root: Path) -> Path:
+    file = root / f"{text.key}.sentences.{s.tokenizer}.json"
+    if not file.exists():
+        earlier = root / f"{text.key}.{s.tokenizer}.json"  # was learned from lines of any length
+        if earlier.exists() and all(map(are_sentences, text.pairs("train"))):
+            write_atomic(file, earlier.read_bytes())
+        else:
+            write_atomic(file, learn_bpe(text.pairs("train"), vocab_size(s.tokenizer_name)))
+    return file
 
 
 def write_split(pairs: Iterator[Pair], bpe: Bpe, longest: int, path: Path) -> dict[str, Any]:
@@ -104,10 +125,7 @@ class Pairs:
         self.s, self.hub, self.revision = s, hub, revision
         text, root = Bitext(s, revision), cache_root(s.cache_dir) / f"pairs-{FORMAT}"
         with FileLock(root / f"{text.key}.lock"):
-            file = Path(s.out_dir, BPE_FILE) if own else root / f"{text.key}.{s.tokenizer}.json"
-            if not own and not file.exists():
-                write_atomic(file, learn_bpe(text.pairs("train"), vocab_size(s.tokenizer_name)))
-            self.bpe = Bpe(file)
+            self.bpe = Bpe(Path(s.out_dir, BPE_FILE) if own else cached_bpe(text, s, root))
             self.folder = root / digest([text.key, self.bpe.digest, s.block_size])
             if not (counts := read_json(self.folder / "counts.json")):
                 self.folder.mkdir(exist_ok=True)

@@ -13,7 +13,9 @@ from xsagpt.weights.load import SavedModel
 
 from .batches import BPE_FILE, Bpe
 from .model import END, PAD, Translator
-from .search import beam_search
+from .search import beam_bytes, beam_search
+
+LARGEST = {"beam": 10_000, "length_penalty": 10}  # past that, length ** penalty can overflow
 
 
 @dataclass(kw_only=True)
@@ -27,6 +29,9 @@ class SearchOptions:
         for name in ("beam", "batch_size"):
             if getattr(self, name) < 1:
                 raise ValueError(f"{name}={getattr(self, name)} must be positive")
+        for name, largest in LARGEST.items():
+            if getattr(self, name) > largest:
+                raise ValueError(f"{name}={getattr(self, name)} must be at most {largest:,}")
 
 
 class SavedTranslator:
@@ -45,12 +50,24 @@ class SavedTranslator:
         tensors = [torch.tensor(row, device=self.device) for row in rows]
         return pad_sequence(tensors, batch_first=True, padding_value=PAD)
 
+    def sentences_at_a_time(self, longest: int) -> int:
+        """batch_size, or fewer if their beams would fill more than half of the memory."""
+        length = min(longest + 1, self.model.config.block_size)
+        beams = int(devices.capacity(self.device) / 2 / beam_bytes(self.model, length))
+        if beams < self.s.beam:
+            raise UserError(
+                f"beam={self.s.beam} does not fit in the memory of {self.device}: for a sentence "
+                f"of {length} tokens, {self.name} has room for {beams}"
+            )
+        return min(self.s.batch_size, beams // self.s.beam)
+
     def by_length(self, sentences: list[list[int]]) -> Iterator[list[int]]:
         """The numbers of those that are not empty, a batch at a time."""
         numbers = [n for n, ids in enumerate(sentences) if ids]
         numbers.sort(key=lambda n: len(sentences[n]))
-        for start in progress(range(0, len(numbers), self.s.batch_size), "batches"):
-            yield numbers[start : start + self.s.batch_size]
+        size = self.sentences_at_a_time(max(map(len, sentences), default=0))
+        for start in progress(range(0, len(numbers), size), "batches"):
+            yield numbers[start : start + size]
 
     def translate(self, texts: Sequence[str]) -> list[str]:
         """An empty line gives an empty line."""

@@ -16,6 +16,14 @@ def reorder(cache: list[LayerCache], parents: Tensor) -> None:
                 buffer[:, :, : layer.length] = buffer[parents, :, : layer.length]
 
 
+def beam_bytes(model: Translator, source_length: int) -> int:
+    """Roughly what one beam holds in float32: each layer's keys and values, of the source and of
+    the target's cache, and four arrays of scores over the vocabulary."""
+    c = model.config
+    keys = c.n_layer * (source_length + c.block_size) * c.n_head * c.head_size
+    return 4 * (2 * keys + 4 * c.vocab_size)
+
+
 @torch.no_grad()
 def beam_search(model: Translator, source: Tensor, K: int, penalty: float) -> list[list[int]]:
     """source (B, S) -> the words of each translation. Beams are ranked by their log-probability

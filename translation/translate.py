@@ -10,6 +10,7 @@ from pathlib import Path
 
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError
+from xsagpt.corpus.formats import clean
 from xsagpt.weights.load import SavedModel
 
 from .pairs import lines, tidy
@@ -26,6 +27,8 @@ def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(TranslateOptions, argv, __doc__)
     if len(names) > 1 or (s.text is None) == (s.file is None):
         raise UserError('give one run, and either --text="..." or --file=FILE')
+    if clean(s.text or "")[1]:  # which is how Python passes on bytes that it cannot decode
+        raise UserError(f"--text is not valid UTF-8: {s.text!a:.80}")
     if s.file is not None:
         texts = list(lines(Path(s.file).expanduser()))
     else:
