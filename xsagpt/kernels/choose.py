@@ -30,6 +30,23 @@ def only_gaussian(rules: Rules) -> bool:
     return type(rules.score) is GAUSSIAN and rest.are_plain()
 
 
+def learned_tensors(rules: Rules, q: Tensor) -> list[Tensor]:
+    """Those that the score function reads, and that need gradients."""
+    captured, first = ops.Captured(), q.new_zeros(1, 1, 1, 1, dtype=torch.long)
+    if rules.score is not None:
+        with captured:
+            rules.score(first.float(), first, first, first, first)
+    return list(captured.tensors.values())
+
+
+def flex_refusal(rules: Rules, q: Tensor, dropout: float, deterministic: bool) -> str | None:
+    if dropout or rules.weigh:
+        return "it takes neither dropout nor weigh_logits"
+    if deterministic and learned_tensors(rules, q):  # it uses atomics, and torch does not object
+        return "deterministic=True, and it adds up change_logits' gradients in no fixed order"
+    return None
+
+
 def by_hand(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
     """local's Gaussian, with its derivatives written out."""
     if not only_gaussian(rules):  # another layer of the class that was tried may ask for more
@@ -81,7 +98,7 @@ class Trial:
             found.append(Rules() if len(rest) > 1 else rules)  # it brings a Gaussian of its own
             return v[:, :, -q.size(2) :]
 
-        with torch.no_grad():
+        with torch.enable_grad():  # so that `learned_tensors` can tell
             self.output(note, torch.float32)
         return found
 
@@ -136,38 +153,49 @@ def shared_before(model: GPT, layer: Attention, idx: Tensor) -> dict[str, Tensor
 
 def candidates(
     trial: Trial, dtype: torch.dtype, compiled: bool
-) -> Iterator[tuple[str, Backend, Callable[[], None]]]:
-    """The back ends worth trying, fastest first: each with its name and its test."""
+) -> Iterator[tuple[str, Callable[[], Backend]]]:
+    """The back ends worth trying, fastest first: each one's name, and a test that returns it."""
     calls, config = trial.rules(), trial.layer.config
     if all(rules.are_plain() for rules in calls):
         return
     gaussian = all(map(only_gaussian, calls))
 
-    def same_formula() -> None:
+    def same_formula() -> Backend:
         exact = torch.float32 if trial.device.type == "mps" else torch.float64
         trial.require_agreement(by_hand, exact, compiled=False)
+        return by_hand
 
-    def triton_test() -> None:
+    def triton_test() -> Backend:
         if dtype == torch.float32 or config.dropout:
             raise Unsuited("it needs bfloat16 or float16, and no dropout")
         if config.head_size not in (16, 32, 64, 128, 256):
             raise Unsuited("it needs a head_dim of 16, 32, 64, 128 or 256")
         same_formula()
         trial.require_agreement(in_triton, dtype, compiled=False)
+        return in_triton
 
-    def flex_test() -> None:
-        if config.dropout or any(rules.weigh for rules in calls):
-            raise Unsuited("it takes neither dropout nor weigh_logits")
-        trial.require_agreement(flex.attention, dtype, compiled=True)
+    def flex_test() -> Backend:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+        for rules in calls:
+            if reason := flex_refusal(rules, trial.x, config.dropout, deterministic):
+                raise Unsuited(reason)
+        for backend in flex.BY_TILE_SIZE:
+            try:
+                trial.require_agreement(backend, dtype, compiled=True)
+                return backend
+            except Exception as failure:  # torch wraps Triton's error in several ways
+                if "out of resource" not in str(failure):
+                    raise
+        raise RuntimeError("even its smallest tiles need more shared memory than this GPU has")
 
     if compiled and trial.device.type == "cuda":
         from xsagpt.kernels import flex
 
         if gaussian:
-            yield "local's fused kernel", in_triton, triton_test
-        yield "FlexAttention", flex.attention, flex_test
+            yield "local's fused kernel", triton_test
+        yield "FlexAttention", flex_test
     if gaussian:
-        yield "local's hand-written gradient", by_hand, same_formula
+        yield "local's hand-written gradient", same_formula
 
 
 def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
@@ -186,12 +214,10 @@ def choose(model: GPT, layer: Attention, dtype: torch.dtype, compiled: bool) -> 
     on_offer = compiled and layer.c_attn.weight.is_cuda
     if not (on_offer or isinstance(layer, getattr(network, "LocalAttention", ()))):
         return ops.attention
-    for name, backend, test in candidates(Trial(model, layer), dtype, compiled):
+    for name, test in candidates(Trial(model, layer), dtype, compiled):
         try:
-            test()
+            return test()
         except Exception as failure:  # also no Triton, or a GPU with too little shared memory
             reason = str(failure).strip().split("\n")[0][:200] or type(failure).__name__
             notice(f"{name} is not used ({reason}); attention is slower without it", True)
-        else:
-            return backend
     return ops.attention

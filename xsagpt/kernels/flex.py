@@ -1,5 +1,8 @@
 """Score functions, masks and the log-sum-exp through FlexAttention, inside a compiled block."""
 
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
@@ -36,7 +39,9 @@ def block_mask(mask: Mask, T: int, device: torch.device) -> BlockMask:
     )
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor) -> Tensor:
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor, tiles: Any = None
+) -> Tensor:
     """As `ops.attention`, which serves evaluation: not compiled, FlexAttention is quadratic."""
     suits = q.size(2) == k.size(2) and not (p or gaussian or rules.weigh or rules.are_plain())
     if not (suits and torch.compiler.is_compiling()):
@@ -48,5 +53,18 @@ def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian
     rules.followed = True
     q, k, v = (t.to(ops.matmul_dtype(v)) for t in (q, k, v))
     blocks, wanted = block_mask(rules.mask, q.size(2), q.device), rules.kept_share is not None
-    y, extras = flex_attention(q, k, v, score, blocks, return_aux=AuxRequest(lse=wanted))
+    y, extras = flex_attention(
+        q, k, v, score, blocks, kernel_options=tiles, return_aux=AuxRequest(lse=wanted)
+    )
     return y if extras.lse is None else ops.keep_share(y, extras.lse, rules)
+
+
+def with_tiles(size: int, stages: int) -> Any:
+    sides = [f"BLOCK_{side}" for side in ("M", "N", "M1", "N1", "M2", "N2")]  # 1 and 2: backward
+    tiles = dict.fromkeys(sides, size) | {"num_stages": stages, "num_warps": 4}
+    return partial(attention, tiles=tiles)
+
+
+# torch sizes its tiles by head_dim alone. With wider values, or a score function that reads a
+# table, they can exceed the card's shared memory. Then the first of these that fits is taken.
+BY_TILE_SIZE = [attention, with_tiles(64, 2), with_tiles(32, 1), with_tiles(16, 1)]
