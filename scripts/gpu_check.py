@@ -3,7 +3,7 @@
     make gpu-check                         # DATA=my_text/ and NANOGPT=a_checkout/ are optional
     make gpu-check DEVICE=cpu              # the same commands at a tiny size, as CI runs them
 
-It needs one 80 GB card, and downloads only GPT-2's vocabulary.
+It needs cards of 80 GB, uses all that are visible, and downloads only GPT-2's vocabulary.
 """
 
 import os
@@ -17,6 +17,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Literal
 
+import torch
+
 from xsagpt import cli
 from xsagpt.arguments import build, read_arguments
 from xsagpt.console import table
@@ -24,7 +26,7 @@ from xsagpt.device import choose_device
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = """--tokenizer=bytes --n_layer=2 --n_embd=32 --n_head=2 --head_dim=16 --block_size=32
-    --batch_size=2 --tokens_per_step=64 --compile=False --dtype=float32"""
+    --batch_size=2 --tokens_per_step=128 --compile=False --dtype=float32"""
 
 
 @dataclass(kw_only=True)
@@ -46,7 +48,9 @@ def commands(o: Options, out: Path, run_folder: str) -> dict[str, list[str]]:
     bench += ["--rounds=1", "--modes=sa"] if on_cpu else ["--rounds=3"]
     bench += [f"--nanogpt={o.nanogpt}"] if o.nanogpt else []
 
-    train = ["-m", "torch.distributed.run", "--standalone", str(ROOT / "train.py"), "xsa_1p4b"]
+    cards = 2 if on_cpu else torch.cuda.device_count()
+    train = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={cards}"]
+    train += [str(ROOT / "train.py"), "xsa_1p4b", f"--tokens_per_step={65_536 * cards}"]
     train += [f"--dataset={o.dataset}", "--max_iters=4", "--eval_tokens=16384", "--log_interval=1"]
     return {
         "tests": ["-m", "pytest", str(ROOT / "tests/test_cuda.py"), "-q", f"-n={workers}"],

@@ -15,6 +15,7 @@ from torch.nn.attention.flex_attention import BlockMask
 from torch.testing import assert_close
 from torch.utils.flop_counter import FlopCounterMode
 
+from scripts import gpu_check
 from tests import runs
 from tests.models import BACKBONE, WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
 from tests.runs import column, train
@@ -24,7 +25,7 @@ from xsagpt.benchmark import peers
 from xsagpt.benchmark.race import Contender, Result
 from xsagpt.configurator import Settings
 from xsagpt.generate import generate, threaded_linear
-from xsagpt.kernels import flex
+from xsagpt.kernels import choose, flex
 from xsagpt.model import ATTENTION, GPT
 from xsagpt.rules import Mask
 from xsagpt.training import costs
@@ -80,6 +81,32 @@ def test_flex_attentions_blocks_cover_the_mask(length, window, n_sink, ends):
     assert not (seen & ~needed).any() and not (whole & ~seen).any()
     grid = F.max_pool2d(seen.float(), 128, ceil_mode=True) > 0
     assert grid.equal(blocks.to_dense()[:, 0] > 0)
+
+
+@pytest.mark.parametrize(
+    ("mode", "refused"), [("forget", True), ("shaw", True), ("local", True), ("xsa", False)]
+)
+def test_deterministic_runs_keep_learned_logits_out_of_flex_attention(mode, refused):
+    """FlexAttention adds up the gradients of what a score function reads with atomics."""
+    model = lively(torch.float32, attn_mode=mode, window=4)
+    trial = choose.Trial(model, model.transformer.h[0].attn)
+    (rules,) = trial.rules()
+    assert bool(choose.flex_refusal(rules, trial.x, 0.0, deterministic=True)) == refused
+    assert not choose.flex_refusal(rules, trial.x, 0.0, deterministic=False)
+
+
+def test_a_mac_takes_its_gpu_only_when_asked(monkeypatch, capsys):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.mps, "is_available", lambda: True)
+    devices.mention_mps.cache_clear()
+    assert [devices.choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
+    assert "--device=mps" in capsys.readouterr().err
+
+
+def test_gpu_check_takes_every_card(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
+    command = gpu_check.commands(gpu_check.Options(), Path(), "run")["1p4b"]
+    assert "--nproc_per_node=8" in command
 
 
 def test_the_flops_are_those_that_torch_counts():

@@ -7,6 +7,7 @@ import resource
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import cache
 from pathlib import Path
 
 import torch
@@ -14,14 +15,24 @@ import torch
 from xsagpt.console import UserError, notice
 
 
+@cache  # once in a process
+def mention_mps() -> None:
+    notice("running on the CPU. --device=mps takes this Mac's GPU, on which xsagpt is untested")
+
+
 def choose_device(wanted: str) -> torch.device:
+    """auto: CUDA if there is any, else the CPU."""
     alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # MPS has no collectives
     present = {
         "cuda": torch.cuda.is_available(),
         "mps": alone and torch.mps.is_available(),
         "cpu": True,
     }
-    kind = next(k for k in present if present[k]) if wanted == "auto" else wanted.split(":")[0]
+    kind = wanted.split(":")[0]
+    if wanted == "auto":
+        kind = "cuda" if present["cuda"] else "cpu"
+        if present["mps"]:
+            mention_mps()
     if not present.get(kind):
         usable = ", ".join(k for k in present if present[k])
         raise UserError(f"device={wanted} is not available here. Available: {usable}")
