@@ -17,7 +17,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from xsagpt import cli
 from xsagpt.arguments import read_arguments
@@ -36,7 +35,7 @@ from xsagpt.runs.resolve import settle
 from xsagpt.runs.saving import Saver, every
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs, memory
-from xsagpt.training.compile import accumulating, evaluating, parallelise, warm_up
+from xsagpt.training.compile import accumulating, clear_gradients, evaluating, parallelise, warm_up
 from xsagpt.training.data import open_training_data
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.training.metrics import Metrics
@@ -125,8 +124,7 @@ def train_step(
         group["lr"] = lr * group.get("lr_scale", 1.0)
     scaler.step(optimizer)
     scaler.update()
-    # DDP's gradients live in its buckets. If dropped, accumulation would allocate a second set.
-    optimizer.zero_grad(set_to_none=not isinstance(net, DistributedDataParallel))
+    clear_gradients(net)
     return {"loss": loss, "lr": lr, "grad_norm": grad_norm}
 
 
@@ -260,7 +258,8 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
         metrics = world.together(lambda: Metrics(s, progress.step, record, world.rank))
         stack.callback(metrics.close)
         metrics.say(
-            f"{s.attn_mode}, {costs.size_of(parts.model).total:,} parameters, "
+            f"{s.attn_mode}, {costs.size_of(parts.model).total:,} parameters "
+            f"({sum(p.numel() for p in memory.tables(parts.model)):,} in embeddings and the head), "
             f"on {world.size} x {world.device.type} in {record['settings']['dtype']}; "
             f"{s.step_tokens:,} tokens a step in {micro_steps} micro-step(s); "
             f"validating on {validation.describe()} of {s.dataset}"

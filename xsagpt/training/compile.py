@@ -15,9 +15,10 @@ from torch.utils.checkpoint import checkpoint
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.console import notice
+from xsagpt.console import UserError, notice
 from xsagpt.kernels.choose import choose_backends
 from xsagpt.model import GPT, Context, LayerCache
+from xsagpt.training.activations import depends_on_values
 from xsagpt.training.parallel import World
 
 
@@ -45,6 +46,8 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     elif s.compile:
         notice("translation is not compiled, since its batches come in many shapes")
     compile_static = partial(torch.compile, dynamic=False)
+    # As in a mixture of experts: each batch has other shapes, and may leave some weights unused.
+    varies = (compiled or world.size > 1) and depends_on_values(model.config)
     if compiled:
         torch._dynamo.config.optimize_ddp = False  # blocks are already separate graphs
         # A stack's kinds of layer each need a graph. Past this limit the rest would run eagerly.
@@ -57,14 +60,24 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
             setattr(module, method, compile_static(getattr(module, method)))
     for block in model.transformer.h:
         if compiled:  # blocks of one kind share a graph, so start-up does not grow with depth
-            block.forward = compile_static(block.forward)
+            block.forward = torch.compile(block.forward, dynamic=None if varies else False)
         if s.activation_checkpointing:
             block.forward = recomputing(block.forward)
     if world.size == 1:
         return model
     if s.parallel == "ddp":
-        return DistributedDataParallel(model, gradient_as_bucket_view=True)
-    return shard(model, world)
+        return DistributedDataParallel(
+            model, gradient_as_bucket_view=True, find_unused_parameters=varies
+        )
+    net = shard(model, world)
+    if varies:  # or ranks that used other weights would add up gradients that do not correspond
+        if not hasattr(net, "set_reduce_scatter_unused_params"):
+            raise UserError(
+                "this network reads its tensors' values, so a batch may leave weights unused. "
+                f"FSDP in torch {torch.__version__} cannot do that: upgrade, or use parallel=ddp."
+            )
+        net.set_reduce_scatter_unused_params(True)
+    return net
 
 
 def layer_norm_of_any_dtype(norm: nn.LayerNorm, x: Tensor) -> Tensor:
@@ -77,7 +90,7 @@ def rms_norm_of_any_dtype(norm: nn.RMSNorm, x: Tensor) -> Tensor:
     return F.rms_norm(x, norm.normalized_shape, weight, norm.eps)
 
 
-def shard(model: GPT, world: World) -> nn.Module:
+def shard(model: GPT, world: World) -> Any:
     """FSDP. In bfloat16 a block's weights are gathered as such; gradients are added in float32."""
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -102,6 +115,17 @@ def accumulating(net: nn.Module, last: bool) -> AbstractContextManager[Any]:
     return net.no_sync() if isinstance(net, DistributedDataParallel) and not last else nullcontext()
 
 
+def clear_gradients(net: nn.Module) -> None:
+    """DDP's live in its buckets: if they were dropped, accumulation would allocate a second set.
+    But a weight that a step did not use must have none, or the optimiser would move it."""
+    in_buckets = isinstance(net, DistributedDataParallel) and not net.find_unused_parameters
+    gradients = [p.grad for p in net.parameters() if p.grad is not None]
+    if in_buckets and gradients:
+        torch._foreach_zero_(gradients)
+    else:
+        net.zero_grad()
+
+
 @contextmanager
 def evaluating(model: GPT) -> Iterator[None]:
     """Eager, so that no second set of graphs is compiled and any batch shape will do."""
@@ -122,4 +146,4 @@ def warm_up(net: nn.Module, s: Settings, world: World) -> None:
         with world.autocast():
             loss = net(tokens[:, :-1], tokens[:, 1:])[1]
         loss.backward()
-        net.zero_grad(set_to_none=not isinstance(net, DistributedDataParallel))  # as a step does
+        clear_gradients(net)

@@ -1,90 +1,104 @@
 """The memory that a run will need on each device, worked out with no allocation."""
 
-import itertools
 import os
 from dataclasses import replace
 
 import torch
-from torch._subclasses import FakeTensorMode
+from torch import Tensor, nn
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.loss import head_rows
-from xsagpt.model import GPTConfig
-from xsagpt.networks import stand_in_for
+from xsagpt.model import GPT, GPTConfig
 from xsagpt.tokenizer import vocab_size
+from xsagpt.training.activations import Untraceable, block_bytes, skeleton
+from xsagpt.training.muon import BATCH_NUMBERS
+from xsagpt.training.optim import kind_of
 from xsagpt.training.parallel import World
 
-RUNTIME = {"cpu": 0.5e9, "mps": 0.5e9, "cuda": 2e9}  # Python and torch; CUDA's context and NCCL
+RUNTIME = 0.5e9  # Python and torch, where they share their memory with the tensors
+CUDA_ITSELF = 2e9  # its context, its kernels and NCCL's buffers
+SAFETY = 1.04  # on a GPU, so that the estimate errs upwards
 MARGIN = 1.25  # the estimate's tolerance: only a run beyond it clearly cannot fit
+USABLE = 0.92  # of a GPU's memory. The rest is for the gaps that the allocator leaves.
 
 
-def block_bytes(config: GPTConfig, batch: int, dtype: torch.dtype) -> list[int]:
-    """What each block keeps for its backward pass. Traced, so a new variant needs no formula."""
-    with torch.device("meta"):
-        model = stand_in_for(config)(config)
-    kept: dict[int, torch.UntypedStorage] = {}
-    totals = []
+def tables(model: GPT) -> list[Tensor]:
+    """Weights with a row for each token, pair of tokens or position. A tied head counts once."""
+    embeddings = [m.weight for m in model.transformer.children() if isinstance(m, nn.Embedding)]
+    return list(dict.fromkeys([*embeddings, model.lm_head.weight]))
 
-    def keep(tensor: torch.Tensor) -> torch.Tensor:
-        if id(storage := tensor.untyped_storage()) not in weights:
-            kept[id(storage)] = storage
-        return tensor
 
-    def note_total(*_: object) -> None:
-        totals.append(sum(storage.nbytes() for storage in kept.values()))
-
-    model.transformer.h[0].register_forward_pre_hook(note_total)
-    for block in model.transformer.h:
-        block.register_forward_hook(note_total)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
-        weights = {id(p.untyped_storage()) for p in model.parameters()}
-        with (
-            torch.autograd.graph.saved_tensors_hooks(keep, lambda t: t),
-            devices.autocast(torch.device("cpu"), dtype),
-        ):
-            model.hidden(torch.zeros(batch, config.block_size, dtype=torch.long))
-    return [after - before for before, after in itertools.pairwise(totals)]
+def kept_by_blocks(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype) -> list[int]:
+    try:
+        return block_bytes(config, s, device, dtype)
+    except Untraceable as reason:
+        notice(
+            f"the network cannot be traced ({reason}), so memory is estimated as for sa's blocks"
+        )
+    heads, hidden = s.n_head * s.head_size, s.mlp_width or 4 * s.n_embd
+    channels = 2 * s.n_embd + 6 * heads + (4 if s.mlp == "swiglu" else 2) * hidden
+    a_token = 2 * 4 * s.n_embd + dtype.itemsize * channels  # the norms' inputs are float32
+    return [s.batch_size * s.block_size * a_token] * s.n_layer
 
 
 def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> dict[str, float]:
-    """Estimated peak bytes of one process, by what they hold."""
+    """Estimated bytes of one process at its fullest moment, by what they hold."""
     config = s.model_config(vocab_size(s.tokenizer_name))
-    with torch.device("meta"):
-        model = stand_in_for(config)(config)
-    config = replace(config, dropout=0.0) if device == "cuda" else config  # stays fused
-    try:
-        blocks = block_bytes(config, s.batch_size, dtype)
-    except RuntimeError as error:  # a variant that branches on the values in its tensors
-        reason = f"{type(error).__name__}: {error}".splitlines()[0][:150]
-        notice(f"{s.attn_mode} cannot be traced ({reason}), so memory is estimated as for sa")
-        blocks = block_bytes(replace(config, attn_mode="sa", xsa_gate=False), s.batch_size, dtype)
-    tokens, (vocab, width) = s.batch_size * s.block_size, model.lm_head.weight.shape
-    stream = 4 * tokens * width
-    activations = s.n_layer * stream + max(blocks) if s.activation_checkpointing else sum(blocks)
-    activations += max(blocks) // 2 + 4 * stream  # one block's gradients; the outer norms
-    logits = min(tokens, head_rows(device, vocab)) * vocab * dtype.itemsize
-    head = logits + vocab * width * (8 if dtype == torch.float32 else 12)  # with its own gradients
-    weights, state = 4.0 * sum(p.numel() for p in model.parameters()), 0.0
-    if s.parallel == "fsdp" and processes > 1:  # the embedding and two blocks are whole at a time
-        block = max(sum(p.nbytes for p in b.parameters()) for b in model.transformer.h)
-        weights, state = weights / processes, 8 * vocab * width + 4 * block
-    state += 4 * weights
-    if processes == 1 and s.step_tokens == tokens:  # gradients appear only as activations go
-        state -= min(weights, activations) / 2
-    return {
-        "weights, gradients and AdamW": state,
-        "activations": activations,
-        "head": head,
-        "runtime": RUNTIME[device],
+    model = skeleton(config)
+    sharded = s.parallel == "fsdp" and processes > 1
+    shards = processes if sharded else 1
+
+    # What stays from step to step. AdamW keeps two moments of a weight, and Muon one.
+    weights = sum(p.nbytes for p in model.parameters())
+    block_weights = [sum(p.nbytes for p in block.parameters()) for block in model.transformer.h]
+    by_muon = 0
+    if s.optimizer == "muon":
+        by_muon = sum(p.nbytes for p, kind in kind_of(model, s).items() if kind == "hidden")
+    state = (3 * weights - by_muon) / shards
+    gradients = weights / shards
+    in_tables, head = sum(p.nbytes for p in tables(model)), model.lm_head.weight
+    tokens, (vocab, width) = s.batch_size * s.block_size, head.shape
+    logits = min(tokens, head_rows(device, vocab)) * vocab  # that exist at a time
+
+    # Of one micro-batch.
+    blocks, stream = kept_by_blocks(config, s, device, dtype), 4 * tokens * width
+    kept = s.n_layer * stream + max(blocks) if s.activation_checkpointing else sum(blocks)
+    kept += (4 if s.bigram_rows else 3) * stream  # before the first block and after the last
+    if dtype != torch.float32 and not (sharded or s.activation_checkpointing):
+        kept += sum(block_weights) // 2  # autocast's copies
+    # Gradients are there from the start in DDP's buckets, or from an earlier micro-step.
+    early = (processes > 1 and not sharded) or s.step_tokens > tokens * processes
+    gathered = in_tables + 3 * max(block_weights) if sharded else 0
+
+    def moment(gradients: float, activations: float, other: float) -> dict[str, float]:
+        return {
+            "weights, gradients and optimiser": state + gradients,
+            "activations": activations,
+            "working space": other + logits * dtype.itemsize,
+        }
+
+    moments = {
+        "head": moment(gradients * early, kept, gathered + 1.5 * head.nbytes),
+        "last block": moment(gradients * early, kept + max(blocks) / 2, gathered + head.nbytes),
+        "tables": moment(gradients, 4 * stream, gathered + in_tables + head.nbytes * s.tie_head),
+        "muon": moment(gradients, 0, min(by_muon, 4 * BATCH_NUMBERS) * 3),
+        "evaluation": moment(gradients * early, max(blocks), gathered + 10 * logits),
+        "sharding": {"weights, gradients and optimiser": weights + gradients, "activations": 0},
     }
+    parts = max(moments.values(), key=lambda parts: sum(parts.values()))
+    if device != "cuda":
+        return parts | {"runtime": RUNTIME}
+    return {name: SAFETY * size for name, size in parts.items()} | {"CUDA": CUDA_ITSELF}
 
 
 def describe(parts: dict[str, float]) -> str:
-    each = "; ".join(f"{name} {size / 1e9:.1f}" for name, size in parts.items())
-    return f"{sum(parts.values()) / 1e9:.1f} GB ({each})"
+    """The first figure is the one to compare with `devices.peak_memory`."""
+    counted = {name: size for name, size in parts.items() if name != "CUDA"}
+    each = "; ".join(f"{name} {size / 1e9:.1f}" for name, size in counted.items())
+    besides = f", and {parts['CUDA'] / 1e9:.0f} more for CUDA itself" if "CUDA" in parts else ""
+    return f"{sum(counted.values()) / 1e9:.1f} GB ({each}){besides}"
 
 
 def with_largest_batch(s: Settings, world: World) -> Settings:
@@ -95,7 +109,8 @@ def with_largest_batch(s: Settings, world: World) -> Settings:
         return s
     larger = replace(s, batch_size=s.larger_batch_size)
     needed = sum(estimate(larger, "cuda", world.dtype, world.size).values())
-    return larger if all(world.gather(needed <= devices.capacity(world.device))) else s
+    fits = needed <= USABLE * devices.capacity(world.device)
+    return larger if all(world.gather(fits)) else s
 
 
 def check_fits(s: Settings, world: World) -> None:

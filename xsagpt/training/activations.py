@@ -1,0 +1,142 @@
+"""What each block keeps for its backward pass. It is traced, so a new variant needs no formula."""
+
+import re
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from xsagpt import device as devices
+from xsagpt.configurator import Settings
+from xsagpt.kernels.choose import flex_refusal, learned_tensors
+from xsagpt.model import GPT, GPTConfig
+from xsagpt.networks import stand_in_for
+from xsagpt.rules import Rules
+
+# Operators that torch.compile neither fuses with their neighbours nor runs a second time.
+KERNELS = re.compile(r"mm$|conv|scaled_dot|linalg|solve|softmax|sort|cumsum|dropout|bernoulli")
+
+
+class Untraceable(Exception):
+    """The network reads its tensors' values, as a mixture of experts does to route tokens."""
+
+
+def storages(values: Any) -> list[UntypedStorage]:
+    return [x.untyped_storage() for x in tree_leaves(values) if isinstance(x, Tensor)]
+
+
+class Ledger(TorchDispatchMode):
+    """Notes what autograd saves, and what each tensor was computed from."""
+
+    def __init__(self, weights: list[UntypedStorage]) -> None:
+        super().__init__()
+        self.weights = set(weights)
+        self.saved: list[UntypedStorage] = []
+        self.sources: dict[UntypedStorage, list[UntypedStorage]] = {}  # of cheap operators' results
+        self.counted: set[UntypedStorage] = set()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.namespace == "prim":  # only asks for the device
+            return result
+        inputs = storages((args, kwargs))
+        outputs = [output for output in storages(result) if output not in inputs]
+        if func.namespace != "aten" or KERNELS.search(func.overloadpacket.__name__):
+            self.must_exist(inputs)
+        elif inputs and self.weights.issuperset(inputs):  # a weight, cast by autocast
+            self.weights.update(outputs)
+        else:
+            self.sources |= dict.fromkeys(outputs, inputs)
+        return result
+
+    def save(self, tensor: Tensor) -> Tensor:
+        self.saved.append(tensor.untyped_storage())
+        return tensor
+
+    def must_exist(self, tensors: list[UntypedStorage]) -> None:
+        for tensor in tensors:
+            self.sources.pop(tensor, None)
+
+    def needed_to_recompute(self, tensor: UntypedStorage) -> set[UntypedStorage]:
+        reached, waiting = set(), [tensor]
+        while waiting:
+            if (next_one := waiting.pop()) not in reached and next_one not in self.counted:
+                reached.add(next_one)
+                waiting += self.sources.get(next_one, [])
+        return reached - self.sources.keys() - self.weights
+
+    def close_block(self, compiled: bool) -> int:
+        """Bytes kept since the last call. A compiled block keeps the inputs and outputs of its
+        kernels, and recomputes the rest from those, or from whatever else is smaller."""
+
+        def size(tensors: set[UntypedStorage]) -> int:
+            return sum(tensor.nbytes() for tensor in tensors)
+
+        before = size(self.counted)
+        for tensor in sorted(self.saved, key=lambda tensor: tensor in self.sources):
+            kept = {tensor} - self.weights - self.counted
+            if compiled:
+                kept = min(self.needed_to_recompute(tensor), kept, key=size)
+            self.counted |= kept
+        self.saved, self.sources = [], {}
+        return size(self.counted) - before
+
+
+def attention_as_on_a_gpu(ledger: Ledger, s: Settings) -> Any:
+    """A back end that computes nothing, and keeps what the one that a GPU would choose keeps."""
+
+    def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *more: Tensor) -> Tensor:
+        rules.followed = True
+        has_kernel = s.compile and not flex_refusal(rules, q, p, s.deterministic)
+        if more or not (rules.are_plain() or has_kernel):  # the portable path
+            q, k, v = q.float(), k.float(), v.float()
+        y = v.new_empty(*q.shape[:3], v.size(3)).requires_grad_()
+        kept = storages([q, k, v, y, more, learned_tensors(rules, q)])
+        ledger.saved += kept
+        ledger.must_exist(kept)
+        return y if rules.kept_share is None else y * rules.kept_share(q[..., 0].float())[..., None]
+
+    return attention
+
+
+def skeleton(config: GPTConfig) -> GPT:
+    with torch.device("meta"):
+        return stand_in_for(config)(config)
+
+
+def block_bytes(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype) -> list[int]:
+    """For each block, on one micro-batch. Weights that autocast has copied are left out."""
+    model, sizes = skeleton(config), []
+    compiled = device == "cuda" and s.compile and not s.languages
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
+        ledger = Ledger(storages(list(model.parameters())))
+        for block in model.transformer.h:
+            if device == "cuda" and not s.languages:
+                block.attn.softmax_backend = attention_as_on_a_gpu(ledger, s)
+            block.register_forward_pre_hook(lambda _, inputs: ledger.must_exist(storages(inputs)))
+            block.register_forward_hook(lambda *_: sizes.append(ledger.close_block(compiled)))
+        model.transformer.h[0].register_forward_pre_hook(lambda *_: ledger.saved.clear())
+        try:
+            with (
+                torch.autograd.graph.saved_tensors_hooks(ledger.save, lambda tensor: tensor),
+                devices.autocast(torch.device("cpu"), dtype),
+                ledger,
+            ):
+                model.hidden(torch.zeros(s.batch_size, config.block_size, dtype=torch.long))
+        except (RuntimeError, TypeError) as error:
+            raise Untraceable(f"{type(error).__name__}: {error}".splitlines()[0][:150]) from None
+    return sizes
+
+
+def depends_on_values(config: GPTConfig) -> bool:
+    """Can the shapes in a block, or which of its weights are used, change from batch to batch?"""
+    try:
+        block_bytes(replace(config, dropout=0.0), Settings(batch_size=2), "cpu", torch.float32)
+    except Untraceable:
+        return True
+    return False
