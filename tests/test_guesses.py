@@ -243,6 +243,17 @@ def test_a_tsv_file_from_a_csv_writer_is_read_as_quoted(texts, quote_all):
         assert list(Records(raw, "a.tsv", tsv_kind(Path("a.tsv")))) == texts
 
 
+@pytest.mark.parametrize("stray", ["\tmore", "\nmore"])
+def test_rows_that_a_quotation_swallows_in_an_uneven_tsv_file_get_a_notice(stray, capsys):
+    write({"a.tsv": unquoted([QUOTES[0] + stray, *QUOTES[1:]])})
+    for _ in ("scanned", "from the cache"):
+        index("a.tsv")
+        assert "a.tsv line 2 opens a quotation" in capsys.readouterr().err
+    write({"code.tsv": unquoted(['"def f():\n\tx = 1\n\n\t\treturn x"'])})
+    index("code.tsv")
+    assert "quotation" not in capsys.readouterr().err
+
+
 def test_merged_rows_in_the_cache_serve_only_the_run_that_began_with_them(monkeypatch, capsys):
     write({"a.tsv": unquoted(QUOTES * 30)})
     with monkeypatch.context() as earlier:

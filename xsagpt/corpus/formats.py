@@ -15,7 +15,7 @@ from typing import Any, BinaryIO
 
 from xsagpt.console import UserError
 from xsagpt.corpus.columns import choose_column, text_of
-from xsagpt.corpus.quoting import is_unquoted
+from xsagpt.corpus.quoting import holds_rows, is_unquoted
 from xsagpt.tokenizer import SAFE_CUT
 
 KINDS = {
@@ -146,6 +146,7 @@ class Records:
         self.carry, self.line = "", 0
         self.column: str | None = None
         self.spaced = False  # whether a CSV file has a space after each comma
+        self.merged: str | None = None  # the first place where a TSV field may have swallowed rows
         self.header = self.read_header() if kind in DIALECTS and has_header else []
 
     def mark(self) -> list[Any] | None:
@@ -239,6 +240,8 @@ class Records:
         try:
             for fields in reader:
                 where, self.line = f"{self.name} line {self.line + 1}", before + reader.line_num
+                if self.kind == "tsv" and not self.merged and any(map(holds_rows, fields)):
+                    self.merged = where
                 yield where, fields
         except csv.Error as error:
             unquoted = " In a file with no quoting, every line needs as many tabs as the first."

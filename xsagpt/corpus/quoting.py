@@ -16,6 +16,11 @@ def is_quoted(field: str) -> bool:
     return field == f'"{inside}"' and '"' not in inside.replace('""', "")
 
 
+def holds_rows(field: str) -> bool:
+    """A later line of a quoted field has a tab that is no indent, as a row would."""
+    return bool(re.search(r"\n[^\t\n]+\t", field))
+
+
 def is_unquoted(lines: Iterable[str]) -> bool:
     """True if each line is a whole row, and its quotation marks are not those of a CSV writer."""
     width = 0

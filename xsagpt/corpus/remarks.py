@@ -105,6 +105,12 @@ def on_content(files: list[File], s: "Settings") -> list[str]:
             f"{names(marked, files)}: {marked[0].marker} is read as ordinary text, and a file as "
             f"one document. To split there, give --document_separator='{marked[0].marker}'"
         )
+    if merged := [file.merged for file in files if file.merged]:
+        found.append(
+            f"{merged[0]} opens a quotation that takes in lines with tabs, which are read as one "
+            "field. If they are rows, and the file has no quoting, give every line as many tabs "
+            "as the first."
+        )
     if s.document_separator and not any(file.separator for file in files):
         found.append(f"document_separator is not used: {s.dataset} has no text file")
     if whole := [file for file in files if file.separator and file.cuts[-1] == 1]:

@@ -52,6 +52,7 @@ class File:
     found: str | None = None  # the column that is read, whether it was asked for or not
     opening: str | None = None  # a digest of the start of its text
     wide: bool | None = None  # True if its tokens are uint32
+    merged: str | None = None  # where a quoted TSV field takes in lines that look like rows
 
     @property
     def width(self) -> int:
@@ -231,7 +232,9 @@ def scan_local(path: Path, s: "Settings", check_guess: bool, check_quoting: bool
                 file.largest_id = max(file.largest_id, int(tokens.max()))
             file.digest = hasher.hexdigest()
         else:
-            cut_records(file, open_records(file, raw, stretch(unit)), unit)
+            cut_records(file, records := open_records(file, raw, stretch(unit)), unit)
+            if check_quoting and isinstance(records, formats.Records):
+                file.merged = records.merged
     return file
 
 
