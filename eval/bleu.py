@@ -150,7 +150,7 @@ def measure(
     source.conditions |= search | {"pairs": digest(pairs), "signature": result["signature"]}
     label = f"BLEU ({what})"
     models.keep_with_run(source, "bleu", result | {"scores": {label: score.score}})
-    notice(f"{source.name}: {score}")
+    notice(f"{source.name}, {what}: {score}")
     return result
 
 

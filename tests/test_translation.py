@@ -175,6 +175,8 @@ def test_with_no_validation_split_whole_sources_are_held_out():
         ({"train.tsv": '"a b\tc\nd\ne"\tf\n'}, "line 1 opens a quotation"),
         ({"train.tsv": "17\ta b\tc\n18\td\te\n"}, "column 1 holds numbers or ids"),
         ({"train.tsv": "German\tEnglish\na b\tc d\n"}, "has the columns German, English"),
+        ({"train.tsv": "My pairs\t2016\nde\ten\na b\tc d\n"}, "begin with a title, 'My pairs'"),
+        ({"train.tsv": "My pairs\t\na b\tc d\n"}, "begin with a title"),
         ({"train.tsv": "en\tfr\na\tb\n"}, "with en and de among them"),
         ({"train.tsv": "en\tde\ten\na\tb\tc\n"}, "'en' twice"),
         ({"train.en": "a\rb\r", "train.de": "a\rb\r"}, "CR alone"),

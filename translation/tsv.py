@@ -43,6 +43,10 @@ class PairTable:
         source, target = self.languages
         advice = f"Name the columns in the first line, with {source} and {target} among them."
         first, *rest = map(as_names, rows)
+        if not all(first[:2]) or any({source, target} <= set(row) for row in rest):
+            raise UserError(
+                f"{self.path} seems to begin with a title, {rows[0][0]!r:.60}. {advice}"
+            )
         names = [all(map(COLUMN_NAME.fullmatch, row[:2])) for row in (first, *rest)]
         if source in first or target in first or (rest and names[0] and not any(names[1:])):
             raise UserError(f"{self.path} has the columns {', '.join(rows[0])[:200]}. {advice}")
