@@ -145,6 +145,11 @@ def test_every_part_of_a_folders_test_set_is_read_once(capsys):
     assert "but not test.1.jsonl.gz, test.3.csv" in capsys.readouterr().err
 
 
+def test_an_accent_stored_apart_from_its_letter_cuts_no_word():
+    write_rows("a.jsonl.gz", [{"document": "a", "summary": "Ma\u0308nner"}])
+    assert read_cases("a.jsonl.gz")[0]._replace(output="M\u00e4nner").overlap() == 1
+
+
 def test_a_chat_template_is_used_on_request(capsys):
     pretrained()
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level())

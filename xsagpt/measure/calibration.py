@@ -7,8 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from xsagpt.console import UserError
-from xsagpt.corpus.formats import clean
-from xsagpt.measure.faithfulness import Case, case_in, read_rows
+from xsagpt.measure.faithfulness import Case, as_text, case_in, read_rows
 
 EACH_LABEL = 2  # outputs of one document. Balanced accuracy does not depend on the labels' shares
 LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}
@@ -28,7 +27,7 @@ def read_labelled(name: str, documents: int, seed: int) -> list[Labelled]:
         case, label = case_in(row, where), LABELS.get(str(row.get("faithful")).strip().lower())
         if label is None:
             raise UserError(f"{where} needs true or false in 'faithful'")
-        reference = "" if row.get("reference") is None else clean(str(row["reference"]))[0].strip()
+        reference = "" if row.get("reference") is None else as_text(row["reference"])
         if case.question and not reference:
             raise UserError(f"{where} needs the right answer in 'reference'")
         case = case._replace(output=case.reference, reference=reference)

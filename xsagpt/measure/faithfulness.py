@@ -1,6 +1,7 @@
 """Texts to summarise and questions to answer, and what can be said of an output without a judge."""
 
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
@@ -66,6 +67,11 @@ def read_rows(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
             yield where, {key.strip().lower(): value for key, value in row.items()}
 
 
+def as_text(value: object) -> str:
+    """In NFC, since `words` would cut a word at an accent that is stored apart from its letter."""
+    return unicodedata.normalize("NFC", formats.clean(str(value))[0]).strip()
+
+
 def case_in(row: dict[str, Any], where: str) -> Case:
     columns = ANSWER if "question" in row else SUMMARY
     texts = []
@@ -76,7 +82,7 @@ def case_in(row: dict[str, Any], where: str) -> Case:
                 f"{where} has no text in {column!r}. A row needs {' and '.join(SUMMARY)}, or "
                 f"{', '.join(ANSWER)}. It has: {', '.join(row)}"
             )
-        texts.append(formats.clean(str(value))[0].strip())
+        texts.append(as_text(value))
     return Case(texts[0], texts[1] if columns is ANSWER else "", texts[-1])
 
 
