@@ -21,6 +21,8 @@ def main(argv: Sequence[str]) -> int:
     sweep = Sweep(read_layers(SweepSettings, argv, __doc__))
     if sweep.settings.dry_run:
         sweep.show_costs()
+        if sweep.first:
+            print(f"As a Slurm array: --array=0-{len(sweep.cells) - 1}")
         return 0
     snapshot.share_with_job(sweep.root, ["xsagpt.sweep", *argv])
     number = sweep.options.cell

@@ -20,6 +20,7 @@ from xsagpt import cli
 from xsagpt.arguments import convert, read_model_arguments
 from xsagpt.console import SettingError, UserError
 from xsagpt.files import check_writable
+from xsagpt.overwriting import check_outputs
 from xsagpt.study.grid import KINDS, label_of
 from xsagpt.study.report import Report
 from xsagpt.study.results import Run, read_runs
@@ -56,7 +57,8 @@ def main(argv: Sequence[str]) -> None:
     if len(names) > 1:
         raise UserError("report takes one folder: the out_dir of a sweep")
     runs, folder = read_runs(Path(names[0]).expanduser()), Path(s.out or names[0]).expanduser()
-    check_writable(folder / "report.md", s.json)
+    check_writable(folder / "report.md")
+    check_outputs([names[0], str(Path(names[0], "tuned.json"))], s)
     report = Report(runs, *choose(runs, s))
     with redirect_stdout(StringIO()) as drawn:  # printed last: a closed pipe must cost no file
         report.write(folder, Path(names[0]).resolve().name, s.json)

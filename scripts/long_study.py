@@ -6,14 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from scripts.study_tables import Report, short_verdict, with_notes
+from scripts.study_tables import Comparison, Report, loss_table
 from xsagpt import plots
 from xsagpt.console import UserError, table
 from xsagpt.files import read_json
 from xsagpt.study import scores
 from xsagpt.study.arms import with_interval
 from xsagpt.study.results import Run, mean_curve, read_runs
-from xsagpt.study.tables import interval
 
 QUANTITIES = {"cos_v_v": "cos(v_i, v_j)", "self_weight": "a_ii", "cos_y_v": "cos(y_i, v_i)"}
 
@@ -49,12 +48,12 @@ def stacked(report: Report, arm: str, name: str) -> np.ndarray:
 
 
 def margin(report: Report) -> str:
-    (c,), base = report["comparisons"], report["baseline"]
-    tokens = c["tokens_to_baseline"]
-    share = "not reached" if tokens is None else f"{tokens / c['baseline_tokens']:.0%}"
-    losses = [f"{c['baseline_loss']:.3f}", f"{c['loss']:.3f}"]
-    header = [base, c["arm"], f"{c['arm']} minus {base}", "verdict", f"tokens to {base}'s loss"]
-    return with_notes(header, [[*losses, interval(c["overall"], 3), short_verdict(c), share]], [c])
+    def share(c: Comparison) -> str:
+        tokens = c["tokens_to_baseline"]
+        return "not reached" if tokens is None else f"{tokens / c['baseline_tokens']:.0%}"
+
+    rows = {c["arm"]: c for c in report["comparisons"]}
+    return loss_table("arm", rows, {"share of the tokens to reach the baseline's loss": share})
 
 
 def similarity(report: Report) -> str:

@@ -1,6 +1,8 @@
 """The tables of the language-model studies, each from its report.json, for draw_results.py."""
 
+from collections.abc import Callable
 from dataclasses import asdict
+from functools import partial
 from statistics import quantiles
 from typing import Any
 
@@ -9,10 +11,11 @@ from xsagpt.study import stats
 from xsagpt.study.laws import Bounded
 from xsagpt.study.scaling import RESOURCES
 from xsagpt.study.sentences import count, speed_up, with_bounds
-from xsagpt.study.tables import interval
+from xsagpt.study.tables import DIFFERENCE, against, interval, loss_cells
 
 Report = dict[str, Any]  # a report.json, with what draw_results.py adds: step_seconds and stacks
 Comparison = dict[str, Any]  # one of its comparisons
+Columns = dict[str, Callable[[Comparison], str]]  # by heading, what gives a comparison's cell
 RECIPES = {"leaderboard": "the modern recipe", "leaderboard_paper": "the XSA paper's recipe"}
 
 
@@ -34,65 +37,65 @@ def step_time(report: Report, c: Comparison) -> str:
     return f"{median:.2f} ({low:.2f} to {high:.2f})"
 
 
-def with_notes(
-    header: list[str], rows: list[list[str]], arms: list[Comparison], skip: tuple[str, ...] = ()
-) -> str:
-    """The table, and under it the report's notes, but for those that start as one in `skip`."""
-    notes = [
-        f"- {', '.join([c['arm'], *c['condition'].values()])}: {note}"
-        for c in arms
-        for note in c["notes"]
-        if not note.startswith(skip)
+def loss_table(heading: str, rows: dict[str, Comparison], more: Columns | None = None) -> str:
+    """A labelled row for each comparison, and under the table their notes. A baseline's loss that
+    all rows share is given once."""
+    more = more or {}
+    header = [heading, "baseline's loss", "loss", DIFFERENCE, "verdict", *more]
+    body = [
+        [label, *loss_cells(c, 3), short_verdict(c), *(cell(c) for cell in more.values())]
+        for label, c in rows.items()
     ]
-    return "\n\n".join(filter(None, [table(header, rows), "\n".join(notes)]))
+    under = [f"- {label}: {note}" for label, c in rows.items() for note in c["notes"]]
+    if len(rows) > 1 and len({c["baseline_loss"] for c in rows.values()}) == 1:
+        under.insert(0, f"The baseline's loss is {body[0][1]}.")
+        header, *body = [[label, *rest] for label, _, *rest in [header, *body]]
+    return "\n\n".join(filter(None, [table(header, body), "\n".join(under)]))
+
+
+def parameters(c: Comparison) -> str:
+    return against(*c["parameters"])
 
 
 def leaderboard(report: Report) -> str:
-    base, first = report["baseline"], report["comparisons"][0]
-    rate = first["tuned"]["baseline"]["learning_rate"]
-    rows = [[base, f"{rate:g}", f"{first['baseline_loss']:.3f}", "", "", ""]]
-    for c in ranked(report):
-        ours, theirs = c["parameters"]
-        rate = c["tuned"]["arm"]["learning_rate"]
-        found = [f"{c['loss']:.3f}", interval(c["overall"], 3), c["verdict"]]
-        rows.append([c["arm"], f"{rate:g}", *found, f"{ours / theirs - 1:+.1%}"])
-    header = ["arm", "best rate", "loss", f"minus {base}'s", "verdict", "parameters"]
-    return with_notes(header, rows, ranked(report))
+    def rates(c: Comparison) -> str:
+        return " / ".join(f"{best['learning_rate']:g}" for best in c["tuned"].values())
+
+    more: Columns = {"best learning rate, arm / baseline": rates, "all parameters": parameters}
+    return loss_table("arm", {c["arm"]: c for c in ranked(report)}, more)
 
 
 def headline(reports: dict[str, Report]) -> str:
     """XSA on each recipe, for the README."""
-    rows = []
-    for name, report in reports.items():
-        (c,) = (c for c in report["comparisons"] if c["arm"] == "xsa")
-        found = [f"{c['baseline_loss']:.3f}", interval(c["overall"], 3), short_verdict(c)]
-        rows.append([RECIPES[name], *found])
-    return table(["with both arms tuned, on", "sa's loss", "xsa minus sa", "verdict"], rows)
+    rows = {
+        RECIPES[name]: c
+        for name, report in reports.items()
+        for c in report["comparisons"]
+        if c["arm"] == "xsa"
+    }
+    return loss_table("xsa against sa, both tuned", rows)
 
 
 def stacks(report: Report) -> str:
     """Each stack against the same without XSA. The verdicts allow for these rows alone."""
-    rows, arms = [], report["stacks"]
+    rows, arms = {}, report["stacks"]
     for c, p in zip(arms, stats.holm([c["overall"]["p"] for c in arms]), strict=True):
-        verdict = short_verdict(c) if p < stats.ALPHA else "can't tell"
-        rows.append([f"{c['arm']} minus {c['baseline']}", interval(c["overall"], 3), verdict])
-    return with_notes(["arms", "difference in loss", "verdict"], rows, arms)
+        corrected = c if p < stats.ALPHA else c | {"verdict": "can't tell"}
+        rows[f"{c['arm']} against {c['baseline']}"] = corrected
+    return loss_table("arms", rows)
 
 
 def ablation(report: Report) -> str:
-    first, arms = report["comparisons"][0], ranked(report)[::-1]  # the worst first
-    loss, parameters = f"{first['baseline_loss']:.3f}", f"{first['parameters'][1]:,}"
-    rows = [[report["baseline"], loss, "", "", parameters]]
-    for c in arms:
-        ours, theirs = c["parameters"]
-        found = [f"{c['loss']:.3f}", interval(c["overall"], 3), short_verdict(c)]
-        rows.append([c["arm"], *found, f"{ours - theirs:+,}"])
-    header = ["change", "loss", f"minus {report['baseline']}'s", "verdict", "parameters"]
+    """The worst first. Each arm is meant to differ in a setting, so the note on that is dropped."""
+    rows = {
+        c["arm"]: c
+        | {"notes": [note for note in c["notes"] if not note.startswith("differs from")]}
+        for c in reversed(ranked(report))
+    }
+    more: Columns = {"all parameters": parameters}
     if "step_seconds" in report:
-        header.append("time of a step")
-        times = ["1", *(step_time(report, c) for c in arms)]
-        rows = [[*row, time] for row, time in zip(rows, times, strict=True)]
-    return with_notes(header, rows, arms, skip=("differs from the baseline in",))  # as is meant
+        more["time of a step"] = partial(step_time, report)
+    return loss_table("change", rows, more)
 
 
 def widths(report: Report) -> str:
@@ -121,21 +124,9 @@ def axis_of(report: Report) -> str:
 def margins(report: Report, shown_elsewhere: str = "") -> str:
     """One arm against the baseline, under each condition in the order of the grid."""
     axis = axis_of(report)
-    shown = [c for c in report["comparisons"] if c["condition"][axis] != shown_elsewhere]
-    rows = [
-        [
-            c["condition"][axis],
-            f"{c['baseline_loss']:.3f}",
-            f"{c['loss']:.3f}",
-            interval(c["overall"], 3),
-            f"{c['difference']['paired_sd']:.3f}",
-            short_verdict(c),
-        ]
-        for c in shown
-    ]
-    arm, base = shown[0]["arm"], report["baseline"]
-    header = [axis, base, arm, f"{arm} minus {base}", "paired sd", "verdict"]
-    return with_notes(header, rows, shown)
+    rows = {c["condition"][axis]: c for c in report["comparisons"]}
+    rows.pop(shown_elsewhere, None)
+    return loss_table(axis, rows)
 
 
 def margins_and_change(report: Report, shown_elsewhere: str) -> str:
@@ -162,17 +153,17 @@ def along(report: Report, series: dict[str, Any]) -> list[Comparison]:
 
 
 def ladder(report: Report) -> str:
-    """A row for each size, and a column for each arm."""
-    base, first = report["baseline"], report["scaling"][0]
-    lines = [along(report, series) for series in report["scaling"]]
-    rows = []
-    for size, *arms in zip(first["sizes"], *lines, strict=True):
-        used = [count(size["parameters"]), count(size["tokens"])]
-        found = [f"{interval(c['overall'], 3)}, {short_verdict(c)}" for c in arms]
-        rows.append([size["label"], *used, f"{arms[0]['baseline_loss']:.3f}", *found])
-    header = [first["axis"], "non-embedding parameters", "tokens", f"{base}'s loss"]
-    header += [f"{series['arm']} minus {base}" for series in report["scaling"]]
-    return with_notes(header, rows, report["comparisons"])
+    """Each arm at each size."""
+    rows = {
+        f"{series['arm']}, {series['axis']} {size['label']}": c | {"size": size}
+        for series in report["scaling"]
+        for size, c in zip(series["sizes"], along(report, series), strict=True)
+    }
+    more: Columns = {
+        "non-embedding parameters": lambda c: count(c["size"]["parameters"]),
+        "tokens": lambda c: count(c["size"]["tokens"]),
+    }
+    return loss_table("arm and size", rows, more)
 
 
 def ladder_laws(report: Report) -> str:

@@ -9,7 +9,7 @@ from scipy.stats import ttest_rel
 from xsagpt.arguments import find_config, merge, read_config
 from xsagpt.configurator import Settings
 from xsagpt.study import ladder, laws
-from xsagpt.study.error import Losses, estimate, regret
+from xsagpt.study.error import Losses, estimate, regret, trial_noise
 from xsagpt.study.grid import KINDS
 from xsagpt.study.search import Search, beyond
 from xsagpt.training import costs
@@ -41,7 +41,7 @@ def measured(rng, truth, shared, bowl=None):
 def pair(rng, truths, bowls=(None, None), seeds=SEEDS):
     shared = rng.normal(0, 0.02, seeds)  # what a seed does to both arms
     sides = [measured(rng, t, shared, bowl) for t, bowl in zip(truths, bowls, strict=True)]
-    noise = (sides[0].final - sides[1].final).std(ddof=1) / np.sqrt(2 * 2)
+    noise = trial_noise((sides[0].final - sides[1].final).std(ddof=1), seeds, 2)
     for side in sides if bowls[0] else ():
         side.regret = regret(side.tried, noise, int(rng.integers(2**32)))
     return sides
@@ -63,9 +63,7 @@ def test_the_interval_covers_the_choice_of_text(text_sd):
         parts = 0.01 + rng.normal(0, 0.01, (SEEDS, 1)) + rng.normal(0, text_sd, 32)
         parts = parts + rng.normal(0, 0.02, (SEEDS, 32))
         found.append(estimate([1], [Losses(parts.mean(1), parts)]))
-    assert np.mean([abs(e.mean - 0.01) <= e.half_width for e in found]) == pytest.approx(
-        0.95, abs=0.015
-    )
+    assert 0.935 <= np.mean([abs(e.mean - 0.01) <= e.half_width for e in found]) <= 0.98
     text = np.mean([e.variance["text"] for e in found])
     assert text == pytest.approx(text_sd**2 / 32, rel=0.05, abs=5e-7)
 
@@ -79,7 +77,7 @@ def test_the_interval_covers_best_against_best(curvature):
         covered.append(abs(found.mean + 0.01) <= found.half_width)
         plain = estimate([1, -1], [Losses(side.final) for side in sides])
         untold.append(abs(plain.mean + 0.01) <= plain.half_width)
-    assert 0.935 <= np.mean(covered) <= 0.99
+    assert 0.95 <= np.mean(covered) <= 0.995
     assert curvature > 0.01 or np.mean(untold) < 0.9  # the seeds' interval alone would not do
 
 

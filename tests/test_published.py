@@ -121,18 +121,22 @@ def test_a_stack_is_held_against_the_same_without_xsa(docs):
     run_sweep(
         grid, max_iters=3, tune=tune, tune_seeds=[9], tune_extensions=0, out_dir="leaderboard"
     )
-    ((arms, difference, _),) = publish(docs, "leaderboard", "stacks")
+    ((arms, _, _, difference, _),) = publish(docs, "leaderboard", "stacks")
     expected = (final("attn_mode=xsa+gate") - final("attn_mode=gate")).mean()
     against_sa = (final("attn_mode=xsa+gate") - final("attn_mode=sa")).mean()
-    assert arms == "xsa+gate minus gate"
+    assert arms == "xsa+gate against gate"
     assert difference.split()[0] == f"{expected:+.3f}" != f"{against_sa:+.3f}"
     assert (docs / "img/leaderboard.png").exists()
 
 
 def test_the_stacks_verdicts_allow_for_each_other():
     def verdicts(*ps):
-        arm = {"arm": "xsa+gate", "baseline": "gate", "verdict": "worse", "notes": []}
-        found = [arm | {"overall": {"mean": 1.0, "half_width": 0.5, "p": p}} for p in ps]
+        arm = {"baseline": "gate", "verdict": "worse", "notes": [], "loss": 3.0}
+        found = [
+            arm
+            | {"arm": str(p), "baseline_loss": p, "overall": {"mean": 1, "half_width": 1, "p": p}}
+            for p in ps
+        ]
         return [row[-1] for row in cells_of(study_tables.stacks({"stacks": found}))[2:]]
 
     assert verdicts(0.04) == ["worse"]
@@ -143,8 +147,8 @@ def test_the_ladder_is_shown_smallest_first(docs):
     grid = {"attn_mode": ["sa", "xsa"], "n_embd": [64, 16, 32], "seed": [1, 2]}
     run_sweep(grid, max_iters=3, out_dir="ladder_laptop")
     rows = publish(docs, "ladder_laptop", "ladder")
-    assert [row[0] for row in rows] == ["16", "32", "64"]
-    for width, *_, loss, difference in rows:
+    assert [row[0] for row in rows] == [f"xsa, n_embd {width}" for width in (16, 32, 64)]
+    for width, (_, loss, _, difference, *_) in zip((16, 32, 64), rows, strict=True):
         sa, xsa = (final(f"attn_mode={arm},n_embd={width}") for arm in ("sa", "xsa"))
         assert loss == f"{sa.mean():.3f}" and difference.startswith(f"{(xsa - sa).mean():+.3f}")
 

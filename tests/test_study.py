@@ -68,12 +68,6 @@ def test_verdicts_allow_for_the_number_of_comparisons():
     assert stats.holm([0.04, 0.01, 0.03]) == pytest.approx([0.06, 0.03, 0.06])
     ps = np.random.default_rng(0).uniform(size=(4000, 6))
     assert np.mean([min(stats.holm(row)) < 0.05 for row in ps]) == pytest.approx(0.05, abs=0.012)
-    d = stats.Difference(3, -0.5, 2.5, 0.5, 1.0)
-    assert (
-        stats.verdict(d, 0.5, 1) == "can't tell: about 34 seeds would settle it"
-    )  # the textbook figure
-    assert stats.verdict(d, 0.04, 1) == "better"
-    assert "one seed" in stats.verdict(stats.difference([1.0], [9.0]), 1.0, 1)
 
 
 @pytest.mark.slow

@@ -154,7 +154,7 @@ def test_a_tuned_sweep_is_stopped_and_continued_under_torchrun():
     ("settings", "message"),
     [
         ({"tune": {"learning_rat": [1, 2]}}, "mean learning_rate"),
-        ({"tune": {"optimizer": ["adamw", "muon"]}}, "Put it in the grid"),
+        ({"tune": {"optimizer": ["adamw", "muon"]}}, "Make each value an arm"),
         ({"tune": {"learning_rate": 0.1}}, "two values or more"),
         ({"tune": {"beta2": [0.9, 1.0]}}, "must be below 1"),
         ({"tune": {"block_size": [8, 16]}}, "different validation tokens"),
@@ -309,7 +309,7 @@ def test_the_next_idea_reuses_the_baseline(simulate, capsys, monkeypatch):
     said = capsys.readouterr().out
     report = json.loads(Path(re.search(r"report: (.*)md", said)[1] + "json").read_text())
     assert [c["arm"] for c in report["comparisons"]] == ["gate,window=2"]
-    assert "The arms ran at different times" in report["paragraph"]
+    assert "trained at different times" in report["paragraph"]
 
 
 def test_the_options_of_a_verdict(capsys):
@@ -324,7 +324,18 @@ def test_the_options_of_a_verdict(capsys):
         (["gat"], "gate"),
         (["sa,window=2", "--window=4"], "for one arm"),
         (["gate", "--seeds=1"], "no interval"),
-        (["gate", "--seed=1"], "swept and fixed"),
+        (["gate", "--seed=5"], "give --seeds=N"),
+        (["gate", "--grid", "{}"], "For a grid, use sweep.py"),
+        (["gate", "--max_iters=0"], "max_iters=0 trains nothing"),
+        (["gate,max_iters=0"], "max_iters=0 trains nothing"),
+        (["gate", "base/124m", "--max_iters=0"], "max_iters=0 trains nothing"),
+        (["gate", "base/124m", "--block_size=0"], "block_size"),
+        (["gate", "--eval_only"], "eval_only=True trains nothing"),
+        (["gate", "--learning_rate=0"], "must be positive"),
+        (["gate", "--init_from=resume"], "cannot start the runs"),
+        (["gate", "--ladder", "--block_size=0"], "must be positive"),
+        (["gate", "--languages=en,de"], "For translation"),
+        (["gate,out_dir=elsewhere"], "cannot be given for one arm"),
         (["gate", "--widths=40,64,96"], "multiple of 16"),
     ):
         with pytest.raises(SettingError, match=message):
@@ -346,5 +357,8 @@ def test_the_controls_in_the_docs(monkeypatch):
     torch.testing.assert_close(placebo(idx)[0], sa(idx)[0], rtol=0, atol=1e-12)
     assert not placebo.float()(idx)[0].equal(sa.float()(idx)[0])
     with pytest.raises(Unsound, match="attn_mode=leak sees the future"):
-        judge("leak")
+        judge("leak", "--json=verdict.json")
     assert not Path("out").exists()
+    said = json.loads(Path("verdict.json").read_text())
+    assert (said["verdict"], said["margin"]) == ("can't tell", None)
+    assert "sees the future" in said["paragraph"]

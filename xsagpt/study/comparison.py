@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from xsagpt.study import stats
-from xsagpt.study.error import Estimate, Losses, estimate, regret
+from xsagpt.study.error import Estimate, Losses, estimate, regret, trial_noise
 from xsagpt.study.results import Run, tokens_to_reach
 
 
@@ -71,10 +71,16 @@ class Comparison:
     notes: list[str] = field(default_factory=list)
     withheld: str = ""  # why no verdict can be given
     verdict: str = ""
+    corrected_p: float | None = None  # by Holm's method, for all the comparisons of its report
 
     @property
     def name(self) -> str:
         return ", ".join([self.arm, *(f"{axis}={value}" for axis, value in self.condition.items())])
+
+    @property
+    def short_verdict(self) -> str:
+        """better, worse or can't tell"""
+        return self.verdict.partition(":")[0]
 
     @cached_property
     def difference(self) -> stats.Difference:
@@ -91,8 +97,9 @@ class Comparison:
             side = Losses(np.array([run.final for run in runs]))
             if len({(run.scored, len(run.parts)) for run in runs}) == 1:
                 side.parts = np.array([run.parts for run in runs])
-            if tuning := runs[0].tuning:  # a trial is as noisy as one of the two runs of a pair
-                noise = (self.difference.paired_sd or 0) / math.sqrt(2 * len(tuning["seeds"]))
+            if tuning := runs[0].tuning:
+                spread = self.difference.paired_sd or 0.0
+                noise = trial_noise(spread, len(self.pairs), len(tuning["seeds"]))
                 tried = [trial["loss"] for trial in tuning["tried"] if trial["loss"] is not None]
                 side.regret = regret(tried, noise, zlib.crc32(runs[0].folder.name.encode()))
             sides.append(side)
@@ -237,10 +244,13 @@ class Comparison:
         return out | {
             "difference": asdict(self.difference),
             "overall": overall and asdict(overall) | {"shares": overall.shares},
+            "corrected_p": self.corrected_p,
             "loss": fmean(a.final for a in arms),
             "baseline_loss": target,
             "by_seed": {a.labels["seed"]: [a.final, b.final] for a, b in self.pairs},
             "parameters": [arms[0].parameters(), bases[0].parameters()],
+            "non_embedding_parameters": [run.used.get("parameters") for run in self.pairs[0]],
+            "decoding_state_bytes": [run.decoding_state_bytes for run in self.pairs[0]],
             "time_ratio": cost,
             "time_interval": self.time_interval,
             "tokens_to_baseline": tokens,
@@ -265,6 +275,40 @@ def note_edges(comparisons: list[Comparison]) -> None:
                 best.note(f"{arm} is best here, at the edge of the rates that have results")
 
 
+def rounded_up(bound: float) -> str:
+    """To two digits, and upward, so that no more is ruled out than the interval does."""
+    if bound <= 0:
+        return "0"
+    digits = max(0, 1 - math.floor(math.log10(bound)))
+    return f"{math.ceil(round(bound * 10**digits, 6)) / 10**digits:.{digits}f}"
+
+
+def verdict_of(found: Estimate, corrected_p: float, comparisons: int) -> str:
+    if corrected_p < stats.ALPHA:
+        return "better" if found.mean < 0 else "worse"
+    if found.p < stats.ALPHA:
+        return (
+            f"can't tell: {'better' if found.mean < 0 else 'worse'} if taken alone "
+            f"(p = {found.p:.2g}), but not after the correction for {comparisons} comparisons "
+            f"(p = {corrected_p:.2g})"
+        )
+    if not found.half_width:
+        return "can't tell: the two arms have the same loss in every seed"
+    gain, harm = (rounded_up(found.half_width + sign * found.mean) for sign in (-1, 1))
+    return f"can't tell: a gain above {gain} and harm above {harm} are ruled out"
+
+
+def decide(comparisons: list[Comparison]) -> None:
+    """Give each its verdict. With no true effect, at most 5% of reports have a false one, which
+    tests/false_verdicts.py checks by simulation."""
+    ps = [c.overall.p if c.overall and not c.withheld else 1.0 for c in comparisons]
+    for c, p in zip(comparisons, stats.holm(ps), strict=True):
+        if c.withheld or not c.overall:
+            c.verdict = f"can't tell: {c.withheld or 'one seed gives no interval'}"
+        else:
+            c.corrected_p, c.verdict = p, verdict_of(c.overall, p, len(comparisons))
+
+
 def compare(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
     cells: dict[tuple[Any, str], dict[str, Run]] = defaultdict(dict)
     for run in runs:
@@ -282,11 +326,5 @@ def compare(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
         c.withheld = c.withheld or ("" if c.pairs else "there is no finished pair")
         comparisons.append(c)
     note_edges(comparisons)
-    ps = [c.overall.p if c.overall and not c.withheld else 1.0 for c in comparisons]
-    for c, p in zip(comparisons, stats.holm(ps), strict=True):
-        if c.withheld:
-            c.verdict = f"can't tell: {c.withheld}"
-        else:
-            floor = c.overall.variance["text"] + c.overall.variance["tuning"] if c.overall else 0.0
-            c.verdict = stats.verdict(c.difference, p, len(ps), floor)
+    decide(comparisons)
     return comparisons

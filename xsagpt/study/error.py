@@ -8,11 +8,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy import special
+from scipy.optimize import brentq
 
-from xsagpt.study.stats import ALPHA
+from xsagpt.study.stats import ALPHA, p_value, t_quantile
 
 DRAWS = 1000
+SMALLEST_P = 1e-12  # below this, a p-value is not solved for
 
 
 @dataclass
@@ -35,6 +36,13 @@ class Estimate:
     def shares(self) -> dict[str, float]:
         total = sum(self.variance.values())
         return {source: part / total if total else 0.0 for source, part in self.variance.items()}
+
+
+def trial_noise(paired_sd: float, seeds: int, tune_seeds: int) -> float:
+    """How far off the mean loss of a tuning trial may be. Each of its runs is as noisy as one run
+    of a pair. Few seeds often understate that noise, so it is widened as a t interval is."""
+    widening = t_quantile(seeds - 1) / t_quantile(math.inf)
+    return widening * paired_sd / math.sqrt(2 * tune_seeds)
 
 
 def regret(tried: Sequence[float], noise: float, seed: int) -> np.ndarray:
@@ -68,12 +76,29 @@ def estimate(weights: Sequence[float], losses: Sequence[Losses]) -> Estimate:
     if len(parts) == len(losses) and len({p.shape for p in parts}) == 1 and parts[0].shape[1] > 1:
         stretches = parts[0].shape[1]
         variance["text"] = text_variance(np.tensordot(weights, parts, 1))
+    return combine(mean, variance, seeds, stretches)
+
+
+def combine(mean: float, variance: dict[str, float], seeds: int, stretches: int) -> Estimate:
+    """Banerjee's interval: each source of error gets the t quantile of its own degrees of freedom,
+    and their half-widths add as squares. Satterthwaite's pooled degrees of freedom would trust two
+    seeds that agree by chance, and give up to 9% false verdicts."""
     if not (total := sum(variance.values())):
         return Estimate(mean, 0.0, float(mean == 0), variance)
-    # Satterthwaite's degrees of freedom. Tuning's noise is read off the seeds, so it shares theirs.
-    text_share = variance["text"] / total
-    freedom = 1 / ((1 - text_share) ** 2 / (seeds - 1) + text_share**2 / (stretches - 1))
-    error = math.sqrt(total)
-    half_width = special.stdtrit(freedom, 1 - ALPHA / 2) * error
-    p = 2 * special.stdtr(freedom, -abs(mean) / error)
-    return Estimate(mean, float(half_width), float(p), variance)
+    # Tuning's noise is read off the seeds, so it has their degrees of freedom.
+    sources = [(seeds - 1, variance["seeds"] + variance["tuning"])]
+    sources += [(stretches - 1, variance["text"])] if variance["text"] else []
+
+    def half_width(p: float) -> float:
+        return math.sqrt(sum(t_quantile(freedom, p) ** 2 * part for freedom, part in sources))
+
+    # The p-value is the level at which the interval just reaches 0. It lies between the p-values
+    # that the fewest and the most degrees of freedom would give to the whole error.
+    each = [p_value(freedom, mean / math.sqrt(total)) for freedom, _ in sources]
+    low, p = max(min(each), SMALLEST_P), max(each)
+    if low < p and half_width(p) < abs(mean):
+        if half_width(low) <= abs(mean):
+            p = low
+        else:
+            p = brentq(lambda level: half_width(level) - abs(mean), low, p, xtol=SMALLEST_P)
+    return Estimate(mean, half_width(ALPHA), float(p), variance)

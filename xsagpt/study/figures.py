@@ -44,7 +44,9 @@ def against_zero(ax: Any, baseline: str, xlabel: str) -> None:
 
 
 def gaps(ax: Any, group: list[Comparison], colours: Colours) -> None:
-    for c in group:
+    """The curves are often scored on less text than the final loss, and their band allows for the
+    seeds alone. So it can end elsewhere than the verdict's interval, which is drawn beside it."""
+    for i, c in enumerate(group):
         tokens, losses = mean_curve([run for pair in c.pairs for run in pair])
         skip = int(len(tokens) > 2 and tokens[0] == 0)
         x, losses = tokens[skip:] / 1e6, losses[:, skip:]
@@ -52,7 +54,14 @@ def gaps(ax: Any, group: list[Comparison], colours: Colours) -> None:
         ax.plot(x, [d.mean for d in found], color=colours[c.arm], label=c.arm)
         edges = [[d.mean + sign * (d.half_width or 0) for d in found] for sign in (-1, 1)]
         ax.fill_between(x, *edges, color=colours[c.arm], alpha=0.15, lw=0)
-    against_zero(ax, group[0].baseline, "million tokens")
+        bars(ax, [x[-1] * (1.04 + 0.02 * i)], [c], color=colours[c.arm])
+    run = group[0].pairs[0][1]
+    legend = (
+        f"band: {count(run.curve_tokens or run.settings['eval_tokens'])} tokens, seed noise\n"
+        f"bar: {count(run.final_tokens)} tokens, all noise"
+    )
+    against_zero(ax, group[0].baseline, "million tokens of training")
+    ax.set_title(legend, fontsize="small")
 
 
 def bars(ax: Any, x: Any, line: list[Comparison], **style: Any) -> None:
@@ -82,6 +91,8 @@ def by_seed(ax: Any, c: Comparison, colours: Colours) -> None:
     ticks = [a.labels["seed"] for a, _ in c.pairs]
     ax.set_xticks([*range(len(each)), len(each) + 0.5], [*ticks, "mean"])
     against_zero(ax, c.baseline, "seed")
+    scored = f"final loss, on {count(c.pairs[0][1].final_tokens)} tokens"
+    ax.set_title(f"{scored}\nverdict: {c.short_verdict}", fontsize="small")
 
 
 def trials(ax: Any, group: list[Comparison], name: str, colours: Colours) -> None:
@@ -136,6 +147,7 @@ def margin_by_size(ax: Any, series: Series, colours: Colours) -> None:
     bars(ax, sizes, series.comparisons, color=colours[c.arm], label=c.arm)
     size_axis(ax, series, series.grows)
     against_zero(ax, c.baseline, AXIS_LABELS[series.grows])
+    ax.set_title("bars are not corrected for several comparisons; verdicts are", fontsize="small")
 
 
 def colours_of(comparisons: list[Comparison]) -> Colours:
@@ -177,9 +189,10 @@ def draw(comparisons: list[Comparison], series: list[Series], folder: Path) -> l
                     trials(ax := next(axes), group, name, colours)
                     ax.set(title=title)
     if series := [each for each in series if not each.withheld]:
-        with figure("scaling", 4 * len(series), columns=2) as axes:
-            for each in series:
-                for resource in (each.grows, "flops", "seconds"):
+        against = [[each.grows, *each.resources[2:]] for each in series]  # FLOPs and seconds
+        with figure("scaling", sum(map(len, against)) + len(series), columns=2) as axes:
+            for each, resources in zip(series, against, strict=True):
+                for resource in resources:
                     law(ax := next(axes), each, resource, colours)
                     ax.set(title=spelled(each.condition))
                 margin_by_size(next(axes), each, colours)
@@ -192,7 +205,7 @@ def draw_verdict(c: Comparison, ladders: list[Series], path: Path) -> None:
     with plots.panels(path, 3, also_pdf=True) as (left, middle, right):
         trials(left, [c], next(iter((c.tuned or {})["arm"])), colours)
         if series and not series.withheld:
-            law(middle, series, "flops", colours)
+            law(middle, series, "flops" if "flops" in series.resources else series.grows, colours)
             margin_by_size(right, series, colours)
         else:
             gaps(middle, [c], colours)

@@ -18,6 +18,8 @@ def power_of_two(value: float) -> int:
 def rung(width: int, block_size: int, tokens_per_parameter: float) -> dict[str, int]:
     if width < 32 or width % 16:
         raise SettingError(f"a width of {width} is not a multiple of 16, from 32 up")
+    if block_size < 1:
+        raise SettingError(f"block_size={block_size} must be positive")
     height = math.log(width / LAPTOP, LARGEST / LAPTOP)
 
     def between(laptop: int, largest: int) -> float:

@@ -14,7 +14,7 @@ from xsagpt.checks.check import Unsound, check_model
 from xsagpt.configurator import roles
 from xsagpt.console import UserError, notice
 from xsagpt.model import GPTConfig
-from xsagpt.networks import network_for
+from xsagpt.networks import stand_in_for
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import Damaged, list_checkpoints, read_manifest, step_of
 from xsagpt.runs.record import OWN_INIT, Unreadable, read_config
@@ -37,7 +37,7 @@ def refusal(config: GPTConfig) -> str:
 
 def size_of(config: GPTConfig) -> costs.Size:
     with torch.device("meta"):
-        return costs.size_of(network_for(config)(config))
+        return costs.size_of(stand_in_for(config)(config))
 
 
 class Run:
@@ -51,6 +51,7 @@ class Run:
         self.curve: dict[int, float] = {}  # step -> validation loss
         self.scored: str | None = None  # a hash of the tokens behind the last of those
         self.last: dict[str, Any] = {}  # the row of that evaluation
+        self.curve_tokens = 0  # how many validation tokens each point of the curve is on
         self.tuning: Choice | None = None  # what chose its settings
         self.speeds: list[float] = []
         self.passes = 1  # over its data, counting the one that it ended in
@@ -71,6 +72,8 @@ class Run:
                     if "val_loss" in row:
                         self.curve[row["iter"]] = float(row.get("curve_loss", row["val_loss"]))
                         self.scored, self.last = row.get("val_hash"), row
+                        if "curve_loss" not in row:
+                            self.curve_tokens = row.get("val_tokens", 0)
                     else:
                         self.hashes[row["iter"]] = row["batch_hash"]
                         self.speeds.append(row["tokens_per_s"])
@@ -100,6 +103,11 @@ class Run:
     @property
     def final(self) -> float:
         return float(self.last["val_loss"])
+
+    @property
+    def final_tokens(self) -> int:
+        """How many the final loss is on. Older runs kept only how many were asked for."""
+        return self.last.get("val_tokens") or self.chose_tokens["eval_tokens"]
 
     @property
     def parts(self) -> list[float]:
@@ -219,18 +227,22 @@ class Run:
 
     @cached_property
     def used(self) -> dict[str, float]:
-        """Non-embedding parameters, tokens, FLOPs and seconds. Empty if model.py has lost it."""
+        """Non-embedding parameters, tokens, seconds, and FLOPs unless the variant claims none.
+        Empty if model.py has lost it."""
         if not self.code.usable:
             return {}
         vocabulary = {"vocab_size": vocab_size(self.settings["tokenizer"])}
         config, tokens = identity.stored_config(self.settings | vocabulary), self.length[1]
         size = identity.remembered(["size", repr(config)], lambda: size_of(config))
-        return {
-            "parameters": size.non_embedding,
-            "tokens": tokens,
-            "flops": float(size.flops_per_token * tokens),
-            "seconds": self.token_seconds * tokens,
-        }
+        used: dict[str, float] = {"parameters": size.non_embedding, "tokens": tokens}
+        if size.flops_per_token is not None:
+            used["flops"] = float(size.flops_per_token * tokens)
+        return used | {"seconds": self.token_seconds * tokens}
+
+    @property
+    def decoding_state_bytes(self) -> int | None:
+        """What it keeps of one sequence while generating. Older runs did not record that."""
+        return self.record.get("decoding_state_bytes")
 
 
 def read_runs(root: Path) -> list[Run]:

@@ -15,6 +15,14 @@ RESOURCES = ("parameters", "tokens", "flops", "seconds")
 SPAN = 2  # an axis is one of size if the parameters or the tokens change by this factor along it
 
 
+def compute(line: list[Comparison]) -> np.ndarray:
+    """The baseline's FLOPs at each size. If it claims none: 6 for each parameter and token."""
+    used = [c.pairs[0][1].used for c in line]
+    if all("flops" in each for each in used):
+        return np.array([each["flops"] for each in used])
+    return np.array([6.0 * each["parameters"] * each["tokens"] for each in used])
+
+
 @dataclass
 class Series:
     axis: str
@@ -43,6 +51,12 @@ class Series:
         """(seeds, sizes)"""
         return np.array([[run.used[resource] for run in size] for size in self.runs(side)]).T
 
+    @property
+    def resources(self) -> list[str]:
+        """Those that are known for both arms at every size."""
+        runs = [run for c in self.comparisons for run in c.pairs[0]]
+        return [name for name in RESOURCES if all(name in run.used for run in runs)]
+
     def varies(self, resource: str) -> bool:
         return len({c.pairs[0][1].used[resource] for c in self.comparisons}) > 1
 
@@ -52,7 +66,7 @@ class Series:
 
     @property
     def x(self) -> np.ndarray:
-        return np.log(self.used("flops", 1)[0])
+        return np.log(compute(self.comparisons))
 
     def obstacle(self) -> str:
         first = self.comparisons[0].pairs[0][1]
@@ -80,7 +94,7 @@ class Series:
         if not (shift := laws.match(self.x, arm, baseline)):
             self.unmatched = "the smallest size of one arm beats the largest of the other"
             return
-        for name in filter(self.varies, RESOURCES):
+        for name in filter(self.varies, self.resources):
             self.shares[name] = laws.share(shift, self.x, self.used(name, 0), self.used(name, 1))
         if not self.varies("tokens") and (share := self.along_curves(arm[-1], baseline[-1])):
             self.shares["tokens"] = share
@@ -112,7 +126,8 @@ class Series:
             "axis": self.axis,
             "condition": self.condition,
             "sizes": [
-                {"label": c.condition[self.axis]} | c.pairs[0][1].used for c in self.comparisons
+                {"label": c.condition[self.axis]} | dict.fromkeys(RESOURCES) | c.pairs[0][1].used
+                for c in self.comparisons
             ],
             "trend": trend,
             "shares": {name: asdict(share) for name, share in self.shares.items()},
@@ -129,11 +144,10 @@ def find_series(comparisons: list[Comparison]) -> list[Series]:
     for (_, axis, _), line in lines.items():
         if len(line) < 3 or not all(run.used for c in line for pair in c.pairs for run in pair):
             continue
-        line.sort(key=lambda c: c.pairs[0][1].used["flops"])
-        sizes = np.array([[c.pairs[0][1].used[name] for name in RESOURCES[:3]] for c in line])
-        steps = np.diff(sizes, axis=0)
-        rising = (steps >= 0).all() and (steps[:, 2] > 0).all()
-        if rising and (sizes[-1, :2] >= SPAN * sizes[0, :2]).any():
+        line = [line[i] for i in np.argsort(compute(line))]
+        sizes = np.array([[c.pairs[0][1].used[name] for name in RESOURCES[:2]] for c in line])
+        rising = (np.diff(sizes, axis=0) >= 0).all() and (np.diff(compute(line)) > 0).all()
+        if rising and (sizes[-1] >= SPAN * sizes[0]).any():
             found.append(Series(axis, line))
             found[-1].fit()
     return found

@@ -3,6 +3,7 @@
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.laws import Bounded
 from xsagpt.study.scaling import Series
+from xsagpt.study.stats import ALPHA
 from xsagpt.study.tuning import spelled
 
 
@@ -29,9 +30,9 @@ def verdict(c: Comparison) -> str:
         return f"There is no verdict on {c.arm} against {c.baseline}{where}, because {reason}."
     mean, width = c.overall.mean, c.overall.half_width
     digits = 4 if width >= 1e-4 else 7
-    how = f"± {width:.{digits}f} (a 95% interval, from {len(c.pairs)} paired seeds)"
+    how = f"± {width:.{digits}f} (a 95% interval, from {len(c.pairs)} seeds of each)"
     if c.verdict not in ("better", "worse"):
-        why = reason[0].upper() + reason[1:]
+        why = f"It would be called {reason}" if c.overall.p < ALPHA else reason.capitalize()
         return (
             f"These runs can't tell whether {c.arm} is better or worse than {c.baseline}{where}: "
             f"its validation loss differs by {mean:+.{digits}f} {how}. {why}."
@@ -57,18 +58,34 @@ def cost(c: Comparison) -> str:
     interval = " ({:.2f} to {:.2f})".format(*c.time_interval) if c.time_interval else ""
     size = f"{abs(ours / theirs - 1):.1%} {'more' if ours > theirs else 'fewer'}"
     said = (
-        f"A step takes {c.time_ratio:.2f} times as long{interval}, with "
-        f"{'no more' if ours == theirs else size} non-embedding parameters."
+        f"With {c.arm}, a training step takes {c.time_ratio:.2f} times as long{interval}, and the "
+        f"network has {'the same number of' if ours == theirs else size} non-embedding parameters."
     )
-    doubt = " The arms ran at different times, so that holds only if the machine was equally busy."
-    return said + doubt if ran_apart(c) else said
+    if ran_apart(c):
+        said += (
+            " The two were trained at different times, so their speeds compare only if the machine"
+            " was equally busy."
+        )
+    return said
 
 
 def tuned(c: Comparison) -> str:
     ours, theirs = (spelled((run.tuning or {})["best"]) for run in c.pairs[0])
+    opening = "Each was tuned beforehand, on separate seeds"
     if ours == theirs:
-        return f"Each arm was tuned on other seeds, and both were best at {ours}."
-    return f"Each arm was tuned on other seeds: {c.arm} to {ours}, and {c.baseline} to {theirs}."
+        return f"{opening}, and both were best at {ours}."
+    return f"{opening}: {c.arm} was best at {ours}, and {c.baseline} at {theirs}."
+
+
+def trained_on(c: Comparison, recipe: str) -> str:
+    run = c.pairs[0][1]
+    parameters, tokens = (count(run.used[name]) for name in ("parameters", "tokens"))
+    passes = f" ({run.passes} passes over it)" if run.passes > 1 else ""
+    return (
+        f"The baseline has {parameters} non-embedding parameters, and was trained with {recipe} on "
+        f"{tokens} tokens of {run.settings['dataset']}{passes}. The result may not hold for larger "
+        "models."
+    )
 
 
 def with_bounds(b: Bounded, shape: str) -> str:
@@ -108,11 +125,11 @@ def margin(series: Series) -> str:
 
 def worth(series: Series) -> str:
     """By the clock, which is what a variant costs."""
-    c, clock, work = series.comparisons[-1], series.shares["seconds"], series.shares["flops"]
+    c, clock, work = series.comparisons[-1], series.shares["seconds"], series.shares.get("flops")
     if clock.high is not None and clock.high < 1:
         return f"So {c.arm} gets to that loss sooner than {c.baseline}."
     if clock.low is not None and clock.low > 1:
-        gains = c.verdict == "better" or (work.high is not None and work.high < 1)
+        gains = c.verdict == "better" or bool(work and work.high is not None and work.high < 1)
         return f"So {c.arm} is {'better per step, but ' * gains}slower by the clock."
     return "So these runs can't tell which arm gets to that loss sooner."
 
@@ -135,8 +152,12 @@ def scale(series: Series) -> str:
     ]
     together = series.varies("parameters") and series.varies("tokens")
     needs = " and ".join(shares) + " together" if together else " or ".join(shares)
-    flops, clock = (with_bounds(speed_up(series.shares[n]), ".2f") for n in ("flops", "seconds"))
+    speed = f"{with_bounds(speed_up(series.shares['seconds']), '.2f')} by the clock"
+    if "flops" in series.shares:
+        speed = f"{with_bounds(speed_up(series.shares['flops']), '.2f')} in FLOPs, and {speed}"
+    elif "flops" not in series.resources:
+        speed += "; the FLOPs of one arm or both are not known"
     return (
         f"{said} At the lowest loss that both arms reach, {c.arm} matches {c.baseline} with "
-        f"{needs}. Its speed-up is {flops} in FLOPs, and {clock} by the clock. {worth(series)}"
+        f"{needs}. Its speed-up is {speed}. {worth(series)}"
     )

@@ -8,11 +8,12 @@ from typing import Any, get_type_hints
 from xsagpt import train
 from xsagpt.arguments import Layer, build, merge
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice, table
+from xsagpt.console import SettingError, UserError, notice, table
 from xsagpt.runs.resume import locate_data
-from xsagpt.study import launch, tuning
+from xsagpt.study import launch, old_reports, tuning
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.grid import KINDS, expand, register
+from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs
 
 
@@ -32,22 +33,31 @@ class SweepSettings(SweepOptions, Settings):
 
 
 def cost_table(cells: list[Cell], trials: list[Cell]) -> str:
-    def flops(cell: Cell) -> int:
+    sizes: dict[str, costs.Size] = {}  # by network, which all its seeds and trials share
+
+    def size(s: Settings) -> costs.Size:
+        if (key := repr(s.model_config(vocab_size(s.tokenizer_name)))) not in sizes:
+            sizes[key] = costs.size_of(costs.skeleton(s))
+        return sizes[key]
+
+    def flops(cell: Cell) -> int | None:
+        """None if its variant claims none."""
         s = cell.settings
-        return costs.size_of(costs.skeleton(s)).flops_per_token * s.step_tokens * s.max_iters
+        each = size(s).flops_per_token
+        return None if each is None else each * s.step_tokens * s.max_iters
 
     rows = []
     for number, cell in enumerate(cells):
-        s = cell.settings
-        sizes = [f"{costs.size_of(costs.skeleton(s)).total:,}", f"{s.step_tokens * s.max_iters:,}"]
-        rows.append([number, cell.folder.name, *sizes, f"{flops(cell):.2e}", cell.status()])
-    left = [cell for cell in cells + trials if cell.status() in ("new", "started", "stale")]
-    header = ["cell", "folder", "parameters", "tokens", "FLOPs", "status"]
-    tuned = f"Tuning comes first: {len(trials)} trials, more if a best value is at an edge.\n"
-    return (
-        f"{table(header, rows)}\n{tuned if trials else ''}{sum(map(flops, left)):.2e} FLOPs to go. "
-        f"As a Slurm array: --array=0-{len(cells) - 1}"
-    )
+        s, work = cell.settings, flops(cell)
+        counts = [f"{size(s).total:,}", f"{s.step_tokens * s.max_iters:,}"]
+        shown = "not known" if work is None else f"{work:.2e}"
+        rows.append([number, cell.folder.name, *counts, shown, cell.status()])
+    lines = [table(["cell", "folder", "all parameters", "tokens", "FLOPs", "status"], rows)]
+    if trials:
+        lines += [f"Tuning comes first: {len(trials)} trials, more if a best value is at an edge."]
+    left = [flops(cell) for cell in cells + trials if cell.status() in ("new", "started", "stale")]
+    unknown = f", besides {left.count(None)} run(s) whose FLOPs are not known" * (None in left)
+    return "\n".join([*lines, f"{sum(filter(None, left)):.2e} FLOPs to go{unknown}."])
 
 
 def warn_of_unlike_tests(cells: list[Cell]) -> None:
@@ -65,6 +75,8 @@ class Sweep:
     """What the config files and flags ask for, checked as far as it can be without training."""
 
     def __init__(self, layers: list[Layer]) -> None:
+        self.layers = layers
+        self.reasons: dict[str, str] = {}  # after `run`: by folder, why a cell is not finished
         given = merge(layers, get_type_hints(SweepSettings))
         self.options = o = build(SweepOptions, {k: v for k, v in given.items() if k not in KINDS})
         *files, (_, flags) = [(at, {k: own[k] for k in own if k in KINDS}) for at, own in layers]
@@ -80,6 +92,8 @@ class Sweep:
             self.cells = [tuning.as_last_trained(cell, values) for cell in self.cells]
         for cell in self.cells:
             cell.settings.accumulation(processes)
+            if cell.settings.eval_only:
+                raise SettingError("eval_only=True trains nothing, so there is nothing to compare")
 
     def show_costs(self) -> None:
         if self.first:
@@ -97,7 +111,9 @@ class Sweep:
         register(self.cells)
         wanted = self.cells if number is None else [self.cells[number]]
         ready, stopped = wanted, 0
-        reasons: dict[str, str] = {}  # by folder, why a cell is not finished
+        reasons: dict[str, str] = {}
+        if self.first and any(cell.status() == "stale" for cell in wanted):
+            old_reports.set_aside(self.root)
         with launch.open_job(self.root, self.settings, train.train, self.options.jobs) as job:
             if self.tuning:
                 run_trials = launch.train_cells if number is None else launch.train_with_others
@@ -112,10 +128,10 @@ class Sweep:
             stopped = stopped or launch.train_cells(ready, job)
             states = job.world.on_first(lambda: {cell.folder.name: cell.state() for cell in ready})
         finished = [name for name, (status, _) in states.items() if status == "finished"]
-        reasons |= {name: reason for name, (_, reason) in states.items() if reason}
+        self.reasons = reasons | {name: reason for name, (_, reason) in states.items() if reason}
         if self.first:
             print(f"{len(finished)} of {len(wanted)} cell(s) are finished.")
-            for name, reason in reasons.items():
+            for name, reason in self.reasons.items():
                 print(f"  {name}: {reason}")
             if stopped:
                 print("The same command continues the sweep.")

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from xsagpt.study.comparison import Comparison
@@ -10,6 +11,7 @@ from xsagpt.study.tuning import spelled
 
 Table = list[list[Any]]  # its header, then its rows
 Summary = dict[str, Any]  # a comparison's entry in report.json
+Row = tuple[Comparison, Summary]
 DIFFERENCE = "difference, 95% interval"
 LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
     "\\": r"\textbackslash{}",
@@ -25,68 +27,137 @@ LATEX = {c: f"\\{c}" for c in "#$%&_{}"} | {
 }
 
 
+@dataclass
+class Section:
+    title: str
+    caption: str  # how to read the table
+    rows: Table
+
+
 def interval(d: dict[str, Any], digits: int) -> str:
     width = "" if d["half_width"] is None else f" ± {d['half_width']:.{digits}f}"
     return f"{d['mean']:+.{digits}f}{width}"
 
 
+def loss_cells(r: Summary, digits: int) -> list[str]:
+    """The baseline's loss, the arm's, and their difference."""
+    means = [f"{r[key]:.{digits}f}" for key in ("baseline_loss", "loss")]
+    return [*means, interval(r["overall"] or r["difference"], digits)]
+
+
 def losses(c: Comparison, r: Summary) -> list[Any]:
-    if not c.pairs:
-        return [c.name, 0, "", "", "", c.verdict]
-    means = [f"{r['baseline_loss']:.4f}", f"{r['loss']:.4f}"]
-    return [c.name, len(c.pairs), *means, interval(r["overall"] or r["difference"], 4), c.verdict]
+    return [c.name, len(c.pairs), *(loss_cells(r, 4) if c.pairs else [""] * 3), c.verdict]
 
 
 def errors(c: Comparison, r: Summary) -> list[Any]:
     d, shares = r["difference"], {k: f"{v:.0%}" for k, v in r["overall"]["shares"].items()}
     split = all(len(run.parts) > 1 for pair in c.pairs for run in pair)
     text, tuning = shares["text"] if split else "not known", shares["tuning"] if r["tuned"] else ""
-    return [c.name, f"{d['paired_sd']:.3f} / {d['unpaired_sd']:.3f}", shares["seeds"], text, tuning]
+    spreads = [f"{d['paired_sd']:.4f}", f"{d['unpaired_sd']:.4f}"]
+    return [c.name, shares["seeds"], text, tuning, *spreads]
 
 
-def costs(c: Comparison, r: Summary) -> list[Any]:
-    (ours, theirs), tokens = r["parameters"], r["tokens_to_baseline"]
+def speeds(c: Comparison, r: Summary) -> list[Any]:
     reach = ["not reached"] * 2
-    if tokens:
+    if tokens := r["tokens_to_baseline"]:
         seconds = r["seconds_to_baseline"]
         reach[0] = f"{tokens / 1e6:,.2f}M ({tokens / r['baseline_tokens']:.0%})"
         reach[1] = f"{seconds / 60:,.1f} min ({seconds / r['baseline_seconds']:.0%})"
-    size = f"{ours:,} ({ours / theirs - 1:+.1%})" if ours and theirs else ""
-    return [c.name, size, f"{r['time_ratio']:.3f}x", *reach]
+    return [c.name, f"{r['time_ratio']:.3f}x", *reach]
 
 
-def tables(comparisons: list[Comparison], summaries: list[Summary]) -> list[Table]:
+def against(ours: int | None, theirs: int | None) -> str:
+    if ours is None:
+        return "not known"
+    return f"{ours:,} ({ours / theirs - 1:+.1%})" if theirs else f"{ours:,}"
+
+
+def loss_section(base: str, every: list[Row]) -> Section:
+    caption = (
+        "The loss is the final validation loss in nats per token, averaged over the seeds. The "
+        f"difference is the arm's loss minus that of {base}, so a negative one is a gain. An arm "
+        "is called better or worse if its p-value is below 0.05"
+    )
+    if len(every) > 1:
+        caption += (
+            f" after Holm's correction for the {len(every)} comparisons. The intervals are not "
+            "corrected, so one can exclude 0 without a verdict"
+        )
+    header = ["arm", "seeds", f"{base}'s loss", "loss", DIFFERENCE, "verdict"]
+    return Section("Loss", f"{caption}.", [header, *(losses(c, r) for c, r in every)])
+
+
+def tuning_section(base: str, paired: list[Row]) -> Section:
+    caption = "Each arm has the values that gave it the lowest loss in trials on separate seeds."
+    rows = [[c.name, *map(spelled, r["tuned"].values())] for c, r in paired if r["tuned"]]
+    return Section("Tuning", caption, [["arm", "tuned to", f"{base} tuned to"], *rows])
+
+
+def error_section(paired: list[Row]) -> Section:
+    caption = (
+        "The percentages are shares of the difference's variance. More seeds reduce the first, "
+        "more validation text (final_eval_tokens) the second, and more tuning trials (tune_seeds) "
+        "the third. sd is the standard deviation of the difference between two runs."
+    )
+    header = ["arm", "seeds", "validation text", "tuning", "sd, same seed", "sd, different seeds"]
+    rows = [errors(c, r) for c, r in paired if c.overall]
+    return Section("Where the uncertainty comes from", caption, [header, *rows])
+
+
+def size_section(base: str, paired: list[Row]) -> Section:
+    caption = (
+        f"In brackets is the change from {base}. Non-embedding parameters leave out the embedding "
+        "tables, the output head and the norms."
+    )
+    columns = {
+        "parameters": "all parameters",
+        "non_embedding_parameters": "non-embedding parameters",
+    }
+    if any(r["decoding_state_bytes"][0] is not None for _, r in paired):
+        columns["decoding_state_bytes"] = "decoding state, bytes"
+        caption += " The decoding state is what generation keeps, such as cached keys and values."
+    rows = [[c.name, *(against(*r[key]) for key in columns)] for c, r in paired]
+    return Section("Size", caption, [["arm", *columns.values()], *rows])
+
+
+def speed_section(base: str, paired: list[Row]) -> Section:
+    caption = (
+        f"The time of a step is a multiple of that of {base}, and holds only if the machine was "
+        f"equally busy for both. The percentages are of what {base} took for its whole run."
+    )
+    header = ["arm", "time of a step", f"tokens to reach {base}'s final loss", "time to reach it"]
+    return Section("Speed", caption, [header, *(speeds(c, r) for c, r in paired)])
+
+
+def measurement_section(base: str, paired: list[Row]) -> Section:
+    caption = (
+        f"The difference is the arm's value minus that of {base}. These intervals allow for the "
+        "seeds alone, and carry no verdict."
+    )
+    rows = [
+        [c.name, name, m["seeds"], f"{m['baseline']:.4f}", interval(m, 4)]
+        for c, r in paired
+        for name, m in r["measured"].items()
+    ]
+    header = ["arm", "measurement", "seeds", base, DIFFERENCE]
+    return Section("Other measurements", caption, [header, *rows])
+
+
+def tables(comparisons: list[Comparison], summaries: list[Summary]) -> list[Section]:
+    """Those that have a row."""
     if not comparisons:
         return []
     base, every = comparisons[0].baseline, list(zip(comparisons, summaries, strict=True))
     paired = [(c, r) for c, r in every if c.pairs]
-    found: list[Table] = [
-        [
-            ["arm", "seeds", f"{base}'s loss", "loss", DIFFERENCE, "verdict"],
-            *(losses(c, r) for c, r in every),
-        ],
-        [
-            ["arm", "tuned to", f"{base} tuned to"],
-            *([c.name, *map(spelled, r["tuned"].values())] for c, r in paired if r["tuned"]),
-        ],
-        [
-            ["arm", "sd paired / unpaired", "error from seeds", "from the text", "from tuning"],
-            *(errors(c, r) for c, r in paired if c.overall),
-        ],
-        [
-            ["arm", "parameters", "step time", f"tokens to {base}'s final loss", "time to it"],
-            *(costs(c, r) for c, r in paired),
-        ],
-        [
-            ["arm", "measurement", "seeds", base, DIFFERENCE],
-            *(
-                [c.name, name, m["seeds"], f"{m['baseline']:.4f}", interval(m, 4)]
-                for c, r in paired
-                for name, m in r["measured"].items()
-            ),
-        ],
+    found = [
+        loss_section(base, every),
+        tuning_section(base, paired),
+        error_section(paired),
+        size_section(base, paired),
+        speed_section(base, paired),
+        measurement_section(base, paired),
     ]
-    return [table for table in found if len(table) > 1]
+    return [section for section in found if len(section.rows) > 1]
 
 
 def as_csv(comparisons: list[Comparison], summaries: list[Summary]) -> str:

@@ -63,7 +63,9 @@ def read_values(tune: dict[str, Any], taken: Collection[str]) -> dict[str, list[
         if name not in KINDS:
             raise SettingError(f"tune: {name} is not a setting.{nearest(str(name), KINDS)}")
         if not {int, float} & {KINDS[name], *get_args(KINDS[name])} or name == "seed":
-            raise SettingError(f"tune: {name} is no number that can be tuned. Put it in the grid.")
+            raise SettingError(
+                f"tune: {name} is no number that can be tuned. Make each value an arm."
+            )
         if name in taken:
             raise SettingError(f"{name} is tuned, so it cannot also be in the grid or a flag")
         if not isinstance(listed, list | tuple | range) or len(listed) < 2:

@@ -1,0 +1,128 @@
+"""How often is an arm called better or worse when it is neither? Simulated studies, with made-up
+losses that go through the real search of tuning and the real decision of a report.
+
+    python tests/false_verdicts.py --studies=4000
+"""
+
+import itertools
+import math
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from types import SimpleNamespace
+
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+import numpy as np
+
+from xsagpt import cli
+from xsagpt.arguments import build, read_arguments
+from xsagpt.console import table
+from xsagpt.study.comparison import Comparison, decide
+from xsagpt.study.search import Search
+from xsagpt.study.tuning import Tuning
+
+NOISE = 0.005  # of one run's final loss, beyond what its seed does to every arm
+STRETCHES = 32
+RATES = {"learning_rate": [1.0, 2.0, 4.0]}
+
+
+@dataclass(frozen=True)
+class Study:
+    """At its best rate, every arm has the same expected loss. All sizes are in units of NOISE."""
+
+    arms: int = 1  # besides the baseline
+    tune_seeds: int = 0  # 0: no tuning
+    steepness: float = 2.0  # what half or twice the best rate costs
+    best_rate: float = 2.0  # of the arms; the baseline's is 2
+    text: float = 0.0  # how much the choice of validation text moves an arm's loss, in all seeds
+    shared: float = 0.0  # the share of a run's variance that all arms have at that seed and rate
+
+
+STUDIES = {
+    "not tuned": Study(),
+    "not tuned; the text matters": Study(text=0.5),
+    "tuned; rates nearly tie": Study(tune_seeds=2, steepness=1),
+    "tuned; the best rate is fairly clear": Study(tune_seeds=2, steepness=2.5),
+    "tuned; the best rate is clear": Study(tune_seeds=2, steepness=20),
+    "tuned on one seed; the arms' best rates differ": Study(tune_seeds=1, steepness=3, best_rate=4),
+    "tuned; the arms are near twins": Study(tune_seeds=2, steepness=1, shared=0.9),
+    "four arms, tuned; the text matters": Study(arms=4, tune_seeds=2, steepness=2.5, text=0.3),
+}
+
+
+def simulate(study, seeds, rng, effect=0.0):
+    """One report's comparisons. `effect` is added to the loss of every arm but the baseline."""
+    names = ["baseline", *(f"arm {n}" for n in range(study.arms))]
+    of_seed, common = rng.normal(0, 4, (seeds + study.tune_seeds, 1)), {}
+    shape = (len(of_seed), STRETCHES)
+
+    def noise():
+        """Half of a run's noise is on all its stretches alike, and half differs among them."""
+        return (rng.normal(size=(shape[0], 1)) + rng.normal(0, STRETCHES**0.5, shape)) / 2**0.5
+
+    of_text = {name: rng.normal(0, study.text * STRETCHES**0.5, STRETCHES) for name in names}
+
+    def train(name, rate):
+        """(seeds, stretches): the judged seeds first, then tuning's."""
+        best, offset = (2.0, 0.0) if name == "baseline" else (study.best_rate, effect)
+        if rate not in common:
+            common[rate] = noise()
+        own = study.shared**0.5 * common[rate] + (1 - study.shared) ** 0.5 * noise()
+        expected = offset + study.steepness * math.log2(rate / best) ** 2
+        return 3 + NOISE * (expected + of_seed + of_text[name] + own)
+
+    search, losses, choices = Search(RATES, 3), {}, dict.fromkeys(names)
+    while study.tune_seeds:
+        for name, (rate,) in itertools.product(names, search.points()):
+            if (name, rate) not in losses:
+                losses[name, rate] = train(name, rate)
+        trials = [{p: losses[name, p[0]][seeds:].mean() for p in search.points()} for name in names]
+        if not search.extend(trials, lambda *_: True):
+            tuning = Tuning(RATES, tuple(range(study.tune_seeds)), 3)
+            choices = {n: tuning.choice(t, search) for n, t in zip(names, trials, strict=True)}
+            break
+
+    def runs(name):
+        choice = choices[name]
+        parts = losses[name, choice["best"]["learning_rate"]] if choice else train(name, 2.0)
+        alike = {"tuning": choice, "scored": "the same text", "folder": Path(name)}
+        return [
+            SimpleNamespace(labels={"seed": str(n)}, final=float(row.mean()), parts=row, **alike)
+            for n, row in enumerate(parts[:seeds])
+        ]
+
+    baseline, *arms = map(runs, names)
+    comparisons = [
+        Comparison(name, "baseline", {}, list(zip(arm, baseline, strict=True)))
+        for name, arm in zip(names[1:], arms, strict=True)
+    ]
+    decide(comparisons)
+    return comparisons
+
+
+def share_with_a_verdict(study, seeds, studies, effect=0.0):
+    """Of so many reports, the share in which any arm is called better or worse."""
+    rng = np.random.default_rng(seeds)
+    reports = (simulate(study, seeds, rng, effect) for _ in range(studies))
+    return np.mean([any(c.verdict in ("better", "worse") for c in each) for each in reports])
+
+
+@dataclass
+class Options:
+    studies: int = 4000  # for each figure
+    seeds: tuple[int, ...] = (2, 3, 4, 5, 8, 20)  # a column for each
+
+
+def main(argv):
+    o = build(Options, read_arguments(Options, argv, __doc__))
+    rows = []
+    for name, study in STUDIES.items():
+        rows.append([name, *(f"{share_with_a_verdict(study, n, o.studies):.1%}" for n in o.seeds)])
+        print(*rows[-1], file=sys.stderr, flush=True)
+    print(table(["study", *(f"{n} seeds" for n in o.seeds)], rows))
+
+
+if __name__ == "__main__":
+    cli.run(main)
