@@ -5,6 +5,7 @@ python sample.py out/demo --start="def " --temperature=0.8 --top_k=50 --seed=1
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import Literal
 
@@ -27,6 +28,7 @@ class SampleSettings:
     max_new_tokens: int = 500  # in each
     temperature: float = 0.8  # 0: always the likeliest token
     top_k: int = 200  # draw among so many tokens; 0: all
+    stop: bool | None = None  # end at a stop token; None: if the model's own files name any
     seed: int = 1337  # the same seed gives the same text
     device: str = "auto"  # auto, cpu, mps, cuda or cuda:N
     dtype: Literal["float32", "bfloat16", "float16"] = "float32"  # of the matmuls
@@ -60,6 +62,9 @@ def main(argv: Sequence[str]) -> None:
     model, tokenizer = source.load(device), Tokenizer(source.tokenizer)
     if step := source.which_step():
         notice(step)
+    source.tell_sampling()
+    has_its_own = tokenizer.file and tokenizer.file.roles
+    stops = tokenizer.ends if (has_its_own if s.stop is None else s.stop) else set()
     ids = tokenizer.start + tokenizer.encode(prompt).tolist() or [tokenizer.eot]
     if len(ids) > model.config.block_size:
         notice(
@@ -71,7 +76,8 @@ def main(argv: Sequence[str]) -> None:
         print("-" * 40 + "\n" + prompt if number else prompt, end="")
         tokens = generate(model, idx, s.max_new_tokens, s.temperature, s.top_k, generator)
         with autocast(device, getattr(torch, s.dtype)):
-            for text in tokenizer.decode_stream(ids, map(int, tokens)):
+            new = takewhile(lambda token: token not in stops, map(int, tokens))
+            for text in tokenizer.decode_stream(ids, new):
                 print(text, end="", flush=True)
         print()
 

@@ -10,6 +10,7 @@ import random
 import sys
 from collections import Counter
 from collections.abc import Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -23,8 +24,9 @@ from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.formats import Records, clean, reading
 from xsagpt.files import digest, save_json
+from xsagpt.generate import cache_for
 from xsagpt.measure import intervals, models
-from xsagpt.measure.scoring import next_logits, rewind
+from xsagpt.measure.scoring import next_logits
 from xsagpt.model import GPT, LayerCache
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -105,14 +107,15 @@ def answers(
 ) -> list[bool]:
     """Whether each test example gets its label."""
     options = {label: tokenizer.encode(f" {label}\n", continued=True).tolist() for label in labels}
-    cache, right = model.new_cache(), []
-    next_logits(model, [tokenizer.eot, *tokenizer.encode(prompt(shown)).tolist()], cache)
-    start = cache[0].length
-    for text, label in test:
-        rewind(cache, start)
-        asked = tokenizer.encode(question(text), continued=True).tolist()
-        right.append(choose(model, asked, options, cache) == label)
-    return right
+    context = [tokenizer.eot, *tokenizer.encode(prompt(shown)).tolist()]
+    questions = [tokenizer.encode(question(text), continued=True).tolist() for text, _ in test]
+    longest = max(map(len, questions)) + max(map(len, options.values()))
+    cache = cache_for(model, len(context) + longest)
+    next_logits(model, context, cache)
+    return [
+        choose(model, asked, options, deepcopy(cache)) == label  # so no question sees another
+        for asked, (_, label) in zip(questions, test, strict=True)
+    ]
 
 
 def show(results: dict[str, dict[str, Any]], labels: list[str], test: list[Example]) -> None:

@@ -9,6 +9,7 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -23,9 +24,10 @@ from xsagpt import cli, plots
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, progress, table
 from xsagpt.files import digest, save_json
+from xsagpt.generate import cache_for
 from xsagpt.measure import intervals, models
 from xsagpt.measure.probes import attention_shares, watching
-from xsagpt.measure.scoring import next_logits, rewind
+from xsagpt.measure.scoring import next_logits
 from xsagpt.model import GPT
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -108,18 +110,18 @@ def trial(
     values = map(str, rng.sample(range(1000, 10000), s.needles))
     numbers = dict(zip(rng.sample(CITIES, s.needles), values, strict=True))
     tokens, owners = zip(*haystack(tokenizer, filler, numbers, s.asked, depth, rng), strict=True)
-    cache = model.new_cache()
-    next_logits(model, tokens, cache)
-    start = cache[0].length
+    after_context = cache_for(model, len(filler))
+    next_logits(model, tokens, after_context)
     for city in list(numbers)[: s.asked]:
         question = encode(tokenizer, stem(city))
         kinds = [ANSWER if owner == city else OTHER if owner else FILLER for owner in owners]
         spans = torch.tensor([OTHER] * model.config.n_sink + kinds + [OTHER] * len(question))
         shares: list[torch.Tensor] = []
-        rewind(cache, start)
+        cache = deepcopy(after_context)  # so that no question sees another
         next_logits(model, question[:-1], cache)
         with watching(model, lambda seen: shares.append(attention_shares(seen, spans))):  # noqa: B023
-            reply = [int(next_logits(model, question[-1:], cache).argmax())]
+            next_logits(model, question[-1:], deepcopy(cache))  # the probe writes to its cache
+        reply = [int(next_logits(model, question[-1:], cache).argmax())]
         while len(reply) < ANSWER_TOKENS and re.fullmatch(r"\s*\d*", tokenizer.decode(reply)):
             reply.append(int(next_logits(model, reply[-1:], cache).argmax()))
         verdict = outcome(tokenizer.decode(reply), city, numbers, tokenizer.decode(tokens))

@@ -80,24 +80,27 @@ def scores(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
     return found
 
 
-def show(summaries: dict[str, dict[str, Any]]) -> str:
-    rows = []
-    for name, first in next(iter(summaries.values())).items():
-        entries = [summary[name] for summary in summaries.values()]
-        cells = [
-            f"{e['score']:.2f}" + (f" ± {e['error']:.2f}" if e["error"] else "") for e in entries
-        ]
-        rows.append([name, "" if first["chance"] is None else f"{first['chance']:.1f}", *cells])
-    return table(["task", "chance", *summaries], rows)
+def show(summaries: dict[str, dict[str, Any]], arms: Arms) -> str:
+    """A column for each arm of a sweep, or else for each model. It is empty where one has no such
+    score."""
 
+    def cell(name: str, runs: list[str]) -> str:
+        entries = [summaries[run].get(name, {}) for run in runs]
+        if not all(entries):
+            return ""
+        if arms:
+            return with_interval([entry["score"] for entry in entries], 2)
+        score, error = entries[0]["score"], entries[0]["error"]
+        return f"{score:.2f}" + (f" ± {error:.2f}" if error else "")
 
-def show_arms(summaries: dict[str, dict[str, Any]], arms: Arms) -> str:
-    rows = []
-    for name, first in next(iter(summaries.values())).items():
-        each = [[summaries[run][name]["score"] for run in runs] for runs in arms.values()]
-        chance = "" if first["chance"] is None else f"{first['chance']:.1f}"
-        rows.append([name, chance, *(with_interval(values, 2) for values in each)])
-    return table(["task", "chance", *arms], rows)
+    columns = arms or {label: [label] for label in summaries}
+    chances = {name: e["chance"] for summary in summaries.values() for name, e in summary.items()}
+    rows = [
+        [name, "" if chance is None else f"{chance:.1f}"]
+        + [cell(name, runs) for runs in columns.values()]
+        for name, chance in chances.items()
+    ]
+    return table(["task", "chance", *columns], rows)
 
 
 def main(argv: Sequence[str]) -> None:
@@ -110,7 +113,7 @@ def main(argv: Sequence[str]) -> None:
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
 
-    from xsagpt.measure.harness import Harnessed, load_tasks, tell_truncations
+    from xsagpt.measure.harness import Harnessed, drop_distorted, load_tasks, tell_truncations
 
     manager, tasks = load_tasks(list(dict.fromkeys(s.tasks)), s.task_data)
 
@@ -122,13 +125,16 @@ def main(argv: Sequence[str]) -> None:
         result["config"] |= {"model": source.name, "truncated_requests": lm.truncated}
         result = json.loads(json.dumps(result, default=handle_non_serializable))
         tell_truncations(lm, source.name)
+        drop_distorted(lm, source.name, result["results"])
+        if any(task["output_type"] == "generate_until" for task in result["configs"].values()):
+            source.tell_sampling()
         keep_with_run(source, "tasks", {"scores": scores(result), "lm_eval": result})
         return result
 
     results = each(sources, s, measure)
     save_json(s.json, results if arms or len(results) > 1 else next(iter(results.values())))
     summaries = {label: scores(result) for label, result in results.items()}
-    print(show_arms(summaries, arms) if arms else show(summaries))
+    print(show(summaries, arms))
     print(footnote(arms) if arms else "± is one standard error over examples.")
 
 

@@ -3,7 +3,9 @@
 import gzip
 import json
 import random
+from io import BytesIO
 from pathlib import Path
+from urllib.error import HTTPError
 
 import pytest
 import torch
@@ -16,12 +18,16 @@ import xsagpt
 from tests import reference, runs
 from tests.models import examples, lively, tokens  # noqa: F401
 from tests.runs import train
+from tests.test_llama import chat_model, edit_config, pretrained
+from tests.vocabularies import byte_fallback, letters, saved
 from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, outliers, positions, similarity, tasks
 from xsagpt.measure import probes, scoring
-from xsagpt.model import ATTENTION
+from xsagpt.measure.judges import Endpoint
+from xsagpt.model import ATTENTION, Attention
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights import export
+from xsagpt.weights.load import load_model
 
 modes = pytest.mark.parametrize("mode", ATTENTION)
 some_tokens = st.lists(st.integers(0, 2), min_size=1, max_size=12)
@@ -73,6 +79,47 @@ def test_requests_are_answered_as_lm_evals_hf_back_end_does():
         ):
             assert a == (b if isinstance(b, str) else pytest.approx(b, rel=1e-5))
     assert ours.truncated == 2
+
+
+@pytest.mark.parametrize("kind", ["chat", "byte fallback"])
+def test_other_peoples_models_are_scored_as_lm_evals_hf_back_end_does(kind):
+    """Both tokenizers begin a text with a token of their own, so a rolling request gets two."""
+    from lm_eval.api.instance import Instance
+    from lm_eval.models.huggingface import HFLM
+
+    from xsagpt.measure.harness import Harnessed
+
+    if kind == "chat":
+        chat_model(["A", "B", "<|im_end|>", "C", "<|eom|>", "Z", "Z"])
+    else:
+        pretrained(vocab_size=330), saved(byte_fallback(), "theirs/tokenizer.json")
+        edit_config("tokenizer_config.json", bos_token="<s>", eos_token="</s>")
+    edit_config("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
+    ours, theirs = Harnessed(*load_model("theirs")), HFLM("theirs", device="cpu")
+    asked = {
+        "loglikelihood": [("the cat", " sat"), ("", "No. 1")],
+        "loglikelihood_rolling": [("the cat sat " * 40,), ("Zoë",)],
+        "generate_until": [("A", {"until": ["\n"], "max_gen_toks": 9})],
+    }
+    for name, requests in asked.items():
+        instances = [Instance(name, {}, arguments, 0) for arguments in requests]
+        for a, b in zip(*(getattr(lm, name)(instances) for lm in (ours, theirs)), strict=True):
+            assert a == (b if isinstance(b, str) else pytest.approx(b, rel=1e-5))
+
+
+@pytest.mark.slow
+def test_a_task_whose_text_the_tokenizer_loses_has_no_bits_per_byte(capsys):
+    write_rows("text.jsonl.gz", [{"text": "ab雪" * 5}])
+    task = {"task": "mine", "output_type": "loglikelihood_rolling", "test_split": "train"}
+    task |= {"dataset_path": "json", "dataset_kwargs": {"data_files": "text.jsonl.gz"}}
+    Path("mine.yaml").write_text(json.dumps(task | {"doc_to_text": "", "doc_to_target": "text"}))
+    saved(letters("ab", "<unk>"))
+    train("lossy", tokenizer="tokenizer.json", max_iters=0), train("whole", max_iters=0)
+    capsys.readouterr()
+    tasks.main(["lossy", "whole", "--tasks=mine.yaml"])
+    said = capsys.readouterr()
+    assert "lossy: the tokenizer drops, changes or does not know 60.0%" in said.err
+    assert "| mine bits_per_byte | | | 8.0" in " ".join(said.out.split())
 
 
 def test_tasks_side_by_side_from_local_files(capsys):
@@ -228,6 +275,61 @@ def test_many_shot_accuracy_is_that_of_what_the_model_answers(learns, accuracy, 
     assert read("a.json")["models"]["out"]["accuracy"] == accuracy
     kept = read("out/eval/manyshot-step-0.json")["result"]["scores"]
     assert kept["icl, 4 shot(s)"] == 100 * accuracy[-1]
+
+
+class Recurrent(Attention):
+    """Adds a decaying sum of the values. Its state is no row of positions that could be cut."""
+
+    def change_output(self, y, own, inputs):
+        kept = inputs.cache.buffers if inputs.cache else {}
+        sums = [kept.get("state", 0)]
+        for v in own.unbind(2):
+            sums.append(0.9 * sums[-1] + v)
+        kept["state"] = sums[-1]
+        return y + torch.stack(sums[1:], 2)
+
+
+@pytest.mark.parametrize("script", [needles, manyshot, scoring])
+@torch.no_grad()
+def test_a_recurrent_state_scores_as_with_a_fresh_cache(script, monkeypatch):
+    monkeypatch.setitem(ATTENTION, "recurrent", Recurrent)
+    model, codec = lively(attn_mode="recurrent", block_size=150, vocab_size=257), Tokenizer("bytes")
+    fed, checked = [], []
+
+    def fresh(ids):
+        return model(torch.tensor([ids]))[0][0, -1]
+
+    def compared(model, new, cache):
+        fed[cache[0].length :] = new
+        checked.append(logits := scoring.next_logits(model, new, cache))
+        assert_close(logits, fresh(fed))
+        return logits
+
+    if script is scoring:
+        found, _ = scoring.loglikelihoods(model, [([1, 2, 3, 4], [i, 9]) for i in (5, 6)])
+        for i, (score, _) in zip((5, 6), found, strict=True):
+            first, second = (fresh(ids).log_softmax(0) for ids in ([1, 2, 3, 4], [1, 2, 3, 4, i]))
+            assert score == pytest.approx((first[i] + second[9]).item(), abs=1e-4)
+        return
+    monkeypatch.setattr(script, "next_logits", compared)
+    if script is needles:
+        options = needles.NeedleOptions(needles=2, asked=2)
+        list(needles.trial(model, codec, [ord("~")] * 150, 50, options, random.Random(0)))
+    else:
+        manyshot.answers(model, codec, ["x", "y"], [("a", "x")], [("b", "y"), ("c", "x")])
+    assert len(checked) >= 3  # the context and two questions
+
+
+def test_a_judge_can_be_asked_with_no_temperature(monkeypatch):
+    def endpoint(request, timeout):
+        if "temperature" in json.loads(request.data):
+            raise HTTPError(request.full_url, 400, "", {}, BytesIO(b"Unsupported: 'temperature'"))
+        return BytesIO(b'{"choices": [{"message": {"content": "yes"}}]}')
+
+    monkeypatch.setattr("urllib.request.urlopen", endpoint)
+    with pytest.raises(UserError, match="status 400.*judge_temperature=None"):
+        Endpoint("http://127.0.0.1/v1", "strict")
+    assert Endpoint("http://127.0.0.1/v1", "strict", temperature=None).ask("Is it?") == 1
 
 
 def test_constrained_decoding_is_greedy_among_the_labels():

@@ -2,11 +2,13 @@
 
 import json
 import random
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
+from tokenizers import processors
 from torch.testing import assert_close
 
 import xsagpt
@@ -17,11 +19,15 @@ from tests.vocabularies import byte_level, saved
 from xsagpt import sample
 from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, similarity
+from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights import export
-from xsagpt.weights.load import load_model
+from xsagpt.weights.load import SavedModel, load_model
 
 SHAPE = {"vocab_size": 310, "hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 2}
 SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
+# With head_dim=16 and rope_theta=500, pairs of channels lie in each of its three bands.
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 32}
 
 
 def pretrained(family="Llama", shard="1GB", **settings):
@@ -35,9 +41,13 @@ def pretrained(family="Llama", shard="1GB", **settings):
     return model
 
 
-def edit_config(**changes):
-    path = Path("theirs/config.json")
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+def read(path):
+    return json.loads(Path(path).read_text())
+
+
+def edit_config(file="config.json", **changes):
+    path = Path("theirs", file)
+    path.write_text(json.dumps((read(path) if path.exists() else {}) | changes))
 
 
 @pytest.mark.parametrize(
@@ -46,6 +56,8 @@ def edit_config(**changes):
         ("Llama", {"rope_theta": 500.0, "rms_norm_eps": 1e-2}),
         ("Llama", {"tie_word_embeddings": True, "shard": "5KB", "num_key_value_heads": 2}),
         ("Llama", {"attention_bias": True, "mlp_bias": True}),
+        ("Llama", {"head_dim": 16, "rope_parameters": LLAMA3 | {"rope_theta": 500.0}}),
+        ("Qwen2", {"tie_word_embeddings": True}),
         ("Qwen3", {"head_dim": 12}),
         ("Mistral", {"sliding_window": 9}),
     ],
@@ -53,7 +65,9 @@ def edit_config(**changes):
 def test_the_logits_are_transformers(family, settings):
     theirs, idx = pretrained(family, **settings), tokens(2, 40, vocab=310)
     assert_close(xsagpt.load("theirs")(idx)[0], theirs(idx).logits, atol=1e-4, rtol=0)
-    edit_config(rope_parameters=None, rope_theta=theirs.config.rope_parameters["rope_theta"])
+    rope = dict(theirs.config.rope_parameters)  # and as transformers 4 wrote it
+    theta, scaled = rope.pop("rope_theta"), rope["rope_type"] != "default"
+    edit_config(rope_parameters=None, rope_theta=theta, rope_scaling=rope if scaled else None)
     assert_close(xsagpt.load("theirs")(idx)[0], theirs(idx).logits, atol=1e-4, rtol=0)
 
 
@@ -61,8 +75,16 @@ def test_the_logits_are_transformers(family, settings):
     ("changes", "message"),
     [
         ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "rope_scaling.*llama3"),
-        ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.*linear"),
-        ({"hidden_act": "gelu"}, "hidden_act=gelu"),
+        ({"rope_parameters": LLAMA3 | {"beta": 2}}, "llama3 with beta=2"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "yarn"}}, "rope_scaling.*yarn"),
+        ({"rope_scaling": LLAMA3}, "rope_scaling and rope_parameters that differ"),
+        ({"hidden_act": "gelu"}, 'hidden_act="gelu"'),
+        ({"is_causal": False}, "is_causal=false"),
+        ({"residual_multiplier": 0.2}, "residual_multiplier=0.2"),
+        ({"tie_word_embeddings": "false"}, 'tie_word_embeddings="false"'),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "architectures="),
+        ({"model_type": "mistral", "layer_types": ["full_attention"] * 2}, "layer_types="),
+        ({"model_type": "qwen2", "use_sliding_window": True}, "use_sliding_window=true"),
         ({"attention_bias": True}, "attention_bias"),
         ({"quantization_config": {"bits": 4}}, "quantization_config"),
         ({"model_type": "gemma"}, "model_type=gemma"),
@@ -111,12 +133,101 @@ def test_a_variant_that_starts_as_the_identity_can_be_added(source):
     assert column("out", "val_loss")[0] == pytest.approx(expected, abs=1e-5)
     assert xsagpt.load("out").transformer.h[1].attn.xsa_alpha.abs().min() > 0
     runs.assert_same_run(train(**gated), train("whole", **gated))
-    for other in ({"attn_mode": "xsa"}, {"attn_mode": "gate"}, gated | {"window": 40}):
+    for other in ({"attn_mode": "xsa"}, {"attn_mode": "gate"}, gated | {"logit_cap": 5.0}):
         with pytest.raises(UserError, match="Only a variant that starts by changing nothing"):
             train("other", **start | other)
     saved(byte_level(size=290), "another.json")
     with pytest.raises(UserError, match="tokenizer=another.json, but the weights of first"):
         train("other", init_from="first", tokenizer="another.json")
+
+
+def test_masks_can_be_added_since_they_have_no_weights():
+    theirs = pretrained("Qwen2")
+    saved(byte_level(), "theirs/tokenizer.json")
+    start = {"init_from": "theirs", "tokenizer": None}
+    masked = xsagpt.load(train("masked", **start, document_mask=True, window=3, max_iters=0))
+    idx = torch.tensor([[7, 8, 0, 9, 10, 11, 12, 13]])  # a document begins at 0
+    query, key = torch.arange(8)[:, None], torch.arange(8)
+    seen = (key <= query) & (key > query - 3) & ((key >= 2) == (query >= 2))
+    expected = theirs(idx, torch.where(seen, 0.0, -torch.inf)[None, None]).logits
+    assert_close(masked(idx)[0], expected, atol=1e-4, rtol=0)
+    assert len(column(train(**start, document_mask=True, max_iters=2), "loss")) == 2
+
+
+def chat_model(says):
+    """It follows each token of `says` with the next. Of its special tokens, the names mislead:
+    <|halt|> and <|eom|> stop it, and <|im_end|> does not."""
+    tokenizer = byte_level(("<|begin|>", "<|halt|>", "<|eom|>", "<|im_end|>"))
+    begin = processors.TemplateProcessing("<|begin|> $A", special_tokens=[("<|begin|>", 0)])
+    tokenizer.post_processor = begin
+    model, ids = pretrained(bos_token_id=0, eos_token_id=1), list(map(tokenizer.token_to_id, says))
+    with torch.no_grad():
+        for name, p in model.named_parameters():
+            p.fill_("norm" in name)
+        for channel, (token, following) in enumerate(pairwise(ids)):
+            model.model.embed_tokens.weight[token, channel] = 1
+            model.lm_head.weight[following, channel] = 20
+    model.save_pretrained("theirs")
+    saved(tokenizer, "theirs/tokenizer.json")
+    edit_config("generation_config.json", eos_token_id=[1, 2], repetition_penalty=1.1)
+    halt = {"__type": "AddedToken", "content": "<|halt|>"}
+    edit_config("tokenizer_config.json", bos_token="<|begin|>", eos_token=halt)
+
+
+def test_stop_tokens_come_from_the_models_own_files(capsys):
+    chat_model(["A", "B", "<|im_end|>", "C", "<|eom|>", "Z", "Z"])
+    export.main(["theirs", "exported"])
+    train("tuned", init_from="theirs", tokenizer=None, max_iters=1, learning_rate=1e-6)
+    export.main(["tuned", "tuned_export"])
+    for name in ("theirs", "exported", "tuned", "tuned_export"):
+        capsys.readouterr()
+        sample.main([name, "--start=A"])
+        said = capsys.readouterr()
+        assert said.out == "AB<|im_end|>C\n"
+        assert ("not applied" in said.err and "penalty=1.1" in said.err) == ("tuned" not in name)
+    sample.main(["theirs", "--start=A", "--stop=False", "--max_new_tokens=6"])
+    assert capsys.readouterr().out == "AB<|im_end|>C<|eom|>ZZ\n"
+
+    for file in ("config.json", "generation_config.json"):
+        assert read(f"exported/{file}")["eos_token_id"] == [1, 2]
+        assert read(f"tuned_export/{file}")["eos_token_id"] == [1, 2, 0]  # which parted its texts
+    named = read("exported/tokenizer_config.json")
+    assert (named["bos_token"], named["eos_token"]) == ("<|begin|>", "<|halt|>")
+    assert Tokenizer(SavedModel("tuned").tokenizer).name == load_model("theirs")[1].name
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("generation_config.json", '{"eos_token_id": "2"}', "eos_token_id='2' is not an id"),
+        ("generation_config.json", '{"eos_token_id": [1,', "generation_config.json cannot be read"),
+        ("tokenizer_config.json", '{"eos_token": "</s>"}', "eos_token='</s>' is no token"),
+        ("config.json", '{"model_type": "llama",}', "config.json cannot be read"),
+    ],
+)
+def test_a_damaged_file_of_the_model_is_named(file, content, message):
+    chat_model(["A", "B"])
+    Path("theirs", file).write_text(content)
+    with pytest.raises(UserError, match=message):
+        xsagpt.load("theirs")
+
+
+def test_a_token_past_the_embedding_is_an_error_only_where_it_occurs():
+    tokenizer = byte_level()
+    size = tokenizer.get_vocab_size()
+    theirs, idx = pretrained(vocab_size=size), tokens(1, 9, vocab=size)
+    tokenizer.add_tokens(["[PAD]"])
+    saved(tokenizer, "theirs/tokenizer.json")
+    edit_config("tokenizer_config.json", pad_token="[PAD]")
+    assert_close(xsagpt.load("theirs")(idx)[0], theirs(idx).logits, atol=1e-4, rtol=0)
+    train(init_from="theirs", tokenizer=None, max_iters=1)
+    export.main(["out", "exported"])
+    assert read("exported/generation_config.json")["pad_token_id"] < size
+    with pytest.raises(UserError, match=rf"holds '\[PAD\]', which has id {size}"):
+        sample.main(["exported", "--start=the [PAD]"])
+    saved(byte_level(size=size + 5), "theirs/tokenizer.json")
+    with pytest.raises(UserError, match=f"the tokenizer has {size + 5} ids"):
+        xsagpt.load("theirs")
 
 
 @pytest.mark.slow

@@ -158,15 +158,37 @@ def test_an_export_refuses_what_it_would_ignore(exported):
     for name, value in {
         "position_ids": torch.tensor([[0, 1, 2, 0, 1, 2]]),
         "output_hidden_states": True,
-        "inputs_embeds": torch.zeros(1, 6, 16),
+        "inputs_embeds": torch.zeros(1, 6, 16),  # as well as the ids
     }.items():
         with pytest.raises(ValueError, match=name):
-            exported(None if name == "inputs_embeds" else idx, **{name: value})
+            exported(idx, **{name: value})
     with pytest.raises(ValueError, match="output_attentions"):
         exported.generate(idx, max_new_tokens=1, output_attentions=True)
     with pytest.raises(ValueError, match="resize_token_embeddings"):
         exported.resize_token_embeddings(300)
     assert (exported.config.hidden_size, exported.config.num_hidden_layers) == (16, 2)
+
+
+def test_an_export_takes_vectors_in_place_of_ids():
+    export.main([str(train(attn_mode="xsa", n_sink=1, learning_rate=0.05)), "exported"])
+    model = transformers.AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
+    idx, mask = torch.arange(12).view(2, 6), torch.tensor([[1] * 6, [0, 0, 1, 1, 1, 1]])
+    table = model.get_input_embeddings().weight
+    vectors = table[idx].detach().requires_grad_()
+    by_ids = model(idx, mask, labels=idx)
+    by_vectors = model(inputs_embeds=vectors, attention_mask=mask, labels=idx)
+    assert by_vectors.logits.equal(by_ids.logits)
+    (gradient,) = torch.autograd.grad(by_vectors.loss, vectors)  # what prompt tuning follows
+    assert gradient.any(-1).tolist() == [[1, 1, 1, 1, 1, 0], [0, 0, 1, 1, 1, 0]]
+    for beams in (1, 2):
+        options = {"attention_mask": mask, "max_new_tokens": 4, "num_beams": beams}
+        new = model.generate(inputs_embeds=vectors.detach(), **options)
+        assert new.equal(model.generate(idx, **options)[:, 6:])
+
+    export.main([str(train("masked", document_mask=True, max_iters=0)), "needs_ids"])
+    model = transformers.AutoModelForCausalLM.from_pretrained("needs_ids", trust_remote_code=True)
+    with pytest.raises(ValueError, match="its document_mask needs the ids"):
+        model(inputs_embeds=vectors)
 
 
 @pytest.mark.parametrize("shard", ["1GB", "20KB"])

@@ -7,14 +7,14 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import xsagpt
 from tests import runs
 from tests.runs import all_tokens, column, documents, train, write_jsonl
 from tests.test_text import llmc
-from tests.vocabularies import byte_level, saved, sentencepiece, wide
+from tests.vocabularies import byte_fallback, byte_level, saved, sentencepiece, wide
 from xsagpt import sample, tokenizer_files
 from xsagpt import tokenizer as ours
 from xsagpt.console import SettingError, UserError
@@ -71,12 +71,28 @@ def test_any_text_comes_back_whole_whatever_the_file_asks_for():
     assert tokenizer.ends == {0, 1}
 
 
-@pytest.mark.parametrize("make", [sentencepiece, wide])
+@pytest.mark.parametrize("make", [sentencepiece, byte_fallback, wide])
 def test_each_token_knows_its_bytes(make):
     """Bits per byte depend on it."""
     saved(make())
     tokenizer, text = Tokenizer(identify("tokenizer.json")), " the café sat on 雪"
     assert tokenizer.decode_bytes(tokenizer.encode(text, continued=True)) == text.encode()
+
+
+def test_bytes_that_are_no_text_are_sampled_as_replacement_characters():
+    theirs = saved(byte_fallback())
+    tokenizer = Tokenizer(identify("tokenizer.json"))
+
+    @given(st.binary())
+    @example(b"A\xff")
+    @example("🙂".encode() + "🙂".encode()[:2])
+    def stream(raw):
+        ids = [theirs.token_to_id(f"<0x{byte:02X}>") for byte in raw]
+        ids += tokenizer.encode(" cat", continued=True).tolist()
+        said = "".join(tokenizer.decode_stream(tokenizer.start, ids))
+        assert said == raw.decode(errors="replace") + " cat"
+
+    stream()
 
 
 def test_a_tokenizer_with_no_end_of_text_is_given_one(capsys):

@@ -9,7 +9,9 @@ import torch
 
 import xsagpt
 from tests import runs
+from tests.hub import fineweb, parquet
 from tests.runs import column, rows, train
+from tests.vocabularies import byte_fallback, letters, saved
 from xsagpt.arguments import convert
 from xsagpt.console import UserError
 from xsagpt.training import validation
@@ -49,6 +51,33 @@ def test_bits_per_byte_counts_the_bytes_of_the_text(vocabulary):
         sequences = np.array([[0, *ids, corpus.tokenizer.eot]])
         size = validation.bytes_per_token(corpus, sequences) * (len(ids) + 1)
     assert size == pytest.approx(len("the café under 雪".encode()) + 1)
+
+
+@pytest.mark.parametrize("unknown", ["<unk>", None])
+def test_text_that_the_tokenizer_loses_has_no_bits_per_byte(unknown, capsys):
+    runs.write_jsonl("a.jsonl", ["ab雪" * n for n in range(10, 200)])  # 雪 is 3 bytes of the 5
+    saved(letters("ab", unknown))
+    run = train(dataset="a.jsonl", tokenizer="tokenizer.json", max_iters=0)
+    assert "does not know 60.0% of the bytes" in capsys.readouterr().err
+    assert column(run, "val_loss") and not column(run, "val_bpb")
+
+
+def test_loss_of_text_is_seen_on_the_hub_and_prepared_data_still_needs_no_network(hub, capsys):
+    hub.publish("HuggingFaceFW/fineweb", fineweb([parquet(["ab雪" * n for n in range(10, 200)])]))
+    saved(letters("ab"))
+    given = {"dataset": "fineweb100b", "tokenizer": "tokenizer.json", "max_iters": 0}
+    assert not column(train(**given), "val_bpb")
+    assert "does not know 60.0% of the bytes" in capsys.readouterr().err
+    hub.fault = lambda _: 500
+    run = train("offline", **given, data_timeout=1)
+    assert "the tokenizer may lose some" in capsys.readouterr().err
+    assert column(run, "val_loss") and not column(run, "val_bpb")
+
+
+def test_a_tokenizer_that_falls_back_on_bytes_loses_nothing():
+    runs.write_jsonl("a.jsonl", ["Zoë 🙂\n\tthe  cat " * n for n in range(10, 200)])
+    saved(byte_fallback())
+    assert column(train(dataset="a.jsonl", tokenizer="tokenizer.json", max_iters=0), "val_bpb")
 
 
 def test_other_corpora_are_scored_also_on_a_finished_run(capsys):

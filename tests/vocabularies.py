@@ -1,5 +1,6 @@
 """Small tokenizer.json files, of the kinds that people use."""
 
+import json
 from pathlib import Path
 
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors
@@ -33,6 +34,23 @@ def sentencepiece():
     trainer = BpeTrainer(vocab_size=70, special_tokens=["<unk>", "<s>", "</s>"])
     tokenizer.train_from_iterator(documents(50), trainer)
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
+    return tokenizer
+
+
+def byte_fallback():
+    """As Mistral's: what the vocabulary lacks is spelled in tokens such as <0xE9>."""
+    stored = json.loads(sentencepiece().to_str())
+    vocab, stored["model"]["byte_fallback"] = stored["model"]["vocab"], True
+    vocab |= {f"<0x{byte:02X}>": len(vocab) + byte for byte in range(256)}
+    stored["decoder"]["decoders"].insert(1, {"type": "ByteFallback"})
+    return Tokenizer.from_str(json.dumps(stored))
+
+
+def letters(known, unknown=None):
+    """A token for each known character. The others become `unknown`, or with none are dropped."""
+    vocab = {token: i for i, token in enumerate(["<unk>", *known])}
+    tokenizer = Tokenizer(models.BPE(vocab, [], unk_token=unknown, fuse_unk=True))
+    tokenizer.decoder = decoders.Fuse()
     return tokenizer
 
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from xsagpt.checks.check import cache_fault
 from xsagpt.checks.miniature import miniature
 from xsagpt.console import UserError
-from xsagpt.model import GPT
+from xsagpt.model import GPT, LayerCache
 
 can_decode: WeakSet[GPT] = WeakSet()  # the models that have been tried
 
@@ -29,6 +29,15 @@ def require_cache(model: GPT) -> None:
                 "docs/new-variant.md says how a variant remembers earlier positions."
             )
         can_decode.add(model)
+
+
+def cache_for(model: GPT, tokens: int) -> list[LayerCache]:
+    """An empty cache for so many tokens. A pretrained model's whole context can take gigabytes."""
+    require_cache(model)
+    cache = model.new_cache()
+    for layer in cache:
+        layer.capacity = min(layer.capacity, model.config.n_sink + tokens)
+    return cache
 
 
 def pick(
@@ -75,10 +84,10 @@ def generate(
     generator: torch.Generator | None = None,
 ) -> Iterator[Tensor]:
     """Continue idx (B, T), yielding (B, 1) at a time. Temperature 0 is greedy; top_k 0 is off."""
-    require_cache(model)
-    block_size, cache, new = model.config.block_size, model.new_cache(), idx
-    for layer in cache:  # a pretrained model's full context can take gigabytes
-        layer.capacity = min(layer.capacity, model.config.n_sink + idx.size(1) + max_new_tokens)
+    if (last := int(idx.max())) >= model.config.vocab_size:  # a chat template can put one there
+        raise UserError(f"the prompt holds id {last}, which the model does not have")
+    block_size, new = model.config.block_size, idx
+    cache = cache_for(model, idx.size(1) + max_new_tokens)
     linears = [m for m in model.modules() if type(m) is nn.Linear]
     large = [m for m in linears if idx.is_cpu and m.weight.numel() >= 2**18]
     for _ in range(max_new_tokens):

@@ -10,12 +10,13 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from .model import GPT, GPTConfig, LayerCache
 
-Memory = dict[int, tuple[Tensor, list[LayerCache]]]  # length -> (rows of that length, their cache)
+Memory = dict[int, tuple[Tensor, list[LayerCache]]]  # length -> (its rows, their cache)
 # Arguments that would change the result, and that the network has no way to follow.
 UNSUPPORTED = (
-    *("inputs_embeds", "output_hidden_states", "output_attentions", "past_key_values"),
+    *("output_hidden_states", "output_attentions", "past_key_values"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "seq_idx"),
 )
+NEED_IDS = ("document_mask", "bigram_rows")  # settings that rule out inputs_embeds
 
 
 def refuse_unsupported(arguments: dict[str, Any]) -> None:
@@ -79,15 +80,15 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
         memory: Memory | None = None,
         position_ids: Tensor | None = None,
         num_items_in_batch: Tensor | int | None = None,
+        inputs_embeds: Tensor | None = None,
         **more: Any,
     ) -> Any:
         """With `memory`, which `generate` gives, only the last position's logits are returned."""
         refuse_unsupported({name: getattr(self.config, name, None) for name in UNSUPPORTED} | more)
-        if input_ids is None or (attention_mask is not None and attention_mask.dim() != 2):
-            raise ValueError("an xsagpt model needs input_ids, and any attention_mask as (B, T)")
-        real = (
-            torch.ones_like(input_ids).bool() if attention_mask is None else attention_mask.bool()
-        )
+        inputs = self.one_input(input_ids, inputs_embeds)
+        real = inputs.new_ones(inputs.shape[:2]) if attention_mask is None else attention_mask
+        if (real := real.bool()).shape != inputs.shape[:2]:
+            raise ValueError("an xsagpt model needs any attention_mask as (B, T)")
         if position_ids is not None:
             check_positions(position_ids, real)
         lengths, earlier = real.sum(1), dict(memory or {})
@@ -98,11 +99,11 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
         for n in lengths[lengths > 0].unique().tolist():
             rows = lengths == n
             places = real & rows[:, None]
-            idx = input_ids[places].view(-1, n)
+            part = inputs[places].unflatten(0, (-1, n))
             if memory is None:
-                hidden[places] = self.gpt.hidden(idx).flatten(0, 1)
+                hidden[places] = self.hidden(part).flatten(0, 1)
             else:
-                hidden[rows] = self.advance(idx, earlier, memory)[:, -1:]
+                hidden[rows] = self.advance(part, earlier, memory)[:, -1:]
         logits, loss = self.gpt.logits(hidden), None
         if labels is not None:
             targets = more.get("shift_labels")
@@ -119,25 +120,48 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
         output = CausalLMOutput(loss=loss, logits=logits)
         return output.to_tuple() if more.get("return_dict") is False else output
 
-    def advance(self, idx: Tensor, earlier: Memory, memory: Memory) -> Tensor:
+    def one_input(self, ids: Tensor | None, vectors: Tensor | None) -> Tensor:
+        """Ids (B, T), or the vectors (B, T, C) that take the place of their embeddings."""
+        config = self.gpt.config
+        if ids is not None and vectors is None:
+            return ids
+        if ids is not None or vectors is None:
+            raise ValueError("an xsagpt model needs either input_ids or inputs_embeds")
+        if needing := [name for name in NEED_IDS if getattr(config, name)]:
+            raise ValueError(f"this model takes no inputs_embeds: its {needing[0]} needs the ids")
+        return vectors
+
+    def hidden(self, inputs: Tensor, cache: list[LayerCache] | None = None) -> Tensor:
+        if inputs.dim() == 2:
+            if (last := int(inputs.max())) >= self.gpt.config.vocab_size:
+                raise ValueError(f"input_ids holds {last}, an id that this model does not have")
+            return self.gpt.hidden(inputs, cache)
+        # The network is given ids of no meaning, and what it looks up for them is replaced.
+        with self.get_input_embeddings().register_forward_hook(lambda *_: inputs):
+            return self.gpt.hidden(inputs.new_zeros(inputs.shape[:2], dtype=torch.long), cache)
+
+    def advance(self, inputs: Tensor, earlier: Memory, memory: Memory) -> Tensor:
         """Each row goes on from the cached row that it extends, wherever a beam search put it."""
-        n, block_size = idx.size(1), self.gpt.config.block_size
+        n, block_size = inputs.size(1), self.gpt.config.block_size
         if n > block_size:
-            return self.gpt.hidden(idx[:, -block_size:])
-        cache, new = self.gpt.new_cache(), idx
+            return self.hidden(inputs[:, -block_size:])
+        cache, new = self.gpt.new_cache(), inputs
         if n - 1 in earlier:
             before, kept = earlier[n - 1]
-            found, parents = (idx[:, None, :-1] == before).all(-1).max(1)
+            found, parents = (inputs[:, None, :-1] == before).flatten(2).all(-1).max(1)
             if found.all():
-                cache, new = kept, idx[:, -1:]
-                for layer in cache if not idx[:, :-1].equal(before) else ():
+                cache, new = kept, inputs[:, -1:]
+                for layer in cache if not inputs[:, :-1].equal(before) else ():
                     layer.buffers = {name: t[parents] for name, t in layer.buffers.items()}
-        memory[n] = idx, cache
-        return self.gpt.hidden(new, cache)
+        memory[n] = inputs, cache
+        return self.hidden(new, cache)
 
     def generate(self, *args: Any, **kwargs: Any) -> Any:
         asked = vars(kwargs.get("generation_config") or self.generation_config)
         refuse_unsupported(asked | kwargs)
+        ids = args[0] if args else kwargs.get("inputs", kwargs.get("input_ids"))
+        if kwargs.get("inputs_embeds") is not None:
+            self.one_input(ids, kwargs["inputs_embeds"])
         return super().generate(*args, **kwargs | {"use_cache": False, "memory": {}})
 
     def prepare_inputs_for_generation(
@@ -145,6 +169,11 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
         input_ids: Tensor,
         attention_mask: Tensor | None = None,
         memory: Memory | None = None,
+        inputs_embeds: Tensor | None = None,
         **_: Any,
     ) -> dict[str, Any]:
-        return {"input_ids": input_ids, "attention_mask": attention_mask, "memory": memory}
+        inputs = {"input_ids": input_ids}
+        if inputs_embeds is not None:  # the prompt, and input_ids are what has been added to it
+            added = self.get_input_embeddings()(input_ids)
+            inputs = {"inputs_embeds": torch.cat([inputs_embeds, added], dim=1)}
+        return inputs | {"attention_mask": attention_mask, "memory": memory}

@@ -7,8 +7,9 @@ import hashlib
 import json
 import re
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
@@ -22,12 +23,14 @@ from tiktoken_ext.openai_public import r50k_pat_str
 from xsagpt import tokenizer_files
 from xsagpt.console import SettingError, UserError
 from xsagpt.files import cache_root, write_atomic
+from xsagpt.tokenizer_files import Roles
 
 VOCAB_SIZES = {"gpt2": 50257, "gpt2-4k": 4096, "bytes": 257}  # the last id is end-of-text
 VOCAB_REPO = "openai-community/gpt2"
 VOCAB_URL = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/encoder.json"
 VOCAB_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
 DOWNLOAD_SECONDS = 30
+NEGLIGIBLE = 0.001  # of a text's bytes, lost in tokenising it
 
 # GPT-2 never merges across the start of whitespace, so a cut there changes no token.
 SAFE_CUT = re.compile(r"(?<=\S)[ \n]")
@@ -99,7 +102,7 @@ class Tokenizer:
     def __init__(self, name: str, cache_dir: str | None = None) -> None:
         if learned_size(name):
             raise UserError("this command is for language models, and `languages` is set")
-        self.name, self.cache_dir = name, cache_dir
+        self.name, self.cache_dir = tokenizer_files.without_roles(name), cache_dir
         self.vocab_size, self.alphabet = vocab_size(name), alphabet(name)
         self.eot, self.dtype = end_of_text(name), np.dtype(f"<u{id_bytes(name)}")
         self.ids = {char: i for i, char in enumerate(self.alphabet)}
@@ -116,12 +119,26 @@ class Tokenizer:
         return tokenizer_files.own_start(self.theirs) if self.file else []
 
     @cached_property
+    def roles(self) -> Roles:
+        """A model's own special tokens. One that was trained here has end-of-text for each."""
+        if self.file and self.file.roles:
+            return self.file.roles
+        patterns = tokenizer_files.DOCUMENT_ENDS + tokenizer_files.TURN_ENDS
+        named = tokenizer_files.special_ids(self.theirs, patterns) if self.file else []
+        return Roles(tuple(sorted({self.eot, *named})), self.eot, self.eot, self.eot)
+
+    @cached_property
     def ends(self) -> set[int]:
         """The ids with which a model ends its text."""
-        if not self.file:
-            return set() if self.alphabet else {self.eot}
-        patterns = tokenizer_files.DOCUMENT_ENDS + tokenizer_files.TURN_ENDS
-        return {self.eot, *tokenizer_files.special_ids(self.theirs, patterns)}
+        ids = [] if self.alphabet else [*self.roles.stops, self.roles.eos]
+        return {i for i in ids if i is not None}
+
+    @cached_property
+    def unknown(self) -> int | None:
+        """The id that stands for text which the vocabulary lacks, such as <unk>."""
+        model = json.loads(tokenizer_files.content(self.file))["model"] if self.file else {}
+        token = model.get("unk_token")
+        return self.theirs.token_to_id(token) if token else model.get("unk_id")
 
     @cached_property
     def encoding(self) -> tiktoken.Encoding:
@@ -145,6 +162,11 @@ class Tokenizer:
         if self.file:
             parts = enumerate(split_safely(text, BETWEEN_WORDS))
             ids = [self.their_ids(part, continued or i > 0) for i, part in parts]
+            if (last := max(max(part, default=0) for part in ids)) >= self.vocab_size:
+                raise UserError(
+                    f"the text holds {self.theirs.id_to_token(last)!r}, which has id {last}, but "
+                    f"the model has only {self.vocab_size:,} ids"
+                )
             return np.concatenate([np.array(part, self.dtype) for part in ids])
         if self.name == "bytes":
             return np.frombuffer(text.encode(), np.uint8).astype(np.uint16)
@@ -175,14 +197,16 @@ class Tokenizer:
 
     def their_bytes(self, i: int) -> bytes:
         """What one token stands for in the middle of a text. It may be part of a character."""
-        from tokenizers.decoders import ByteLevel
-
         token = self.theirs.id_to_token(i) or ""
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
             return bytes.fromhex(byte[1])
-        if isinstance(self.theirs.decoder, ByteLevel) and set(token) <= SPELLED_BYTES.keys():
+        if "ByteLevel" in repr(self.theirs.decoder) and set(token) <= SPELLED_BYTES.keys():
             return bytes(SPELLED_BYTES[char] for char in token)
-        return self.decode([self.eot, i]).removeprefix(self.decode([self.eot])).encode()
+        # A decoder drops spaces at the ends of a text, so the token goes between two others.
+        before = self.decode([self.eot])
+        after = self.decode([self.eot, self.eot]).removeprefix(before)
+        whole = self.decode([self.eot, i, self.eot])
+        return whole.removeprefix(before).removesuffix(after).encode()
 
     def decode_bytes(self, ids: Iterable[int]) -> bytes:
         if self.file:
@@ -191,22 +215,38 @@ class Tokenizer:
             return "".join(self.alphabet[i] for i in ids).encode()
         return self.encoding.decode_bytes([int(i) for i in ids])
 
-    def decode(self, ids: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int], special: bool = True) -> str:
+        """Without `special`, the special tokens of a tokenizer.json are left out."""
         if self.file:
-            return self.theirs.decode([int(i) for i in ids], skip_special_tokens=False)
+            return self.theirs.decode([int(i) for i in ids], skip_special_tokens=not special)
         return self.decode_bytes(ids).decode(errors="replace")
 
     def decode_stream(self, prompt: list[int], ids: Iterable[int]) -> Iterator[str]:
-        """The text that `ids` add to a prompt, as they come. A token may end mid-character."""
-        if self.file:
-            from tokenizers.decoders import DecodeStream
+        """The text that `ids` add to a prompt, as they come. A token may end mid-character, and
+        bytes that are no UTF-8 become U+FFFD."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder.decode(self.decode_bytes(prompt[-4:]))  # which may have begun a character
+        yield from (decoder.decode(self.decode_bytes([i])) for i in ids)
+        yield decoder.decode(b"", final=True)
 
-            stream = DecodeStream(prompt, skip_special_tokens=False)
-            yield from (stream.step(self.theirs, i) or "" for i in ids)
-        else:
-            decoder = codecs.getincrementaldecoder("utf-8")("replace")
-            yield from (decoder.decode(self.decode_bytes([i])) for i in ids)
-            yield decoder.decode(b"", final=True)
+    def distortion(self, texts: Iterable[str]) -> str | None:
+        """Says how much of the texts' bytes their tokens do not stand for, unless that is next to
+        nothing. What is lost costs a model no bits, so its bits per byte would be too low."""
+        if not self.file:
+            return None
+        spelling = cache(lambda i: b"" if i == self.unknown else self.their_bytes(i))
+        total = lost = added = 0
+        for text in texts:
+            given = Counter(text.encode().strip())  # many tokenizers put a space in front
+            back = Counter(b"".join(map(spelling, self.encode(text).tolist())).strip())
+            total += given.total()
+            lost += (given - back).total()
+            added += (back - given).total()
+        if lost > NEGLIGIBLE * total:
+            return f"the tokenizer drops, changes or does not know {lost / total:.1%} of the bytes"
+        if total and added > NEGLIGIBLE * total:
+            return f"the tokenizer's decoder adds {added / total:.1%} to the bytes"
+        return None
 
 
 def from_tiktoken() -> bytes:

@@ -1,7 +1,9 @@
 """Other people's tokenizers: finding a tokenizer.json, naming it by its content, and keeping it.
 
 The name is json:<ids>:<the id that begins a document>:<a digest of the file>. So a network can be
-built from the name alone, and the same file has one name wherever it came from.
+built from the name alone, and the same file has one name wherever it came from. For someone else's
+model the name goes on with that model's special tokens, as in :stop-501-503:bos-500:eos-501, so
+that they reach every run and export that comes of it.
 """
 
 import json
@@ -17,10 +19,12 @@ from xsagpt.files import digest, write_atomic
 FILE = "tokenizer.json"
 MISSING = "missing"  # in place of a digest, for a model that came without the file
 END_OF_TEXT = "<|endoftext|>"
-# Special tokens that end a document, the likeliest first; then those that end a turn of a chat.
+# For a tokenizer.json with no model to say so: the special tokens that end a document, the
+# likeliest first, and those that end a turn of a chat.
 DOCUMENT_ENDS = (r".*end.?of.?(text|sentence).*", r"</s>|\W+(eos|eod|eot|sep)\W+")
 TURN_ENDS = (r"<\|(im_end|eot_id|end)\|>",)
 CONTENTS: dict[str, str] = {}  # by digest: the files that this process has read
+GIVEN_AN_END: set[str] = set()  # the digests of those to which `learn` added END_OF_TEXT
 
 
 class NotDownloaded(UserError):
@@ -31,18 +35,53 @@ class NoSuchFile(NotDownloaded):
     """The model is on the hub, but without this file."""
 
 
-class Name(NamedTuple):
-    size: int  # a pretrained model may have more ids than its tokenizer uses
-    eot: int
-    digest: str
+class Roles(NamedTuple):
+    """A model's special tokens, as its own files give them."""
+
+    stops: tuple[int, ...]  # eos_token_id, in generation_config.json or config.json
+    bos: int | None  # these three are in tokenizer_config.json
+    eos: int | None
+    pad: int | None
 
     def __str__(self) -> str:
-        return f"json:{self.size}:{self.eot}:{self.digest}"
+        named = [f":{key}-{i}" for key, i in self._asdict().items() if isinstance(i, int)]
+        return "".join([":stop", *(f"-{i}" for i in self.stops), *named])
+
+
+class Name(NamedTuple):
+    size: int  # a pretrained model may have more ids than its tokenizer uses, or a few less
+    eot: int
+    digest: str
+    roles: Roles | None = None
+
+    def __str__(self) -> str:
+        return f"json:{self.size}:{self.eot}:{self.digest}{self.roles or ''}"
 
 
 def parse(name: str) -> Name | None:
-    match = re.fullmatch(r"json:(\d+):(\d+):(\w+)", name)
-    return Name(int(match[1]), int(match[2]), match[3]) if match else None
+    roles = r":stop((?:-\d+)*)(?::bos-(\d+))?(?::eos-(\d+))?(?::pad-(\d+))?"
+    if not (match := re.fullmatch(rf"json:(\d+):(\d+):(\w+)(?:{roles})?", name)):
+        return None
+    size, eot, content, stops, *named = match.groups()
+    found = Name(int(size), int(eot), content)
+    if stops is None:
+        return found
+    ids = tuple(map(int, stops.split("-")[1:]))
+    return found._replace(roles=Roles(ids, *(int(i) if i else None for i in named)))
+
+
+def without_roles(name: str) -> str:
+    """The part of a name that decides a text's ids. A base model and its chat model share it."""
+    own = parse(name)
+    return str(own._replace(roles=None)) if own else name
+
+
+def also_stopping_between_documents(name: str) -> str:
+    """Training here teaches a model to end a document with the token that begins the next."""
+    own = parse(name)
+    if not (own and own.roles) or own.eot in own.roles.stops:
+        return name
+    return str(own._replace(roles=own.roles._replace(stops=(*own.roles.stops, own.eot))))
 
 
 def load(content: str) -> Any:
@@ -81,12 +120,14 @@ def learn(raw: bytes, source: str) -> Name:
     except Exception as error:  # the library raises bare Exceptions
         reason = f"{type(error).__name__}: {error}"[:150]
         raise UserError(f"{source} is no {FILE} of the tokenizers library ({reason})") from None
-    if not starts:
+    if needs_an_end := not starts:
         tokenizer.add_special_tokens([END_OF_TEXT])
         starts = [tokenizer.token_to_id(END_OF_TEXT)]
         stored["added_tokens"] = json.loads(tokenizer.to_str())["added_tokens"]
     name = Name(max(tokenizer.get_vocab().values()) + 1, starts[0], digest(stored)[:16])
     CONTENTS[name.digest] = json.dumps(stored)
+    if needs_an_end:
+        GIVEN_AN_END.add(name.digest)
     return name
 
 

@@ -27,10 +27,13 @@ class Harnessed(TemplateLM):
     def __init__(self, model: GPT, tokenizer: Tokenizer) -> None:
         super().__init__()
         self.model, self.codec, self.truncated = model, tokenizer, 0
+        self.distortions: dict[str, str] = {}  # by task: how the tokenizer fails its text
 
     @property
     def eot_token_id(self) -> int:
-        return self.codec.eot
+        """What stands in for an empty context: as in lm-eval, bos_token or else eos_token."""
+        ids = self.codec.roles.bos, self.codec.roles.eos, self.codec.eot
+        return next(i for i in ids if i is not None and i < self.codec.vocab_size)
 
     def tok_encode(
         self, string: str, add_special_tokens: bool | None = None, **_: Any
@@ -40,7 +43,7 @@ class Harnessed(TemplateLM):
 
     def _encode_pair(self, context: str, continuation: str) -> tuple[list[int], list[int]]:
         before, answer = super()._encode_pair(context, continuation)
-        return before or [self.codec.eot], answer  # a context of nothing but spaces
+        return before or [self.eot_token_id], answer  # a context of nothing but spaces
 
     def _loglikelihood_tokens(self, requests: list[Any], **_: Any) -> list[tuple[float, bool]]:
         results, truncated = loglikelihoods(self.model, [request[1:] for request in requests])
@@ -48,9 +51,13 @@ class Harnessed(TemplateLM):
         return results
 
     def loglikelihood_rolling(self, requests: list[Any], **_: Any) -> list[float]:
-        size = self.model.config.block_size
+        """A tokenizer that begins a text with <s> gets a second before it, as in lm-eval."""
+        for task in dict.fromkeys(request.task_name for request in requests):
+            if how := self.codec.distortion(r.args[0] for r in requests if r.task_name == task):
+                self.distortions[task] = how
+        size, first = self.model.config.block_size, self.eot_token_id
         texts = [
-            list(map(make_disjoint_window, get_rolling_token_windows(ids, self.codec.eot, size, 1)))
+            list(map(make_disjoint_window, get_rolling_token_windows(ids, first, size, 1)))
             for ids in (self.tok_encode(request.args[0]) for request in requests)
         ]
         scores = iter(loglikelihoods(self.model, [pair for text in texts for pair in text])[0])
@@ -67,7 +74,7 @@ class Harnessed(TemplateLM):
         ) > 1:
             raise UserError("this task asks for top_p or beams, which xsagpt does not have")
         # As lm-eval's hf back end does. Where it would give up, the window slides instead.
-        ids, room = self.tok_encode(context) or [self.codec.eot], size - limit
+        ids, room = self.tok_encode(context) or [self.eot_token_id], size - limit
         room = room if room > 0 else size
         self.truncated += len(ids) > room or limit >= size
         idx, new = torch.tensor([ids[-room:]], device=self.model.lm_head.weight.device), []
@@ -79,7 +86,7 @@ class Harnessed(TemplateLM):
             new.append(int(token))
             if any(stop in self.codec.decode(new) for stop in stops):
                 break
-        text = self.codec.decode(new)
+        text = self.codec.decode(new, special=False)
         for stop in stops:
             text = text.partition(stop)[0]
         return text
@@ -157,6 +164,14 @@ def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]
             raise UserError(f"the data of {name} could not be loaded ({reason}).{hint}") from None
         ready += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
     return manager, ready
+
+
+def drop_distorted(lm: Harnessed, label: str, results: dict[str, dict[str, Any]]) -> None:
+    """Text that a tokenizer loses costs nothing, so scores per byte or word would flatter it."""
+    per_text = ("bits_per_byte", "byte_perplexity", "word_perplexity")
+    for task, how in lm.distortions.items():
+        notice(f"{label}: {how} of {task}, so it has no bits per byte or perplexities")
+        results[task] = {k: v for k, v in results[task].items() if not k.startswith(per_text)}
 
 
 def tell_truncations(lm: Harnessed, label: str) -> None:

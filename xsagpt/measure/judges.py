@@ -115,16 +115,18 @@ class TryAgain(Exception):
 
 
 class Endpoint:
-    """A chat model behind OpenAI's interface. It is sent each source, reference and output."""
+    """A chat model behind OpenAI's interface. It is sent each source, reference and output.
+    A temperature of None is left out of the request, for a model that allows none."""
 
-    def __init__(self, url: str, model: str) -> None:
+    def __init__(self, url: str, model: str, temperature: float | None = 0) -> None:
         self.url = url.rstrip("/").removesuffix("/chat/completions") + "/chat/completions"
         self.name, self.key = model, os.environ.get("OPENAI_API_KEY", "").strip()
+        self.sampling = {} if temperature is None else {"temperature": temperature}
         self.score(Case("The door is red.", "", "It is red.", "The door is red."))  # fail early
 
     def post(self, prompt: str) -> Any:
         messages = [{"role": "user", "content": prompt}]
-        body = json.dumps({"model": self.name, "messages": messages, "temperature": 0})
+        body = json.dumps({"model": self.name, "messages": messages} | self.sampling)
         request = urllib.request.Request(
             self.url, body.encode(), {"Content-Type": "application/json"}
         )
@@ -139,6 +141,8 @@ class Endpoint:
             if error.code in PASSING:
                 raise TryAgain(reason[:200], error.headers.get("Retry-After", "")) from None
             hint = " Set OPENAI_API_KEY." if error.code in (401, 403) else ""
+            if self.sampling and "temperature" in said.lower():
+                hint = " --judge_temperature=None leaves the temperature out."
             raise UserError(f"the judge at {self.url} refuses ({reason[:200]}).{hint}") from None
         except (OSError, http.client.HTTPException, json.JSONDecodeError) as error:
             raise TryAgain(f"{type(error).__name__}: {error}") from None

@@ -3,6 +3,7 @@ length go together, and the head sees only the positions that are scored."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
+from copy import copy
 from os.path import commonprefix
 from typing import TypeVar
 
@@ -10,7 +11,7 @@ import torch
 from torch import Tensor
 
 from xsagpt.console import UserError, progress
-from xsagpt.generate import require_cache
+from xsagpt.generate import cache_for
 from xsagpt.model import GPT, LayerCache
 
 T = TypeVar("T")
@@ -34,13 +35,11 @@ def batched(items: list[T], length: Callable[[T], int], cached: int = 0) -> Iter
         yield batch
 
 
-def fork(cache: list[LayerCache], rows: list[int], room: int) -> list[LayerCache]:
-    """A cache of the chosen rows, with room for so many more tokens."""
-    copies = [LayerCache(layer.length + room) for layer in cache]
-    for copy, layer in zip(copies, cache, strict=True):
-        for name, buffer in layer.buffers.items():
-            copy.extend(name, buffer[rows, :, : layer.length])
-        copy.length = layer.length
+def fork(cache: list[LayerCache], rows: list[int]) -> list[LayerCache]:
+    """A copy of the chosen rows, with whatever a variant keeps for them."""
+    copies = [copy(layer) for layer in cache]
+    for layer in copies:
+        layer.buffers = {name: buffer[rows] for name, buffer in layer.buffers.items()}
     return copies
 
 
@@ -71,19 +70,16 @@ def hidden_states(
     found = families(rows)
     for alone in batched([members[0] for _, members in found if len(members) == 1], len):
         yield alone, 0, model.hidden(padded(alone))
-    for batch in batched([family for family in found if len(family[1]) > 1], lambda f: f[0]):
-        require_cache(model)
+    shared = [family for family in found if len(family[1]) > 1]
+    longest_tail = max((len(row) - n for n, members in shared for row in members), default=0)
+    for batch in batched(shared, lambda family: family[0], longest_tail):
         cut = batch[-1][0]
-        cache = [LayerCache(model.config.n_sink + cut) for _ in model.transformer.h]
-        model.hidden(padded([members[0][:cut] for _, members in batch]), cache)
         parent = {row: i for i, (_, members) in enumerate(batch) for row in members}
-        for part in batched(list(parent), lambda row: len(row) - cut, cut):  # noqa: B023
+        cache = cache_for(model, room := max(map(len, parent)))
+        model.hidden(padded([members[0][:cut] for _, members in batch]), cache)
+        for part in batched(list(parent), lambda row: len(row) - cut, room):  # noqa: B023
             tails = padded([row[cut:] for row in part])
-            yield (
-                part,
-                cut,
-                model.hidden(tails, fork(cache, [parent[r] for r in part], tails.size(1))),
-            )
+            yield part, cut, model.hidden(tails, fork(cache, [parent[row] for row in part]))
 
 
 @torch.no_grad()
@@ -120,14 +116,8 @@ def loglikelihoods(
     return results, truncated
 
 
+@torch.no_grad()
 def next_logits(model: GPT, tokens: Sequence[int], cache: list[LayerCache]) -> Tensor:
     """Feed one sequence's next tokens. -> (V,)"""
-    require_cache(model)
     idx = torch.tensor([tokens], device=model.lm_head.weight.device)
     return model.logits(model.hidden(idx, cache)[0, -1])
-
-
-def rewind(cache: list[LayerCache], length: int) -> None:
-    """Forget all but the first positions, so that another question can follow the same context."""
-    for layer in cache:
-        layer.length = length

@@ -18,18 +18,22 @@ from xsagpt.tokenizer import identify
 from xsagpt.weights.growing import starts_as_identity
 from xsagpt.weights.load import SavedModel
 from xsagpt.weights.nanogpt import NoAlphabet, character_tokenizer
+from xsagpt.weights.saved import fit_to_model
+
+# Settings that have no weights, so that init_from may change them: positions and masks.
+WEIGHTLESS = {"block_size", "rope_base", "rope_scaling", "window", "document_mask"}
 
 
 def inherited_tokenizer(source: SavedModel, asked: str | None) -> str:
     own = tokenizer_files.parse(source.tokenizer)
     if own and own.digest == tokenizer_files.MISSING:
         found = tokenizer_files.parse(identify(asked)) if asked else None
-        if not found or found.size > own.size:
+        if not found:
             raise UserError(
                 f"{source.name} holds no tokenizer.json. Set tokenizer to the one that it was "
                 f"trained with, which has at most {own.size:,} ids."
             )
-        return str(found._replace(size=own.size))
+        return str(fit_to_model(found, own.size, own.roles, source.name))
     if asked and not tokenizer_files.same(identify(asked), source.tokenizer):
         raise UserError(
             f"tokenizer={asked}, but the weights of {source.name} have tokenizer={source.tokenizer}"
@@ -48,7 +52,7 @@ def inherit(given: dict[str, Any]) -> dict[str, Any]:
     theirs = {name: getattr(source.config, name) for name in NETWORK}
     changes = {
         name: given[name]
-        for name in sorted(theirs.keys() & given.keys() - {"block_size", "rope_base"})
+        for name in sorted(theirs.keys() & given.keys() - WEIGHTLESS)
         if given[name] not in (theirs[name], None)
     }
     if changes and not starts_as_identity(source.config, changes):

@@ -1,9 +1,11 @@
 """The held-out text that a run scores, and the rows of metrics.jsonl that come of it."""
 
 import math
+from collections import deque
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,25 @@ import xxhash
 
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
+from xsagpt.corpus.formats import clean, reading
+from xsagpt.corpus.hub import HubDown
+from xsagpt.corpus.scan import File, open_file
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.splits import label, words_in
+from xsagpt.corpus.worker import get_hub, texts
 from xsagpt.files import cache_root
 from xsagpt.runs.resolve import with_alphabet
 from xsagpt.runs.resume import open_data
+from xsagpt.tokenizer import NEGLIGIBLE
 from xsagpt.training.parallel import World
 
 Row = dict[str, Any]
 Score = Callable[[np.ndarray], float | None]  # the mean loss on some sequences; None if cut short
 PARTS = 32  # of the last evaluation. Their spread shows how much the choice of text matters.
+# Text of many kinds. A tokenizer that keeps all of it need not be tried on a download.
+SCRIPTS = range(0x20, 0x7F), range(0xA0, 0x300), range(0x400, 0x460), range(0x4E00, 0x9000, 97)
+ASSORTED = "a\t\n  🙂" + "".join(chr(code) for script in SCRIPTS for code in script)
+PATIENCE = 20  # seconds: a run on prepared data must not wait long for the hub
 
 
 def describe(sequences: np.ndarray, suffix: str = "") -> Row:
@@ -42,12 +53,45 @@ def stretches(corpus: Corpus, count: int) -> list[np.ndarray]:
     return np.array_split(np.array(sorted(range(count), key=places.__getitem__)), min(PARTS, count))
 
 
+def sample_of_text(corpus: Corpus) -> list[str]:
+    """The last records of a few units, which is where the held-out text lies."""
+    units, sample = corpus.members["val"], list[str]()
+    for unit in units[:: math.ceil(len(units) / 8)]:
+        job = corpus.job(int(unit))
+        patience = min(job["patience"], PATIENCE)
+        hub = job["repo"] and get_hub(job["repo"], job["revision"], patience, job["cache_dir"])
+        if (file := File(**job["pieces"][-1])).kind != "tokens":
+            with reading(file.name), open_file(file, hub) as raw:
+                records = deque(islice(texts(job, file, raw, hub), 10_000), maxlen=32)
+            sample += [clean(record[-2048:])[0] for record in records]
+    return sample
+
+
+def distortion(corpus: Corpus, sequences: np.ndarray) -> str | None:
+    """How a tokenizer.json fails the held-out text, if it does."""
+    tokenizer = corpus.tokenizer
+    worth_reading = not corpus.index.hub or tokenizer.distortion([ASSORTED])
+    try:
+        if worth_reading and (how := tokenizer.distortion(sample_of_text(corpus))):
+            return how
+    except HubDown:
+        return "the hub is out of reach, and the tokenizer may lose some"
+    share = np.mean(sequences == tokenizer.unknown) if tokenizer.unknown != tokenizer.eot else 0
+    if share > NEGLIGIBLE:  # all that can be known of data that is given as ids
+        return f"the tokenizer's unknown token is {share:.1%} of the tokens"
+    return None
+
+
 def bytes_per_token(corpus: Corpus, sequences: np.ndarray) -> float | None:
-    """The end of a document counts as one byte. None if that would take a download."""
+    """The end of a document counts as one byte. None if the tokens' bytes are not the text's, or
+    if it would take a download to know them."""
     tokenizer = corpus.tokenizer
     vocabulary = cache_root(corpus.s.cache_dir) / "gpt2" / "vocab.json"
     if tokenizer.name in ("gpt2", "gpt2-4k") and not vocabulary.exists():  # the data is all ids
         notice(f"there are no bits per byte, which need GPT-2's vocabulary in {vocabulary}")
+        return None
+    if tokenizer.file and (how := distortion(corpus, sequences)):
+        notice(f"{how} of the text held out from {corpus.s.dataset}, so it has no bits per byte")
         return None
     ids, counts = np.unique(sequences[:, 1:], return_counts=True)
     sizes = [1 if i == tokenizer.eot else len(tokenizer.decode_bytes([int(i)])) for i in ids]

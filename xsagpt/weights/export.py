@@ -63,19 +63,35 @@ def tokenizer_json(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def describe_tokenizer(tokenizer: Tokenizer, block_size: int) -> dict[str, Any]:
     """The content of its two files, by their names."""
-    end = tokenizer.alphabet[tokenizer.eot] if tokenizer.alphabet else END
-    if tokenizer.file:
-        end = tokenizer.theirs.id_to_token(tokenizer.eot)
+    _, bos, eos, pad = tokenizer.roles
+
+    def spelled(i: int) -> str:
+        if tokenizer.file:
+            return tokenizer.theirs.id_to_token(i)
+        return tokenizer.alphabet[i] if tokenizer.alphabet else END
+
+    named = {"bos_token": bos, "eos_token": eos, "pad_token": eos if pad is None else pad}
     return {
         "tokenizer.json": tokenizer_json(tokenizer),
         "tokenizer_config.json": {
             "tokenizer_class": "PreTrainedTokenizerFast",
-            **dict.fromkeys(["bos_token", "eos_token", "pad_token"], end),
+            **{key: spelled(i) for key, i in named.items() if i is not None},
             "padding_side": "left",
             "model_max_length": block_size,
             "model_input_names": ["input_ids", "attention_mask"],
             "clean_up_tokenization_spaces": False,
         },
+    }
+
+
+def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
+    """`generate` feeds the padding to the model, so it must be an id that the model has."""
+    stops, bos, eos, pad = tokenizer.roles
+    fillers = [i for i in (pad, eos, *stops, tokenizer.eot) if i is not None]
+    return {
+        "bos_token_id": tokenizer.eot if bos is None else bos,
+        "eos_token_id": stops[0] if len(stops) == 1 else list(stops) or eos,
+        "pad_token_id": next(i for i in fillers if i < tokenizer.vocab_size),
     }
 
 
@@ -113,7 +129,7 @@ def export(source: SavedModel, target: Path) -> None:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not an empty folder. Nothing was changed.")
     model, tokenizer, code = source.load(), Tokenizer(source.tokenizer), Path(network.__file__)
-    special = dict.fromkeys(["bos_token_id", "eos_token_id", "pad_token_id"], tokenizer.eot)
+    special = special_ids(tokenizer)
     config = {
         "format": EXPORT_FORMAT,
         "model_type": "xsagpt",
@@ -137,8 +153,7 @@ def export(source: SavedModel, target: Path) -> None:
         "head_dim": model.config.head_size,
         **special,
     }
-    ends = {"eos_token_id": sorted(tokenizer.ends)} if len(tokenizer.ends) > 1 else {}
-    files = {"config.json": config, "generation_config.json": special | ends}
+    files = {"config.json": config, "generation_config.json": source.sampling | special}
     files |= describe_tokenizer(tokenizer, model.config.block_size)
     partial = target.with_name(f".{target.name}.{os.getpid()}.partial")
     try:

@@ -8,7 +8,7 @@ import torch
 from xsagpt.checks.miniature import NoMiniature, miniature, random_tokens, seeded
 from xsagpt.model import GPT, GPTConfig
 
-SHRUNK = {"n_layer", "n_embd", "head_dim", "mlp_width", "window"}  # so a miniature cannot tell
+SHRUNK = {"n_layer", "n_embd", "head_dim", "mlp_width"}  # so a miniature cannot tell
 
 
 @torch.no_grad()

@@ -1,5 +1,6 @@
 """Llama, and the models that share its layout, as transformers stores them."""
 
+import json
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -10,11 +11,56 @@ from torch import Tensor
 
 from xsagpt import tokenizer_files
 from xsagpt.console import UserError
-from xsagpt.files import read_json
 from xsagpt.model import GPTConfig
-from xsagpt.weights.saved import exported_weights
+from xsagpt.weights.saved import finder, fit_to_model, read_roles, read_settings, read_weights
 
-# What transformers takes for a key that config.json leaves out.
+# Every key of config.json must be in one of the four tables below, or the model is refused.
+# The keys that are read, and the types that their values may have.
+WHOLE, NUMBER, OPTIONAL, FLAG = (int,), (int, float), (int, type(None)), (bool,)
+READ: dict[str, tuple[type, ...]] = {
+    "model_type": (str,),
+    "vocab_size": WHOLE,
+    "num_hidden_layers": WHOLE,
+    "num_attention_heads": WHOLE,
+    "num_key_value_heads": OPTIONAL,
+    "hidden_size": WHOLE,
+    "head_dim": OPTIONAL,
+    "intermediate_size": WHOLE,
+    "max_position_embeddings": WHOLE,
+    "rms_norm_eps": NUMBER,
+    "tie_word_embeddings": FLAG,
+    "attention_bias": FLAG,
+    "mlp_bias": FLAG,
+    "sliding_window": OPTIONAL,
+    "rope_theta": NUMBER,
+}
+# Those of rope_type=llama3, in the order of model.py's rope_scaling.
+SCALING = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
+# Any other value asks for something that model.py does not have.
+ONLY: dict[str, tuple[Any, ...]] = {
+    "hidden_act": ("silu", "swish"),
+    "is_causal": (True,),
+    "partial_rotary_factor": (None, 1.0),
+    "rope_interleaved": (None, False),
+    "use_mrope": (None, False),
+    "use_sliding_window": (None, False),
+    "add_cross_attention": (False,),
+    "is_encoder_decoder": (False,),
+    "pruned_heads": ({},),
+    "quantization_config": (None,),
+    "auto_map": (None,),
+}
+# These change no logit of a model that is being evaluated.
+HARMLESS = {
+    *("_name_or_path", "_commit_hash", "transformers_version", "transformers.js_config"),
+    *("unsloth_fixed", "unsloth_version", "is_llama_config", "id2label", "label2id"),
+    *("problem_type", "dtype", "torch_dtype", "use_cache", "return_dict", "pretraining_tp"),
+    *("output_attentions", "output_hidden_states", "chunk_size_feed_forward"),
+    *("_attn_implementation_autoset", "_flash_attn_2_enabled", "gradient_checkpointing"),
+    *("initializer_range", "attention_dropout", "max_window_layers"),
+    *("bos_token_id", "eos_token_id", "pad_token_id"),  # saved.py reads the special tokens
+}
+# The families, and what transformers takes for a key that config.json leaves out.
 DEFAULTS: dict[str, dict[str, Any]] = {
     "llama": {"max_position_embeddings": 2048},
     "mistral": {
@@ -22,17 +68,8 @@ DEFAULTS: dict[str, dict[str, Any]] = {
         "num_key_value_heads": 8,
         "sliding_window": 4096,
     },
+    "qwen2": {"max_position_embeddings": 32768, "num_key_value_heads": 32},
     "qwen3": {"max_position_embeddings": 32768, "num_key_value_heads": 32, "head_dim": 128},
-}
-# Any other value, unless it is null, asks for something that model.py does not have.
-ONLY = {
-    "hidden_act": "silu",
-    "rope_type": "default",
-    "partial_rotary_factor": 1.0,
-    "rope_interleaved": False,
-    "use_sliding_window": False,
-    "quantization_config": None,
-    "auto_map": None,
 }
 NAMES = {
     "model.embed_tokens": "transformer.wte",
@@ -48,21 +85,66 @@ NAMES = {
 }
 
 
+def unusable(c: dict[str, Any], read: dict[str, Any], only: dict[str, Any]) -> list[str]:
+    """Each key=value that is neither read nor known to be harmless."""
+
+    def usable(key: str, value: Any) -> bool:
+        if key in only:
+            return value in only[key]
+        return type(value) in read.get(key, ()) or key in HARMLESS
+
+    return [f"{key}={json.dumps(value)[:60]}" for key, value in c.items() if not usable(key, value)]
+
+
+def take_rope(c: dict[str, Any]) -> tuple[tuple[float, ...], list[str]]:
+    """Takes RoPE's table out of `c`, and leaves its rope_theta there. transformers 4 calls it
+    rope_scaling, and 5 rope_parameters. Returns the scaling, and what cannot be used."""
+    tables = {key: table for key in ("rope_scaling", "rope_parameters") if (table := c.pop(key, 0))}
+    if not all(isinstance(table, dict) for table in tables.values()):
+        return (), unusable(tables, {}, {})
+    rope: dict[str, Any] = next(iter(tables.values()), {})
+    if any(table != rope for table in tables.values()):
+        return (), ["rope_scaling and rope_parameters that differ"]
+    kind = rope.get("rope_type", rope.get("type", "default"))
+    if kind not in ("default", "llama3"):
+        return (), [f"rope_scaling of rope_type={kind}"]
+    numbers = SCALING if kind == "llama3" else ()
+    read = dict.fromkeys([*numbers, "rope_theta"], NUMBER)
+    only = {"rope_type": (kind,), "type": (kind,), "partial_rotary_factor": (None, 1.0)}
+    if wrong := unusable(dict.fromkeys(numbers) | rope, read, only):
+        return (), [f"rope_scaling of rope_type={kind} with {', '.join(wrong)}"]
+    c["rope_theta"] = rope.get("rope_theta", c.get("rope_theta", 10000))
+    return tuple(float(rope[key]) for key in numbers), []
+
+
 def llama_config(name: str, stored: dict[str, Any]) -> GPTConfig:
-    family = stored.get("model_type")
+    family = str(stored.get("model_type"))
     if family not in DEFAULTS:
         raise UserError(
             f"{name} has model_type={family}, which is not one of {', '.join(DEFAULTS)}"
         )
-    rope = stored.get("rope_scaling") or stored.get("rope_parameters") or {}
-    c: dict[str, Any] = DEFAULTS[family] | stored | {"rope_type": rope.get("type")} | rope
-    lacking = [f"{key}={c[key]}" for key, only in ONLY.items() if c.get(key) not in (None, only)]
-    if c["rope_type"] not in (None, "default"):
-        lacking = [f"rope_scaling ({item})" if "rope_type" in item else item for item in lacking]
-    if bool(c.get("attention_bias")) != bool(c.get("mlp_bias")):
-        lacking.append("attention_bias and mlp_bias that differ")
-    if lacking:
-        raise UserError(f"{name} needs what xsagpt does not have: {'; '.join(lacking)[:300]}")
+    c: dict[str, Any] = DEFAULTS[family] | stored
+    scaling, refused = take_rope(c)
+    window = c.get("sliding_window") if family == "mistral" else None
+    layers = c["num_hidden_layers"] if type(c.get("num_hidden_layers")) is int else 0
+    names = [f"{family.title()}ForCausalLM"], ["LLaMAForCausalLM"]
+    only = ONLY | {
+        "architectures": (None, *names),
+        "layer_types": (None, ["sliding_attention" if window else "full_attention"] * layers),
+    }
+    if family == "llama":  # Qwen's has no effect without use_sliding_window
+        only["sliding_window"] = (None,)
+    else:
+        only |= {"attention_bias": (False, family == "qwen2"), "mlp_bias": (False,)}
+    refused += unusable(c, READ, only)
+    if family == "llama" and c.get("attention_bias", False) != c.get("mlp_bias", False):
+        refused.append("attention_bias and mlp_bias that differ")
+    if refused:
+        raise UserError(
+            f"the config.json of {name} has {'; '.join(refused)[:400]}. xsagpt does not have "
+            "that, or does not know it to be harmless. If you know that a key changes nothing, "
+            "delete it in a copy of the folder."
+        )
     try:
         return GPTConfig(
             vocab_size=c["vocab_size"],
@@ -73,17 +155,19 @@ def llama_config(name: str, stored: dict[str, Any]) -> GPTConfig:
             head_dim=c.get("head_dim") or c["hidden_size"] // c["num_attention_heads"],
             mlp_width=c["intermediate_size"],
             block_size=c["max_position_embeddings"],
-            rope_base=float(c.get("rope_theta", 10000)),
+            rope_base=float(c["rope_theta"]),
+            rope_scaling=scaling,
             norm_eps=c.get("rms_norm_eps", 1e-6),
             tie_head=c.get("tie_word_embeddings", False),
-            bias=bool(c.get("attention_bias")),
-            window=c["sliding_window"] if family == "mistral" else None,
+            bias=c.get("mlp_bias", False),
+            qkv_bias=family == "qwen2",
+            window=window,
             qk_norm=family == "qwen3",
             norm="rms",
             mlp="swiglu",
             embed_norm=False,
         )
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, ValueError, ZeroDivisionError) as error:
         problem = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise UserError(f"the config.json of {name} cannot be used: {problem}") from None
 
@@ -111,32 +195,22 @@ class Llama:
         if not self.folder.is_dir():
             self.folder = tokenizer_files.download(name, "config.json").parent
             self.revision = self.folder.name  # the hub's cache has a folder for each commit
-        self.config = llama_config(name, read_json(self.folder / "config.json"))
+        self.config = llama_config(name, read_settings(self.folder / "config.json"))
 
     def file(self, name: str) -> Path | None:
         """None if the model has no such file."""
         if self.revision:
             with suppress(tokenizer_files.NoSuchFile):
                 return tokenizer_files.download(self.name, name, self.revision)
-        return self.folder / name if (self.folder / name).is_file() else None
+        return finder(self.folder)(name)
 
     def tokenizer(self) -> str:
-        size, file = self.config.vocab_size, self.file(tokenizer_files.FILE)
-        if file is None:  # it still gives logits
-            return str(tokenizer_files.Name(size, size - 1, tokenizer_files.MISSING))
-        found = tokenizer_files.read(file)
-        if found.size > size:
-            raise UserError(
-                f"the tokenizer of {self.name} needs {found.size:,} ids, with one to part "
-                f"documents, but the model has {size:,}"
-            )
-        return str(found._replace(size=size))
+        size, path = self.config.vocab_size, self.file(tokenizer_files.FILE)
+        if path is None:  # it still gives logits
+            roles = read_roles(self.file, None)
+            return str(tokenizer_files.Name(size, size - 1, tokenizer_files.MISSING, roles))
+        found = tokenizer_files.read(path)
+        return str(fit_to_model(found, size, read_roles(self.file, found), self.name))
 
     def weights(self) -> dict[str, Tensor]:
-        if not self.file("model.safetensors"):
-            if not (index := self.file("model.safetensors.index.json")):
-                raise UserError(f"{self.name} holds no model.safetensors. Pickles are not read.")
-            for shard in sorted(set(read_json(index).get("weight_map", {}).values())):
-                if not self.file(shard):
-                    raise UserError(f"{self.name} lacks {shard}")
-        return our_weights(exported_weights(self.folder))
+        return our_weights(read_weights(self.name, self.file))

@@ -20,7 +20,13 @@ from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.gpt2 import GPT2, gpt2_config, gpt2_weights
 from xsagpt.weights.llama import Llama
 from xsagpt.weights.nanogpt import read_nanogpt
-from xsagpt.weights.saved import exported_tokenizer, exported_weights
+from xsagpt.weights.saved import (
+    exported_tokenizer,
+    finder,
+    read_settings,
+    read_weights,
+    sampling_settings,
+)
 
 EXPORT_FORMAT = 1
 
@@ -37,22 +43,28 @@ class SavedModel:
         self.folder, self.code = path, identity.Finding("current")
         self.checked = False
         self.conditions: dict[str, Any] = {}  # of a measurement: its dtype, the tokens it read
+        self.sampling: dict[str, Any] = {}  # from its generation_config.json
         self.weights: Callable[[], dict[str, Tensor]]
         if (short := self.name.removeprefix("openai-community/")) in GPT2:
             self.config, self.tokenizer = gpt2_config(short), "gpt2"
             self.weights = lambda: gpt2_weights(short)
+            if path.exists():
+                notice(f"{name} is OpenAI's model. For the one on this machine, give ./{name}")
         elif (export := read_json(path / "config.json")).get("model_type") == "xsagpt":
             if export["format"] > EXPORT_FORMAT:
                 raise UserError(f"{name} has format {export['format']}. Upgrade xsagpt.")
             self.describe(export, export)
             self.tokenizer = exported_tokenizer(path, self.tokenizer)
-            self.weights = lambda: exported_weights(path)
-        elif "model_type" in export or (
-            not path.exists() and tokenizer_files.is_hub_name(self.name)
+            self.sampling = sampling_settings(finder(path))
+            self.weights = lambda: read_weights(self.name, finder(path))
+        elif (
+            "model_type" in export
+            or "architectures" in export
+            or (not path.exists() and tokenizer_files.is_hub_name(self.name))
         ):
             llama = Llama(self.name)
             self.config, self.tokenizer = llama.config, llama.tokenizer()
-            self.weights = llama.weights
+            self.weights, self.sampling = llama.weights, sampling_settings(llama.file)
         elif folder := checkpoint.newest_whole(path, "model"):
             manifest = checkpoint.read_manifest(folder)
             self.checkpoint, self.step = folder, manifest["progress"]["step"]
@@ -60,11 +72,14 @@ class SavedModel:
             self.record = self.run_record()
             self.describe(manifest, self.record)
             tokenizer_files.recall(self.tokenizer, folder, self.folder)
+            if self.step:
+                self.tokenizer = tokenizer_files.also_stopping_between_documents(self.tokenizer)
             self.weights = lambda: self.build().state_dict()
         elif (file := path / "ckpt.pt" if path.is_dir() else path).is_file():
             self.config, self.tokenizer, weights = read_nanogpt(file)
             self.weights = lambda: weights
         else:
+            read_settings(finder(path)("config.json"))  # which says so, if that is damaged
             raise UserError(
                 f"{name} {'holds no model' if path.is_dir() else 'does not exist'}. Give a run's "
                 f"folder, an export, nanoGPT's ckpt.pt, a Llama-family model's folder or "
@@ -119,6 +134,12 @@ class SavedModel:
             if checkpoint.step_of(folder) == best != self.step:
                 return f"{said}. For the best, step {best}, give {shlex.quote(str(folder))}"
         return said if best in (None, self.step) else f"{said}; its best, step {best}, was not kept"
+
+    def tell_sampling(self) -> None:
+        """Before text is generated, which follows the command's settings and not the model's."""
+        if self.sampling:
+            asked = ", ".join(f"{key}={value}" for key, value in self.sampling.items())
+            notice(f"not applied, from the generation_config.json of {self.name}: {asked}")
 
     def added_in(self, model: GPT) -> set[str]:
         """The weights that `model` has because its settings are not those of this network."""
