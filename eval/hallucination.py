@@ -55,6 +55,7 @@ class HallucinationOptions(models.Options):
     seed: int = 0  # of the examples
     judge: str = BART  # an entailment model, or the URL of an OpenAI-compatible endpoint
     judge_model: str | None = None  # the model to ask for at that URL
+    judge_temperature: float | None = 0.0  # sent to that URL; None: for a model that allows none
     threshold: float | None = None  # the least score that passes; None: the judge's own
     calibrate: str | None = None  # outputs with a `faithful` column: judge the judge on them first
     outputs: str = "out/eval/hallucination.json"  # where outputs and rulings go
@@ -62,12 +63,18 @@ class HallucinationOptions(models.Options):
     def models(self) -> list[str]:
         return [""] if self.calibrate and not self.data else []  # the judge alone needs none
 
+    def sampling(self) -> list[float | None]:
+        """For the names of stored rulings. Those at the default temperature do not mention it."""
+        return [] if self.judge_temperature == 0 else [self.judge_temperature]
+
     def check(self) -> None:
         super().check()
         if not (self.data or self.calibrate):
             raise ValueError("name the examples with --data=FOLDER. See --help.")
         if self.judge.startswith(("http://", "https://")) != bool(self.judge_model):
             raise ValueError("an endpoint needs both --judge=http://… and --judge_model=NAME")
+        if self.judge_temperature != 0 and not self.judge_model:
+            raise ValueError("judge_temperature is for an endpoint: a local judge does not sample")
         if self.threshold is not None and not 0 < self.threshold < 1:
             raise ValueError(f"threshold={self.threshold} must lie between 0 and 1")
 
@@ -156,7 +163,7 @@ class Rulings:
         self.judge, self.path = judge, s.outputs
         self.stored: dict[str, Any] = {"format": FORMAT, "labels": "model-labelled"}
         self.stored |= {"judge": judge.name, "finished": False}
-        self.who = [s.judge, s.judge_model, s.dtype]
+        self.who = [s.judge, s.judge_model, s.dtype, *s.sampling()]
         earlier = read_json(Path(s.outputs).expanduser())
         same_format = earlier.get("format") == FORMAT
         self.scores: dict[str, float] = earlier.get("unfinished", {}) if same_format else {}
@@ -175,7 +182,7 @@ class Rulings:
 
 def open_judge(s: HallucinationOptions) -> Judge:
     if s.judge_model:
-        return Endpoint(s.judge, s.judge_model)
+        return Endpoint(s.judge, s.judge_model, s.judge_temperature)
     if not (s.threshold or s.calibrate or s.judge in THRESHOLDS):
         notice(f"{s.judge} has no threshold of its own, so 0.5 is used. --calibrate finds one.")
     return Entailment(s.judge, choose_device(s.device), getattr(torch, s.dtype))
@@ -273,7 +280,7 @@ def main(argv: Sequence[str]) -> None:
     save_json(s.json, rulings.stored)
     for label, source in sources.items():
         for data, own in results[label].items():
-            how = [cases[data], s.max_new_tokens, rulings.judge.name, threshold]
+            how = [cases[data], s.max_new_tokens, rulings.judge.name, threshold, *s.sampling()]
             source.conditions["examples and judge"] = digest(how)
             scores_of_run = {
                 f"{data} {name} (model-labelled)": 100 * fmean(values)

@@ -78,6 +78,25 @@ def test_an_endpoint_is_asked_again_only_when_that_may_help(server):
         judge.score(CASE)
 
 
+def test_the_judges_temperature_can_be_left_out_and_rulings_keep_to_theirs(server):
+    rows = [
+        {"document": f"Story {i}", "summary": f"It is about {label}", "faithful": label}
+        for i in range(2)
+        for label in (True, False)
+    ]
+    write_rows("labelled.jsonl.gz", rows)
+    command = ["--calibrate=labelled.jsonl.gz", *server.flags]
+    server.faults += [None] * 3 + [400]
+    with pytest.raises(UserError, match="status 400"):
+        hallucination.main(command)
+    assert {body["temperature"] for *_, body in server.asked} == {0}
+    server.asked.clear()
+    hallucination.main([*command, "--judge_temperature=None"])
+    assert ["temperature" in body for *_, body in server.asked] == [False] * (1 + len(rows))
+    with pytest.raises(SettingError, match="is for an endpoint"):
+        hallucination.main([command[0], "--judge_temperature=1"])
+
+
 def test_copies_and_silence_do_not_win_and_rulings_outlive_a_failure(server, monkeypatch, capsys):
     written = {"fair": CASE.output, "liar": "Ann sold a unicorn.", "copier": STORY, "mute": "The"}
     write_rows("news/test.jsonl.gz", [{"document": f"{STORY} {i}", "summary": "x"} for i in "abc"])
