@@ -15,7 +15,7 @@ from tests import reference
 from tests.models import WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
 from xsagpt import loss as head
 from xsagpt import model as network
-from xsagpt import ops
+from xsagpt import blocked
 from xsagpt.benchmark.race import inspect
 from xsagpt.model import ATTENTION, GPT, GPTConfig, Inputs
 
@@ -123,7 +123,7 @@ def test_gradients_match_finite_differences(variant, p):
 
 def test_blocked_dropout_keeps_the_mean():
     q, k, v = torch.zeros(1, 8, 300, 4), torch.zeros(1, 8, 300, 4), torch.ones(1, 8, 300, 4)
-    y = ops.blocked_attention([q, k, v], 0.5)[0][:, :, 100:]
+    y = blocked.blocked_attention([q, k, v], 0.5)[0][:, :, 100:]
     assert y.mean().item() == pytest.approx(1, abs=0.01)
     assert y.std() > 0.03
 

@@ -11,7 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .ops import Captured, eager, matmul_dtype, wide
+from .captured import Captured
+from .numerics import eager, matmul_dtype, wide
 
 Logits = Callable[[Tensor], Tensor]  # GPT.logits
 
