@@ -22,7 +22,15 @@ import torch
 
 from xsagpt import cli, plots
 from xsagpt import device as devices
-from xsagpt.arguments import build, find_config, merge, read_arguments, read_config, split_arguments
+from xsagpt.arguments import (
+    build,
+    declared_options,
+    find_config,
+    merge,
+    read_arguments,
+    read_config,
+    split_arguments,
+)
 from xsagpt.benchmark import learning, nanochat, peers, subjects
 from xsagpt.benchmark.race import Result, Setup, race
 from xsagpt.configurator import Settings
@@ -52,11 +60,11 @@ class BenchSettings(Settings):
     json: str | None = None  # write every measurement to this file
 
     def check(self) -> None:
-        super().check()
+        self.as_settings().check()
         if min(self.rounds, len(self.modes), len(self.lengths), *self.lengths, *self.widths) < 1:
             raise ValueError("rounds, modes, lengths and widths must be positive and not empty")
         for mode in self.modes:
-            self.training(attn_mode=mode).check()
+            self.as_settings(attn_mode=mode).check()
         if self.nanogpt and not (Path(self.nanogpt).expanduser() / "model.py").is_file():
             raise ValueError(f"nanogpt={self.nanogpt} holds no model.py")
         if self.nanochat and not (Path(self.nanochat).expanduser() / "nanochat/gpt.py").is_file():
@@ -74,9 +82,15 @@ class BenchSettings(Settings):
     def first_length(self) -> int:
         return self.max_iters // 4 if self.first_steps is None else self.first_steps
 
-    def training(self, **changes: Any) -> Settings:
+    def as_settings(self, **changes: Any) -> Settings:
         shared = {name: getattr(self, name) for name in asdict(Settings())}
-        return Settings(**shared | changes).resolved()
+        if "options" in shared:  # each goes to the modes that have it
+            declared = declared_options(changes.get("attn_mode", self.attn_mode))
+            shared["options"] = {k: v for k, v in self.options.items() if k in declared}
+        return Settings(**shared | changes)
+
+    def training(self, **changes: Any) -> Settings:
+        return self.as_settings(**changes).resolved()
 
 
 def spread(ratio: list[float]) -> str:
@@ -100,12 +114,20 @@ def compare_steps(setups: dict[str, Setup], s: BenchSettings, weight: float) -> 
     (first, baseline), rows, out = next(iter(results.items())), [], {}
     for name, r in results.items():
         network = s.training(attn_mode=name if name in s.modes else "sa")
-        flops = costs.size_of(costs.skeleton(network)).flops_per_token * s.step_tokens / r.median
-        speed, ratio = s.step_tokens / r.median, r.over(baseline)
+        size, speed, ratio = (
+            costs.size_of(costs.skeleton(network)),
+            s.step_tokens / r.median,
+            r.over(baseline),
+        )
+        flops = size.flops_per_token and size.flops_per_token * speed
+        state = size.decoding_state_bytes
         out[name] = asdict(r) | {"tokens_per_s": speed, "flops_per_s": flops, "time_ratio": ratio}
-        speeds = [f"{speed:,.0f}", spread(ratio), f"{flops / 1e9:,.0f}", f"{flops / rate:.0%}"]
-        rows.append([name, *speeds, f"{r.peak_bytes / 1e9:.2f}", r.kernel])
-    header = ["", "tokens/s", f"time / {first}", "GFLOP/s", "of matmul", "peak GB", "attention"]
+        out[name]["decoding_state_bytes"] = state
+        work = [f"{flops / 1e9:,.0f}", f"{flops / rate:.0%}"] if flops else ["not known", ""]
+        sizes = [f"{r.peak_bytes / 1e9:.2f}", "not known" if state is None else f"{state:,}"]
+        rows.append([name, f"{speed:,.0f}", spread(ratio), *work, *sizes, r.kernel])
+    header = ["", "tokens/s", f"time / {first}", "GFLOP/s", "of matmul", "peak GB"]
+    header += ["decoding state, bytes", "attention"]
     print(table(header, rows), f"matmul: {rate / 1e9:,.0f} GFLOP/s", sep="\n")
     return {"contenders": out, "matmul_flops_per_s": rate}
 

@@ -1,12 +1,14 @@
-"""The network and its attention variants. docs/new-variant.md shows how to add one.
+"""The network, standard attention, and the variants of three papers: xsa, diff and local.
+
+Other ideas are in ideas/, one to a file. docs/new-variant.md shows how to write your own.
 
 Shapes: B batch, T new positions, S all positions so far (S = T without a cache), C n_embd,
 H heads, D head_dim, V vocabulary.
 """
 
 import math
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, fields, replace
+from collections.abc import Callable
+from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Literal, get_args, get_origin
 
 import torch
@@ -16,9 +18,15 @@ from torch import Tensor, nn
 __package__ = __package__ or "xsagpt"  # so that `import model` works in a clone
 
 # Relative, so that an export loads where xsagpt is not installed.
-from .assembly import attention_for, check_mode, initialising, parts_of
+from .assembly import check_mode, mixer_class
+from .cache import LayerCache
+from .initial import initialising
+from .legacy_variants import keep_old_variants_working
 from .loss import HeadLoss
-from .ops import LayerCache, attention, wide
+from .mixer import Context, Inputs, Mixer, Option  # noqa: F401 (ideas import these from here)
+from .modes import Modes, parts_of
+from .numerics import wide
+from .ops import attention
 from .rules import Mask, Rules, Score
 
 
@@ -32,11 +40,13 @@ class Architecture:
     n_embd: int = 768  # width of the residual stream
     head_dim: int | None = None  # channels per head; None: n_embd / n_head
     block_size: int = 1024  # context length in tokens, sinks not counted
-    attn_mode: str = "sa"  # a key of ATTENTION in model.py, or several joined by +
+    attn_mode: str = "sa"  # a name such as xsa, a file such as my_idea.py, or several joined by +
+    options: dict[str, Any] = field(default_factory=dict)  # the idea's own; each is also a flag
     attn_layers: tuple[int, ...] | None = None  # layers that use it, from 0; None: its default
     local_window: Literal["query", "layer", "head", "fixed"] = "query"  # what sets local's width
     xsa_gate: bool = False  # xsa removes only a learned share, tanh(alpha), starting from none
     qk_norm: bool = False  # RMSNorm on each head's queries and keys
+    key_shift: bool = False  # half of each key comes from the token before, which eases copying
     value_residual: bool = False  # mix the first layer's values into those of later layers
     window: int | None = None  # a query sees only the last so many keys, and the sinks
     document_mask: bool = False  # a query sees no earlier document
@@ -87,6 +97,8 @@ class Architecture:
             raise ValueError(f"n_kv_head={self.n_kv_head} must divide n_head={self.n_head}")
         if self.pos_emb == "rope" and self.head_size % 2:
             raise ValueError(f"RoPE turns pairs of channels: head_dim={self.head_size} is odd")
+        if self.key_shift and self.head_size % 4:
+            raise ValueError(f"key_shift needs a multiple of 4 for head_dim, not {self.head_size}")
         scaling = self.rope_scaling
         if scaling and not (len(scaling) == 4 and min(scaling) > 0 and scaling[1] < scaling[2]):
             raise ValueError(f"rope_scaling={scaling} is not four numbers such as 8,1,4,8192")
@@ -138,62 +150,18 @@ def rotate(x: Tensor, rope: Tensor | None) -> Tensor:
     return torch.cat([a * cos - b * sin, a * sin + b * cos], dim=-1).to(x.dtype)
 
 
-class Context:
-    """What travels from block to block in one forward pass, beside the residual stream."""
-
-    def __init__(self, mask: Mask, shared: dict[str, Tensor]) -> None:
-        self.mask = mask
-        self.shared = shared
-
-
-@dataclass
-class Inputs:
-    """What a variant may need besides the rotated queries, keys and values."""
-
-    x: Tensor  # (B, T, C) the layer's input
-    q: Tensor  # (B, T, H, D) queries before RoPE
-    k: Tensor  # (B, T, H, D) keys before RoPE
-    rope: Tensor | None  # for `rotate`
-    cache: LayerCache | None
-    mask: Mask = field(default_factory=Mask)  # which keys the network's settings let a query see
-    shared: dict[str, Tensor] = field(default_factory=dict)  # read and written by every layer
-
-    @property
-    def start(self) -> int:
-        """The position of the first of the T queries."""
-        return 0 if self.cache is None else self.cache.length
-
-    def history(self, name: str, x: Tensor) -> Tensor:
-        """x (B, T, ...) at all positions so far (B, S, ...). The cache keeps it under `name`."""
-        return x if self.cache is None else self.cache.history(name, x)
-
-    def earlier(self, name: str, x: Tensor, steps: int) -> Tensor:
-        """x (B, T, ...) from so many positions back, or 0 where the document had not begun."""
-        return self.mask.shift(self.history(name, x), steps)[:, self.start :]
-
-    def running_sum(self, name: str, x: Tensor) -> Tensor:
-        """x (B, T, N) summed over each document so far, in float32 (B, S, N)."""
-        return self.mask.cumsum(wide(self.history(name, x)))
-
-    def running_mean(self, name: str, x: Tensor) -> Tensor:
-        """x (B, T, N) averaged over each document so far, in float32 (B, T, N)."""
-        return self.mask.mean(wide(self.history(name, x)))[:, self.start :]
-
-    def __iter__(self) -> Iterator[Any]:  # this and _replace let it serve as a named tuple of five
-        return iter((self.x, self.q, self.k, self.rope, self.cache))
-
-    _replace = replace
-
-
-class Attention(nn.Module):
+class Attention(Mixer):
     """Standard causal attention, and the base of every variant."""
 
-    init_std: ClassVar[dict[str, float]] = {}  # for a variant's own parameters, by name
+    honoured_masks = ("window", "document_mask")
+    hooks: ClassVar[tuple[str, ...]] = (
+        *("change_qkv", "change_normed_qk", "encode_positions", "change_mask", "change_logits"),
+        *("weigh_logits", "kept_share", "change_output", "attend"),
+    )
     maps_per_head: ClassVar[int] = 1  # softmax maps that `attend` merges into one head's output
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config, layer)
         self.width = config.n_head * config.head_size
         kv_width = config.kv_heads * config.head_size
         qkv_bias = config.bias or config.qkv_bias
@@ -205,42 +173,42 @@ class Attention(nn.Module):
         if config.value_residual and layer > 0:
             self.first_value_share = nn.Parameter(torch.tensor([0.5]))
         self.softmax_backend = attention  # a trainer may put a faster one here, once it agrees
-        self.softmax_rules: Rules | None = None  # set while `attend` runs
+        self.softmax_rules: Rules | None = None  # what the hooks asked for, while `attend` runs
 
-    def forward(
-        self,
-        x: Tensor,
-        rope: Tensor | None,
-        cache: LayerCache | None = None,
-        context: Context | None = None,
-    ) -> Tensor:
-        config = self.config
-        context = context or Context(Mask(config.window, config.n_sink), {})
-        q, k, v = self.queries_keys_values(x, context)
-        inputs, dtype = Inputs(x, q, k, rope, cache, context.mask, context.shared), q.dtype
-
-        q, k, v = self.change_qkv(q, k, v, inputs)
-        if config.qk_norm:
-            q, k = self.q_norm(wide(q)), self.k_norm(wide(k))
-        if config.value_residual and "first_value" in inputs.shared:
-            v = v + self.first_value_share * (inputs.shared["first_value"] - v)
-        elif config.value_residual:
-            inputs.shared["first_value"] = v
-        inputs.q, inputs.k = q, self.ungroup(k, dim=2)
-
-        q, k = rotate(q, rope), rotate(k, rope)
-        q, k, v = (t.to(dtype).transpose(1, 2) for t in (q, k, v))  # heads first
-        if cache is not None:
-            k, v = cache.extend("k", k), cache.extend("v", v)
-
+    def mix_tokens(self, inputs: Inputs) -> Tensor:
+        q, k, v = self.make_heads(inputs)
         mask, score = self.change_mask(inputs.mask, inputs), self.change_logits(inputs)
         rules = self.softmax_rules = Rules(mask, score, self.weigh_logits, self.kept_share)
-        y = self.attend(q, self.ungroup(k, dim=1), self.ungroup(v, dim=1), inputs)
-        self.softmax_rules = None
+        try:
+            y = self.attend(q, k, v, inputs)
+        finally:
+            self.softmax_rules = None
         rules.check_followed(self)
         return self.c_proj(y.to(v.dtype).transpose(1, 2).flatten(2))
 
-    def queries_keys_values(self, x: Tensor, context: Context) -> tuple[Tensor, ...]:
+    def make_heads(self, inputs: Inputs) -> tuple[Tensor, ...]:
+        """The new queries (B, H, T, D), and all keys and values so far (B, H, S, D)."""
+        q, k, v = self.queries_keys_values(inputs.x, inputs)
+        inputs.q, inputs.k, dtype = q, k, q.dtype
+
+        q, k, v = self.change_qkv(q, k, v, inputs)
+        if self.config.key_shift:  # in the slower half of RoPE's pairs
+            pairs = k.size(3) // 2
+            slow = torch.arange(k.size(3), device=k.device) % pairs >= pairs // 2
+            k = torch.where(slow, inputs.recent("shifted keys", k, 2)[1], k)
+        if self.config.qk_norm:
+            q, k = self.q_norm(wide(q)), self.k_norm(wide(k))
+        q, k = self.change_normed_qk(q, k, inputs)
+        v = self.with_first_values(v, inputs)
+        inputs.q, inputs.k = q, self.ungroup(k, dim=2)
+
+        q, k = self.encode_positions(q, k, inputs)
+        q, k, v = (t.to(dtype).transpose(1, 2) for t in (q, k, v))  # heads first
+        if inputs.cache is not None:
+            k, v = inputs.cache.extend("k", k), inputs.cache.extend("v", v)
+        return q, self.ungroup(k, dim=1), self.ungroup(v, dim=1)
+
+    def queries_keys_values(self, x: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
         config = self.config
         heads = self.c_attn(x).unflatten(-1, (-1, config.head_size))
         return heads.split([config.n_head, config.kv_heads, config.kv_heads], dim=2)
@@ -250,19 +218,28 @@ class Attention(nn.Module):
         group = self.config.n_head // self.config.kv_heads
         return x.repeat_interleave(group, dim) if group > 1 else x
 
-    def softmax(self, q: Tensor, k: Tensor, v: Tensor, *gaussian: Tensor) -> Tensor:
+    def softmax(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """softmax(q k^T / sqrt(D)) v over the visible keys, as changed by the hooks below.
-        v may be wider than q. `gaussian` is an optional centre and width, as in `local`."""
-        p = self.config.dropout if self.training else 0.0
+        v may be wider than q."""
         if self.softmax_rules is None and type(self).change_logits is not Attention.change_logits:
             raise RuntimeError("change_logits takes effect only inside Attention.forward")
-        return self.softmax_backend(q, k, v, self.softmax_rules or Rules(), p, *gaussian)
+        rules = self.softmax_rules or Rules()
+        rules.followed = True
+        return self.softmax_backend(q, k, v, rules, self.config.dropout if self.training else 0.0)
 
-    # The hooks. A variant overrides only those that its idea needs.
+    # The hooks, in the order in which they run. A variant overrides only those that it needs.
 
     def change_qkv(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
-        """(B, T, heads, D) each, before RoPE and the cache."""
+        """(B, T, heads, D) each, straight from the projection."""
         return q, k, v
+
+    def change_normed_qk(self, q: Tensor, k: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """The same after qk_norm, which would undo any change of their size."""
+        return q, k
+
+    def encode_positions(self, q: Tensor, k: Tensor, inputs: Inputs) -> tuple[Tensor, Tensor]:
+        """RoPE, or something in its place. The cache keeps the keys that this returns."""
+        return rotate(q, inputs.rope), rotate(k, inputs.rope)
 
     def change_mask(self, mask: Mask, inputs: Inputs) -> Mask:
         """Hide more keys, with `mask.narrowed`."""
@@ -286,18 +263,6 @@ class Attention(nn.Module):
         own = v[:, :, -q.size(2) :]
         return self.change_output(self.softmax(q, k, v), own, inputs)
 
-    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
-        """Learned quantities for eval/similarity.py to show: one number, or one a head, each."""
-        return {}
-
-    @staticmethod
-    def check(config: Architecture) -> None:
-        """Raise ValueError if this variant cannot be built from `config`."""
-
-    @staticmethod
-    def default_layers(n_layer: int) -> range:
-        return range(n_layer)
-
 
 class ExclusiveAttention(Attention):
     """XSA (arXiv 2603.09078): remove from each output its part along the token's own value."""
@@ -316,70 +281,6 @@ class ExclusiveAttention(Attention):
 
     def readings(self, inputs: Inputs) -> dict[str, Tensor]:
         return {} if self.xsa_alpha is None else {"gate": self.xsa_alpha.tanh()}
-
-
-class GatedAttention(Attention):
-    """Qiu et al. (arXiv 2505.06708): the token scales each head's output by a sigmoid."""
-
-    def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__(config, layer)
-        heads = config.n_head // self.maps_per_head
-        self.output_gate = nn.Linear(config.n_embd, heads, bias=False)
-
-    def change_output(self, y: Tensor, own: Tensor, inputs: Inputs) -> Tensor:
-        return y * self.output_gate(inputs.x).sigmoid().mT[..., None]
-
-    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
-        return {"output_gate": self.output_gate(inputs.x).sigmoid().mean((0, 1))}
-
-
-class SinkLogitAttention(Attention):
-    """As in gpt-oss: each head's softmax has one more logit, which belongs to no value."""
-
-    def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__(config, layer)
-        self.sink_logit = nn.Parameter(torch.zeros(config.n_head))
-
-    def kept_share(self, log_sum: Tensor) -> Tensor:
-        return (log_sum - self.sink_logit[:, None]).sigmoid()
-
-    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
-        return {"sink_logit": self.sink_logit}
-
-
-class ForgettingAttention(Attention):
-    """Lin et al. (arXiv 2503.02130): each token lets the keys before it fade, by a learned gate."""
-
-    def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__(config, layer)
-        self.forget_gate = nn.Linear(config.n_embd, config.n_head)
-
-    def change_logits(self, inputs: Inputs) -> Score:
-        log_kept = F.logsigmoid(wide(self.forget_gate(inputs.x)))
-        at_query = inputs.running_sum("log_kept", log_kept)  # (B, S, H)
-        at_key = at_query.clone()  # FlexAttention differentiates only one look-up in a tensor
-        return lambda logit, b, h, i, j: logit + (at_query[b, i, h] - at_key[b, j, h])
-
-    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
-        return {"forget_gate": self.forget_gate(inputs.x).sigmoid().mean((0, 1))}
-
-
-class ShawAttention(Attention):
-    """Shaw et al. (arXiv 1803.02155): a learned key for each distance, added to the real keys."""
-
-    farthest = 16  # longer distances share this one's key
-
-    def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__(config, layer)
-        self.distance_keys = nn.Embedding(2 * self.farthest + 1, config.head_size)
-
-    def change_logits(self, inputs: Inputs) -> Score:
-        keys = self.distance_keys.weight / math.sqrt(self.config.head_size)
-        table = wide(inputs.q @ keys.T)  # (B, T, H, distances)
-        start, far = inputs.start, self.farthest
-        return lambda logit, b, h, i, j: (
-            logit + table[b, i - start, h, (j - i).clamp(-far, far) + far]
-        )
 
 
 class DifferentialAttention(Attention):
@@ -419,26 +320,6 @@ class DifferentialAttention(Attention):
 
     def readings(self, inputs: Inputs) -> dict[str, Tensor]:
         return {"lambda": self.lambdas()[0]}
-
-
-class DifferentialAttention2(Attention):
-    """Diff V2: a second query per head reads the same keys and values, and is gated out."""
-
-    def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__(config, layer)
-        self.second_query = nn.Linear(config.n_embd, self.width, bias=config.bias)
-        self.second_gate = nn.Linear(config.n_embd, config.n_head, bias=False)
-
-    def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
-        second = self.second_query(inputs.x).view_as(inputs.q)
-        if self.config.qk_norm:
-            second = self.q_norm(wide(second))
-        second = rotate(second, inputs.rope).to(q.dtype).transpose(1, 2)
-        lam = wide(self.second_gate(inputs.x)).sigmoid().mT[..., None]  # (B, H, T, 1)
-        return self.softmax(q, k, v) - lam * self.softmax(second, k, v)
-
-    def readings(self, inputs: Inputs) -> dict[str, Tensor]:
-        return {"lambda": self.second_gate(inputs.x).sigmoid().mean((0, 1))}
 
 
 @dataclass
@@ -502,16 +383,13 @@ class LocalAttention(Attention):
         return centre, n * share(self.local_width, hidden) + 0.1
 
 
-ATTENTION: dict[str, type[Attention]] = {
+# What attn_mode can name: these classes, each file in ideas/, and any file by its path.
+ATTENTION = Modes(__name__, __file__)
+ATTENTION |= {
     "sa": Attention,
     "xsa": ExclusiveAttention,
     "diff": DifferentialAttention,
     "local": LocalAttention,
-    "diff2": DifferentialAttention2,
-    "gate": GatedAttention,
-    "sink_logit": SinkLogitAttention,
-    "forget": ForgettingAttention,
-    "shaw": ShawAttention,
 }
 
 
@@ -542,7 +420,9 @@ class Block(nn.Module):
         super().__init__()
         self.p = config.dropout
         self.ln_1 = make_norm(config)
-        self.attn = attention_for(config, layer, ATTENTION, Attention)(config, layer)
+        # The class that attn_mode names. For xsa+gate, one that inherits from both.
+        mixer = mixer_class(config, layer, ATTENTION, Attention)
+        self.attn = mixer(config, layer)
         self.ln_2 = make_norm(config)
         self.mlp = MLP(config)
 
@@ -564,6 +444,7 @@ class GPT(nn.Module):
         self.head_loss = HeadLoss()
         C = config.n_embd
         padded_vocab = 64 * math.ceil(config.vocab_size / 64)  # for faster matmuls
+        # On leaving this block, weights that no code here has set are drawn from (seed, name).
         with initialising(self, seed, self.initial_std):
             self.transformer: Any = nn.ModuleDict()
             self.transformer.wte = nn.Embedding(padded_vocab, C)
@@ -666,5 +547,9 @@ class GPT(nn.Module):
         hidden = self.hidden(idx, cache)
         if targets is None:
             return self.logits(hidden), None
-        # The cross-entropy of self.logits(hidden), taken a few hundred tokens at a time.
+        # F.cross_entropy(self.logits(hidden), targets), but a few hundred tokens at a time, so that
+        # the logits of a whole batch are never held. It follows any edit to `logits`.
         return None, self.head_loss(self.logits, hidden, targets)
+
+
+keep_old_variants_working(globals())

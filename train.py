@@ -54,7 +54,9 @@ class Parts(NamedTuple):
     scaler: torch.amp.GradScaler  # does nothing unless dtype is float16
 
 
-def build(s: Settings, world: World, weights: SavedModel | None = None) -> Parts:
+def build(
+    s: Settings, world: World, weights: SavedModel | None = None, resumed: Path | None = None
+) -> Parts:
     config = s.model_config(vocab_size(s.tokenizer_name))
     with world.device:
         model = network_for(config)(config, s.seed)
@@ -62,7 +64,8 @@ def build(s: Settings, world: World, weights: SavedModel | None = None) -> Parts
         weights.fill(model)
     net = parallelise(model, s, world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    return Parts(model, net, make_optimizer(model, s), scaler)
+    optimizer = make_optimizer(model, s, checkpoint.optimizers_in(resumed) if resumed else None)
+    return Parts(model, net, optimizer, scaler)
 
 
 def on_device(tokens: np.ndarray, world: World) -> Tensor:
@@ -221,7 +224,7 @@ def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Pro
     if resumed is None:
         weights = None if s.init_from in OWN_INIT else SavedModel(s.init_from)
         return build(s, world, weights), Progress()
-    parts = build(s, world)
+    parts = build(s, world, resumed=resumed)
     progress = checkpoint.load(resumed, parts.model, None if s.eval_only else parts.optimizer)
     if progress.scaler:
         parts.scaler.load_state_dict(progress.scaler)

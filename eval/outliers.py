@@ -18,7 +18,7 @@ from xsagpt.arguments import read_model_arguments
 from xsagpt.console import progress, table
 from xsagpt.files import save_json
 from xsagpt.measure import models
-from xsagpt.measure.probes import Seen, watching
+from xsagpt.measure.probes import Seen, other_mixers, watching
 from xsagpt.model import GPT
 from xsagpt.overwriting import check_outputs
 from xsagpt.weights.load import SavedModel
@@ -65,7 +65,7 @@ def probe(model: GPT, tokens: torch.Tensor) -> dict[str, dict[str, float]]:
     for hook in hooks:
         hook.remove()
     return {
-        "attention logits": {} if unseen else logits.summary(),
+        "attention logits": {} if unseen or other_mixers(model) else logits.summary(),
         "layer outputs": outputs.summary(),
     }
 

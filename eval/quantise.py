@@ -26,7 +26,7 @@ from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.files import digest, save_json
 from xsagpt.measure import intervals, models
 from xsagpt.measure.probes import GivenGaussian, watching
-from xsagpt.model import GPT
+from xsagpt.model import GPT, Attention
 from xsagpt.overwriting import check_outputs
 from xsagpt.rules import Rules
 from xsagpt.tokenizer import Tokenizer
@@ -77,7 +77,8 @@ def attention(
 
 @contextmanager
 def quantised(model: GPT, bits: int) -> Iterator[None]:
-    backends = {block.attn: block.attn.softmax_backend for block in model.transformer.h}
+    layers = [block.attn for block in model.transformer.h if isinstance(block.attn, Attention)]
+    backends = {layer: layer.softmax_backend for layer in layers}
     for layer in backends:
         layer.softmax_backend = partial(attention, bits)
     try:

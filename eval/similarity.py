@@ -23,7 +23,7 @@ from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, progress, table
 from xsagpt.files import save_json
 from xsagpt.measure import models
-from xsagpt.measure.probes import Seen, head_statistics, watching
+from xsagpt.measure.probes import Seen, head_statistics, other_mixers, watching
 from xsagpt.model import GPT
 from xsagpt.overwriting import check_outputs
 from xsagpt.study.arms import Arms, footnote, mean_of, open_sweep, with_interval
@@ -49,6 +49,11 @@ class SimilarityOptions(models.TextOptions):
 
 
 def probe(model: GPT, tokens: torch.Tensor) -> Heads:
+    if others := other_mixers(model):
+        raise UserError(
+            f"{model.config.attn_mode} cannot be probed: {others[0]} is not softmax attention, so "
+            "it has no attention weights and no value of a token's own"
+        )
     totals: dict[str, dict[int, Any]] = defaultdict(lambda: defaultdict(float))
 
     def look(seen: Seen) -> None:

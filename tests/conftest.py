@@ -80,7 +80,12 @@ def checked_once(monkeypatch):
     not checked again, unless a test has replaced a variant or a method of GPT."""
 
     def check_once(config):
-        key = (repr(config), *ATTENTION.values(), *filter(callable, vars(GPT).values()))
+        key = (
+            repr(config),
+            *ATTENTION.classes.values(),
+            ATTENTION.readings,
+            *filter(callable, vars(GPT).values()),
+        )
         if key not in FINDINGS:
             FINDINGS[key] = check_model(config)
         return FINDINGS[key]

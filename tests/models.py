@@ -19,11 +19,20 @@ BACKBONE = {"norm": "rms", "mlp": "swiglu", "mlp_width": 40, "n_kv_head": 1, "qk
 BACKBONE |= {"value_residual": True, "tie_head": False, "window": 11, "document_mask": True}
 VARIANTS |= {mode: {"attn_mode": mode} for mode in ("xsa+diff", "xsa+local")}
 VARIANTS["backbone"] = BACKBONE | {"attn_mode": "xsa+gate", "logit_cap": 3.0, "bigram_rows": 2}
+VARIANTS["backbone"]["key_shift"] = True
 
 PAGE = (Path(__file__).parent.parent / "docs/new-variant.md").read_text()
-EXAMPLE_CODE = "\n\n".join(re.findall(r"```python\n(class .*?)```", PAGE, re.DOTALL))
+EXAMPLE_CODE = "\n\n".join(
+    re.findall(r"```python\n(?:[^`]*?\n\n\n)??(class .*?)```", PAGE, re.DOTALL)
+)
 EXAMPLES = {"alibi": "Alibi", "softcap": "SoftCap", "sigmoid": "SigmoidAttention"}
-EXAMPLES |= {"conv": "ValueConvolution", "neighbours": "Neighbours", "shared_keys": "SharedKeys"}
+EXAMPLES |= {
+    "value_conv": "ValueConvolution",
+    "neighbours": "Neighbours",
+    "shared_keys": "SharedKeys",
+}
+EXAMPLES |= {"temperature": "Temperature", "half_rope": "HalfRope"}
+EXAMPLES |= {"average": "MovingAverage"}
 WITH_EXAMPLES = VARIANTS | {mode: {"attn_mode": mode} for mode in EXAMPLES}
 _classes = dict(vars(network))
 exec(EXAMPLE_CODE, _classes)

@@ -83,10 +83,21 @@ LOGITS = {"local": local, "forget": forget, "shaw": shaw, "alibi": alibi}
 LOGITS["softcap"] = lambda L, h, s: 30 * (s / 30).tanh()
 
 
+def placed(L, x):
+    """A head's queries or keys, told their positions."""
+    half = x.shape[1] // 2
+    if "mla" in L.parts:
+        return torch.cat([x[:, :half], turned(L.c, x[:, half:])], 1)
+    if "half_rope" in L.parts:
+        fast = torch.arange(2 * half) % half < half // 2
+        return torch.where(fast, turned(L.c, x), x)
+    return turned(L.c, x)
+
+
 def weights(L, h, q=None):
     """Head h's map (S, S)."""
     q = L.q[h] if q is None else q
-    s, seen = turned(L.c, q) @ turned(L.c, L.k[h]).T / math.sqrt(q.shape[1]), L.seen
+    s, seen = placed(L, q) @ placed(L, L.k[h]).T / math.sqrt(q.shape[1]), L.seen
     for part in L.parts:
         s = LOGITS[part](L, h, s) if part in LOGITS else s
     if "neighbours" in L.parts:
@@ -122,16 +133,63 @@ def xsa(L, h, y, own):
     return y - gate * share[:, None] * own
 
 
+def delta(L):
+    """Token by token."""
+    c, w = L.c, L.w
+    beta = linear(w, "attn.to_beta", L.x).sigmoid()
+    step = (1 + (linear(w, "attn.to_step", L.x) + w["attn.step_bias"]).exp()).log()
+    kept = (-w["attn.log_rate"].exp() * step).exp()
+    q, k = (
+        t / (t.square().sum(2, keepdim=True) + 1e-6).sqrt() for t in map(torch.stack, (L.q, L.k))
+    )
+    v, D, out = torch.stack(L.v), q.shape[2], []
+    for t in range(len(L.x)):
+        if L.own[t].sum() == 1:  # a document begins
+            S = q.new_zeros(c.n_head, D, D)
+        S = kept[t, :, None, None] * S
+        u = beta[t, :, None] * (v[:, t] - torch.einsum("hkv,hk->hv", S, k[:, t]))
+        S = S + torch.einsum("hk,hv->hkv", k[:, t], u)
+        out.append(torch.einsum("hkv,hk->hv", S, q[:, t]) / math.sqrt(D))
+    y = rms_norm(w, "attn.head_norm", torch.stack(out), c.norm_eps).flatten(1)
+    return linear(w, "attn.c_proj", y * silu(linear(w, "attn.to_gate", L.x)))
+
+
+def silu(x):
+    return x / (1 + (-x).exp())
+
+
+def from_before(own, x, steps):
+    """x (heads, S, D) from so many tokens back in the same document."""
+    back = count(own)[:, None] - count(own)
+    return (own & (back == steps)).double() @ x
+
+
+def convolved(own, x, taps):
+    return sum(tap[:, None] * from_before(own, x, n) for n, tap in enumerate(taps))
+
+
+def latent_heads(c, w, x, own):
+    H = c.n_head
+    q = torch.stack(linear(w, "attn.to_queries", x).chunk(H, 1))
+    latent = rms_norm(w, "attn.latent_norm", linear(w, "attn.to_latent", x), c.norm_eps)
+    both, half = torch.stack(linear(w, "attn.from_latent", latent).chunk(H, 1)), q.shape[2] // 2
+    k = from_before(own, both[:, :, :half], int(c.key_shift))
+    shared = linear(w, "attn.to_shared_key", x).repeat(H, 1, 1)
+    return q, torch.cat([k, shared], 2), both[:, :, half:]
+
+
 WHOLE = {"diff": diff, "diff2": diff2}
 OUTPUTS = {"xsa": xsa}
 OUTPUTS["gate"] = lambda L, h, y, own: y * linear(L.w, "attn.output_gate", L.x)[:, [h]].sigmoid()
-KNOWN = {"sa", "sink_logit", "sigmoid", "conv", "neighbours", "shared_keys"}
+KNOWN = {"sa", "sink_logit", "sigmoid", "value_conv", "neighbours", "shared_keys"}
+KNOWN |= {"conv", "mla", "delta", "temperature", "half_rope"}
 KNOWN |= {*LOGITS, *WHOLE, *OUTPUTS}
 
 
 def layer_inputs(c, w, layer, x, tokens, earlier):
     """All that one layer's formulas need. `earlier` collects the first layer's keys and values."""
     default = {"local": range(max(1, c.n_layer // 2)), "neighbours": range(0, c.n_layer, 2)}
+    default["delta"] = set(range(c.n_layer)) - set(range(3, c.n_layer, 4))
     parts = [
         part
         for part in c.attn_mode.split("+")
@@ -139,27 +197,39 @@ def layer_inputs(c, w, layer, x, tokens, earlier):
     ]
     own, prefix, seen = visible(c, tokens)
     H, G = c.n_head, c.n_kv_head or c.n_head
-    heads = linear(w, "attn.c_attn", x).chunk(H + 2 * G, 1)
-    q, k, v = (torch.stack(t) for t in (heads[:H], heads[H : H + G], heads[H + G :]))
-    if "conv" in parts:
-        back = count(x)[:, None] - count(x)
-        v = v + sum(
-            w["attn.taps"][n, :, None] * ((own & (back == n)).double() @ v) for n in range(3)
-        )
-    if "shared_keys" in parts:
-        k = k + earlier.setdefault("k", k)
-    if c.qk_norm:
+    if "mla" in parts:
+        q, k, v = latent_heads(c, w, x, own)
+    else:
+        heads = torch.stack(linear(w, "attn.c_attn", x).chunk(H + 2 * G, 1))
+        if "delta" in parts:
+            heads = silu(convolved(own, heads, w["attn.taps"]))
+        q, k, v = heads.split([H, G, G])
+    for part in parts:
+        if part == "conv":
+            named = {"q": q, "k": k, "v": v}
+            q, k, v = (t + convolved(own, t, w[f"attn.{n}_taps"]) for n, t in named.items())
+        if part == "value_conv":
+            v = v + convolved(own, v, w["attn.taps"])
+        if part == "shared_keys":
+            k = k + earlier.setdefault("k", k)
+    if c.key_shift and not {"mla", "delta"} & set(parts):
+        quarters = zip(k.chunk(4, 2), (0, 1, 0, 1), strict=True)
+        k = torch.cat([from_before(own, quarter, steps) for quarter, steps in quarters], 2)
+    if c.qk_norm and "delta" not in parts:
         q, k = rms_norm(w, "attn.q_norm", q, c.norm_eps), rms_norm(w, "attn.k_norm", k, c.norm_eps)
+    if "temperature" in parts:
+        q = q * w["attn.log_sharpness"].exp()[:, None, None]
     if c.value_residual and layer:
         v = (1 - w["attn.first_value_share"]) * v + w["attn.first_value_share"] * earlier["v"]
     earlier.setdefault("v", v)
     k, v = ([t[h // (H // G)] for h in range(H)] for t in (k, v))
-    return SimpleNamespace(
-        c=c, w=w, layer=layer, parts=parts, x=x, q=list(q), k=k, v=v, prefix=prefix, seen=seen
-    )
+    masks = {"own": own, "prefix": prefix, "seen": seen}
+    return SimpleNamespace(c=c, w=w, layer=layer, parts=parts, x=x, q=list(q), k=k, v=v, **masks)
 
 
 def attention(L):
+    if "delta" in L.parts:
+        return delta(L)
     heads = ((weights(L, h) @ L.v[h], L.v[h]) for h in range(L.c.n_head))
     heads = next((WHOLE[part](L) for part in L.parts if part in WHOLE), heads)
     out = []

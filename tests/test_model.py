@@ -13,9 +13,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import reference
 from tests.models import WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
+from xsagpt import blocked
 from xsagpt import loss as head
 from xsagpt import model as network
-from xsagpt import blocked
 from xsagpt.benchmark.race import inspect
 from xsagpt.model import ATTENTION, GPT, GPTConfig, Inputs
 
@@ -56,12 +56,11 @@ def test_logits_loss_and_gradients(variant, n_sink, length, monkeypatch):
 
 @st.composite
 def stacks(draw):
-    free = ["xsa", "gate", "local", "forget", "shaw", "alibi", "softcap", "conv", "neighbours"]
-    parts = draw(st.lists(st.sampled_from([*free, "shared_keys"]), max_size=3, unique=True))
-    for rivals in (["diff", "diff2"], ["sink_logit", "sigmoid"]):
+    free = ["xsa", "gate", "local", "forget", "shaw", "alibi", "softcap", "neighbours", "conv"]
+    free += ["value_conv", "shared_keys", "temperature"]
+    parts = draw(st.lists(st.sampled_from(free), max_size=3, unique=True))
+    for rivals in (["diff", "diff2", "half_rope"], ["sink_logit", "sigmoid"]):
         parts += draw(st.lists(st.sampled_from(rivals), max_size=1))
-    if {"conv", "shared_keys"} <= set(parts):  # the reference applies these two in one order
-        parts.remove("conv")
     return "+".join(draw(st.permutations(parts))) or "sa"
 
 
@@ -94,7 +93,33 @@ def stacks(draw):
 )
 def test_any_stack_with_any_settings_cached_or_not(mode, length, chosen):
     chosen["xsa_gate"] &= "xsa" in mode
-    model, idx = lively(attn_mode=mode, block_size=140, **chosen), tokens(2, length)
+    check_cached_or_not(lively(attn_mode=mode, block_size=140, **chosen), length)
+
+
+@settings(max_examples=30)
+@given(
+    mode=st.sampled_from(["delta", "delta", "mla", "mla+gate+forget", "xsa+mla+local", "conv"]),
+    length=st.sampled_from([3, 16, 33, 70]),
+    chosen=st.fixed_dictionaries(
+        {
+            "n_layer": st.sampled_from([1, 5]),
+            "n_sink": st.integers(0, 2),
+            "n_kv_head": st.sampled_from([None, 2]),
+            "head_dim": st.sampled_from([4, 20]),
+            "pos_emb": st.sampled_from(["rope", "none"]),
+        }
+        | dict.fromkeys(["bias", "qk_norm", "key_shift"], st.booleans())
+        | dict.fromkeys(["value_residual", "document_mask"], st.booleans())
+    ),
+)
+def test_the_other_mixers_with_any_settings(mode, length, chosen):
+    if "mla" in mode:
+        chosen |= {"n_kv_head": None, "window": 9 if length == 33 else None}
+    check_cached_or_not(lively(attn_mode=mode, **chosen), length)
+
+
+def check_cached_or_not(model, length):
+    idx = tokens(2, length)
     check_against_reference(model, idx, all_matter=False)
     cache = model.new_cache()
     with torch.no_grad():
@@ -206,8 +231,9 @@ def test_arms_share_their_common_initial_weights(variant):
     shape = {"n_layer": 2, "n_head": 4, "n_embd": 64, "vocab_size": 300}
     base = GPT(GPTConfig(**shape), seed=7).state_dict()
     arm = GPT(GPTConfig(**shape, **VARIANTS[variant], n_sink=2), seed=7).state_dict()
-    shared = [name for name, w in base.items() if arm[name].shape == w.shape and "head" not in name]
-    assert len(shared) == len(base) - 1 or variant == "backbone"
+    shared = [name for name, w in base.items() if name in arm and arm[name].shape == w.shape]
+    shared = [name for name in shared if "head" not in name]
+    assert len(shared) == len(base) - 1 or variant in ("backbone", "mla", "average")
     assert all(torch.equal(arm[name], base[name]) for name in shared)
     other = GPT(GPTConfig(**shape), seed=8).state_dict()
     assert not torch.equal(other["lm_head.weight"], base["lm_head.weight"])

@@ -18,8 +18,9 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.eval import report
 from xsagpt.files import file_digest
+from xsagpt.legacy import backfill, released
 from xsagpt.model import ATTENTION
-from xsagpt.runs import backfill, identity, released
+from xsagpt.runs import identity
 
 STORED = runs.ROOT / "tests/stored"
 SETTINGS = {"n_layer": 1, "n_embd": 8, "attn_mode": "diff", "n_sink": 1}

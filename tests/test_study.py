@@ -363,17 +363,12 @@ def test_the_shipped_studies_list_their_cells(study, capsys):
 
 
 @pytest.mark.slow
-def test_the_variant_in_the_docs_needs_one_class_and_one_line(tmp_path):
+def test_the_variant_in_the_docs_needs_one_file(tmp_path):
     """In a copy of the project it is trained, cached, probed and exported."""
     ignored = shutil.ignore_patterns(".*", "out", "__pycache__", "*.bin")
     clone = shutil.copytree(runs.ROOT, tmp_path / "clone", ignore=ignored)
-    new_class, new_line = (
-        part.split("```")[0]
-        for part in (clone / "docs/new-variant.md").read_text().split("```python\n")[1:3]
-    )
-    head = "ATTENTION: dict[str, type[Attention]] = {\n"
-    source = (clone / "model.py").read_text()
-    (clone / "model.py").write_text(source.replace(head, new_class + head + new_line))
+    idea = (clone / "docs/new-variant.md").read_text().split("```python\n")[1].split("```")[0]
+    (clone / "ideas/alibi.py").write_text(idea)
     tests = ["tests/test_model.py", "tests/test_eval.py", "tests/test_pretrained.py"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     said = runs.execute(

@@ -1,14 +1,18 @@
 """Against other people's implementations, with weights copied across."""
 
+import sys
+
+import pytest
 import torch
 import transformers
 from torch.testing import assert_close
 from transformers.models.diffllama import modeling_diffllama as diffllama
+from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
 
 from tests.models import lively, tokens
 from xsagpt.benchmark.peers import neox_model
 from xsagpt.configurator import Settings
-from xsagpt.model import rope_angles
+from xsagpt.model import ATTENTION, rope_angles
 
 
 def test_sa_is_gpt_neox():
@@ -57,3 +61,22 @@ def test_diff_is_diffllama():
     causal = torch.full((1, 1, 20, 20), -torch.inf).triu(1)
     expected = theirs(x, rotary, causal)[0]
     assert_close(ours(x, rope_angles(ours.config, positions).float()), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("length", "head_dim"), [(1, 8), (50, 8), (150, 64)])
+def test_delta_is_qwen3_nexts_rule_token_by_token(length, head_dim):
+    ours = sys.modules[ATTENTION["delta"].__module__]
+    q, k, v = (torch.randn(2, length, 3, head_dim, requires_grad=True) for _ in range(3))
+    g = (-torch.rand(2, length, 3) * torch.tensor([0.01, 0.3, 20])).requires_grad_()
+    beta, first = torch.rand(2, length, 3, requires_grad=True), torch.randn(2, 3, *[head_dim] * 2)
+    place = torch.arange(1, length + 1).expand(2, -1)
+    results = [
+        ours.delta_rule(ours.unit(q) / head_dim**0.5, ours.unit(k), v, g, beta, place, first),
+        qwen3_next.torch_recurrent_gated_delta_rule(
+            q, k, v, g, beta, first, output_final_state=True, use_qk_l2norm_in_kernel=True
+        ),
+    ]
+    assert_close(*results, atol=1e-5, rtol=0)
+    weights = [torch.randn_like(t) for t in results[0]]
+    gradients = [torch.autograd.grad(r, [q, k, v, g, beta], weights) for r in results]
+    assert_close(*gradients, atol=1e-4, rtol=1e-4)

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xsagpt import ops
-from xsagpt.model import Context
+from xsagpt.model import Inputs
 from xsagpt.rules import Mask, Rule, Rules
 
 
@@ -22,6 +22,7 @@ class Sentence:
 
     lengths: Tensor  # (B,)
     rules: tuple[Rule, ...] = ()
+    document_starts = None
 
     def narrowed(self, window: int | None = None, rule: Rule | None = None) -> "Sentence":
         """A window reaches as far ahead as it does back."""
@@ -87,8 +88,8 @@ def crossing(variant: Any) -> Any:
             """(B, S, C) -> its keys and then its values (B, S, 2 x heads, D)"""
             return self.project_rows(source, slice(self.width, None))
 
-        def queries_keys_values(self, x: Tensor, context: Context) -> tuple[Tensor, ...]:
-            heads = context.shared["source_heads"]
+        def queries_keys_values(self, x: Tensor, inputs: Inputs) -> tuple[Tensor, ...]:
+            heads = inputs.shared["source_heads"]
             missing = max(0, x.size(1) - heads.size(1))  # `attend` expects a key for each query
             k, v = F.pad(heads, (0, 0, 0, 0, 0, missing)).chunk(2, dim=2)
             return self.project_rows(x, slice(self.width)), k, v

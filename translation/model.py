@@ -9,8 +9,10 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsagpt.assembly import attention_for, initialising, parts_of, takes_no_context
+from xsagpt.assembly import mixer_class, takes_no_context
+from xsagpt.initial import initialising
 from xsagpt.model import ATTENTION, GPT, Attention, Block, Context, GPTConfig, dropout, make_norm
+from xsagpt.modes import parts_of
 from xsagpt.ops import LayerCache, wide
 from xsagpt.rules import Mask
 
@@ -41,12 +43,16 @@ class TranslatorConfig(GPTConfig):
             reason = MEANINGLESS.get((part, self.attn_place))
             if self.attn_place != "decoder" and takes_no_context(ATTENTION[part]):
                 reason = "its own `forward` takes no `context`, which carries the mask"
+            if self.attn_place != "decoder" and "change_qkv" not in ATTENTION[part].hooks:
+                reason = "it makes no ordinary keys and values, and reads in one direction only"
             if reason:
                 raise ValueError(f"{part} cannot have attn_place={self.attn_place}: {reason}")
 
     def at(self, place: str) -> "TranslatorConfig":
         """The settings of the attention in that place: the variant's, or standard attention's."""
-        own = self if place == self.attn_place else replace(self, attn_mode="sa", xsa_gate=False)
+        own = self
+        if place != self.attn_place:
+            own = replace(self, attn_mode="sa", xsa_gate=False, options={})
         return replace(own, value_residual=False) if place == "cross" else own
 
 
@@ -66,7 +72,7 @@ class DecoderBlock(Block):
         super().__init__(config.at("decoder"), layer)
         cross = config.at("cross")
         self.ln_cross = make_norm(config)
-        self.cross = crossing(attention_for(cross, layer, ATTENTION, Attention))(cross, layer)
+        self.cross = crossing(mixer_class(cross, layer, ATTENTION, Attention))(cross, layer)
         self.attn.softmax_backend = self.cross.softmax_backend = dense
 
     def forward(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from xsagpt import pinned
+from xsagpt.legacy import moved
 
 if TYPE_CHECKING:
     from xsagpt.model import GPT
@@ -14,7 +15,7 @@ __version__ = "0.1.0"
 # In a clone, model.py and the scripts sit one folder up. A wheel has them in this folder.
 if not (Path(__file__).parent / "model.py").exists():
     __path__.append(str(Path(__file__).parent.parent))
-sys.meta_path.insert(0, pinned.Finder)
+sys.meta_path[:0] = [pinned.Finder, moved.Finder]
 
 
 def load(model: str | Path, device: str = "cpu") -> "GPT":

@@ -15,7 +15,9 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 import xsagpt
 from xsagpt.console import SettingError
-from xsagpt.model import Architecture
+from xsagpt.mixer import Declaration, options_of
+from xsagpt.model import ATTENTION, Architecture
+from xsagpt.modes import FILE, Modes, parts_of
 
 PRESETS = Path(xsagpt.__path__[-1]) / "config"  # beside model.py, in a clone and when installed
 
@@ -31,6 +33,12 @@ ALTERNATIVES = [{"tokens_per_step", "gradient_accumulation_steps"}, {"eval_token
 
 
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
+
+
+class NoSetting(str):
+    """A key that can only be an idea's option. `build` settles that, once attn_mode is known."""
+
+    origin = ""  # its file, for an error
 
 
 def nearest(word: str, options: Collection[str]) -> str:
@@ -85,6 +93,8 @@ def convert(name: str, value: Any, kind: Any) -> Any:
                 return kind(number)
             hint = f" The nearest are {math.floor(number)} and {math.ceil(number)}."
     wanted = {int: "a whole number", float: "a finite number", bool: "True or False", str: "text"}
+    if kind not in wanted:
+        raise SettingError(f"{name} is declared as {kind}, which no flag can give")
     raise SettingError(f"{name}={value} is not {wanted[kind]}.{hint}")
 
 
@@ -125,6 +135,8 @@ def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[Layer]:
 
 def split_arguments(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     """Positional words, and flags given as --key=value, --key value or a bare --switch."""
+    if isinstance(ATTENTION, Modes):
+        ATTENTION.forget_edited()  # a new command begins
     words, flags, rest = [], {}, list(argv)
     while rest:
         word = rest.pop(0)
@@ -140,6 +152,9 @@ def split_arguments(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[st
                 value = rest.pop(0)
             else:
                 raise SettingError(f"{word} needs a value")
+        elif not equals and "options" in kinds:  # an idea's, whose type is not known yet
+            has_value = rest and not rest[0].startswith("--") and not rest[0].endswith(".py")
+            value = rest.pop(0) if has_value else "true"
         flags[key] = value
     return words, flags
 
@@ -149,7 +164,60 @@ def show_help(cls: type, argv: Sequence[str], usage: str | None) -> None:
         print(f"{usage}\nSettings, with their defaults:")
         for name, default, comment in describe(cls):
             print(f"  {f'--{name}={default}':<38} {comment}")
+        if issubclass(cls, Architecture) or hasattr(cls, "against"):
+            show_options([word.rpartition("=")[2] for word in argv if ".py" in word])
         sys.exit(0)
+
+
+def show_options(words: list[str]) -> None:
+    """Of the ideas in ideas/, and of any whose file is among `words`."""
+    print("Options of ideas:")
+    files = [part for word in words for part in word.split("+") if FILE.fullmatch(part)]
+    for idea in [*ATTENTION, *files]:
+        with suppress(ValueError):  # a config file, or a fault that a run would report
+            for name, option in declared_options(idea).items():
+                source = getattr(sys.modules[option.owner.__module__], "__source__", None)
+                text = (
+                    source.decode(errors="replace") if source else inspect.getsource(option.owner)
+                )
+                comment = comments_in(text).get(name, "")
+                print(f"  {f'--{name}={option.default}':<38} {idea}: {comment}")
+
+
+def declared_options(attn_mode: str) -> dict[str, Declaration]:
+    try:
+        parts = [ATTENTION[part] for part in parts_of(attn_mode, ATTENTION)]
+        return {name: option for part in parts for name, option in options_of(part).items()}
+    except ValueError as error:
+        raise SettingError(str(error)) from None
+
+
+def gather_options(given: dict[str, Any], names: Collection[str]) -> dict[str, Any]:
+    """Move the keys that are not among `names` into `options`, typed. Defaults are left out."""
+    raw = given.get("options", {}) | {k: v for k, v in given.items() if k not in names}
+    if not raw:
+        return given
+    mode, declared, options = given.get("attn_mode", "sa"), {}, {}
+    for each in (mode, *given.get("modes", ())):  # bench.py takes several
+        declared |= declared_options(each)
+    for key, value in raw.items():
+        origin = getattr(key, "origin", "")
+        if key not in declared:
+            hint = nearest(key, [*names, *declared])
+            for idea in ATTENTION:
+                with suppress(SettingError):  # a fault in another idea is beside the point
+                    if key in declared_options(idea):
+                        hint = f" It is an option of {idea}, and attn_mode is {mode}."
+            raise SettingError(f"{origin}{key} is not a setting.{hint}")
+        try:
+            value = convert(key, value, declared[key].kind)
+        except SettingError as error:
+            raise SettingError(f"{origin}{error}") from None
+        if value != declared[key].default:
+            options["".join(key)] = list(value) if isinstance(value, tuple) else value  # as in JSON
+    return {k: v for k, v in given.items() if k in names} | {
+        "options": dict(sorted(options.items()))
+    }
 
 
 def merge(layers: list[Layer], kinds: dict[str, Any]) -> dict[str, Any]:
@@ -161,6 +229,11 @@ def merge(layers: list[Layer], kinds: dict[str, Any]) -> dict[str, Any]:
         if "batch_size" in layer:  # a preset's larger one must not overrule what was asked for
             given.pop("larger_batch_size", None)
         for key, value in layer.items():
+            if key not in kinds and "options" in kinds:
+                unknown = NoSetting(key)
+                unknown.origin = getattr(key, "origin", "") or origin
+                given[unknown] = value
+                continue
             if key not in kinds:
                 raise SettingError(f"{origin}{key} is not a setting.{nearest(key, kinds)}")
             try:
@@ -197,8 +270,10 @@ def read_model_arguments(
 
 def build(cls: type[S], given: dict[str, Any]) -> S:
     """Checked. No option of a command is negative; a setting that a user has added may be."""
-    settings = cls(**given)
     try:
+        if "options" in (names := get_type_hints(cls)):
+            given = gather_options(given, names)
+        settings = cls(**given)
         for name, value in given.items():
             if isinstance(value, int | float) and value < 0 and not issubclass(cls, Architecture):
                 raise ValueError(f"{name}={value} must not be negative")
@@ -208,8 +283,12 @@ def build(cls: type[S], given: dict[str, Any]) -> S:
     return settings
 
 
+def comments_in(source: str) -> dict[str, str]:
+    return dict(re.findall(r"^\s+(\w+): .*?  # (.*?)\r?$", source, re.MULTILINE))
+
+
 def describe(cls: type) -> list[tuple[str, Any, str]]:
     """(name, default, comment) of each setting, read from its declaration."""
     source = "".join(inspect.getsource(base) for base in reversed(cls.__mro__[:-1]))
-    comments = dict(re.findall(r"^    (\w+): .*?  # (.*)$", source, re.MULTILINE))
+    comments = comments_in(source)
     return [(name, default, comments.get(name, "")) for name, default in vars(cls()).items()]

@@ -1,50 +1,39 @@
-"""How model.py's classes become a network: stacks of variants, and the initial weights."""
+"""From attn_mode to the class of each layer's mixer, and which stacks of ideas make sense."""
 
 import copy
-import difflib
 import inspect
 import itertools
-import zlib
-from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Mapping
+from dataclasses import fields
 from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-Table = dict[str, Any]  # ATTENTION
-CHAINED = ("change_qkv", "change_mask", "change_logits", "change_output", "readings")
+from .mixer import Mixer, options_of
+from .modes import parts_of
+
+Table = Mapping[str, Any]  # ATTENTION
+CHAINED = (
+    *("change_qkv", "change_normed_qk", "change_mask", "change_logits", "change_output"),
+    "readings",
+)
+OWN_FORWARD = ("forward", "mix_tokens")
 # Of each group, only one part of a stack can have any.
 EXCLUSIVE = {
     ("attend",): "replace the whole of `attend`",
     ("weigh_logits", "kept_share"): "decide how logits become weights",
+    ("encode_positions",): "replace RoPE",
+    ("queries_keys_values", "make_heads"): "make their own queries, keys and values",
     ("softmax",): "replace `softmax`",
-    ("forward",): "replace `forward`",
+    OWN_FORWARD: "replace `forward`",
 }
 NEED_FORWARD = ("n_kv_head", "qk_norm", "value_residual", "window", "document_mask")
-DRAWN_BY_TORCH: tuple[Any, ...] = (
-    *(nn.Linear, nn.Bilinear, nn.Embedding, nn.RNNBase, nn.RNNCellBase),
-    nn.Conv1d.__base__,
-)
-
-
-def parts_of(mode: str, table: Table) -> list[str]:
-    """xsa+gate -> [xsa, gate]"""
-    names = [mode] if mode in table else [name.strip() for name in mode.split("+")]
-    for name in names:
-        if name not in table:
-            # Swapped letters are the commonest slip, and the one that difflib ranks worst.
-            swapped = [known for known in table if sorted(known) == sorted(name.lower())]
-            close = swapped or difflib.get_close_matches(name.lower(), table, n=1, cutoff=0.3)
-            hint = f" Did you mean {close[0]}?" if close else ""
-            subject = f"attn_mode={mode}" + (f": {name!r}" if len(names) > 1 else "")
-            raise ValueError(f"{subject} is not one of {', '.join(table)}.{hint}")
-    return names
 
 
 def overrides(part: Any, base: Any, hook: str) -> bool:
-    return getattr(part, hook) is not getattr(base, hook)
+    return getattr(part, hook, getattr(base, hook)) is not getattr(base, hook)
 
 
 def takes_no_context(part: Any) -> bool:
@@ -56,39 +45,73 @@ def takes_no_context(part: Any) -> bool:
     return False
 
 
-def own_names(part: Any, base: Any, config: Any) -> set[str]:
-    """The attributes, methods and weights that a variant adds."""
+def weightless(part: Any, config: Any) -> Any:
+    """A first layer of that class, with no memory behind its weights."""
     config = copy.copy(config)
     vars(config).setdefault("vocab_size", 64)  # a run's settings do not know it yet
     with torch.device("meta"):
-        return set(dir(part(config, 0))) - set(dir(base(config, 0)))
+        return part(config, 0)
 
 
 def check_mode(config: Any, table: Table, base: Any) -> None:
     """Raise ValueError if attn_mode cannot be built, or is a stack that means nothing."""
     mode, names = config.attn_mode, parts_of(config.attn_mode, table)
+    check_options(config, {name: table[name] for name in names})
     for name in names:
-        table[name].check(config)
-        in_use = [setting for setting in NEED_FORWARD if getattr(config, setting)]
-        if takes_no_context(table[name]) and (in_use or len(names) > 1):
-            raise ValueError(
-                f"{name} has a `forward` of its own that takes no `context`, so it cannot be "
-                f"combined with {in_use[0] if in_use else 'another variant'}. Use the hooks."
-            )
-        if table[name] is base and len(names) > 1:
-            raise ValueError(f"attn_mode={mode}: {name} is what the others change; leave it out")
+        check_part(config, name, table[name], base, stacked=len(names) > 1)
+    for a, b in itertools.product(names, repeat=2):
+        for hook in base.hooks:
+            if overrides(table[a], base, hook) and hook not in table[b].hooks:
+                raise ValueError(f"attn_mode={mode}: {b} has no hook `{hook}`, which {a} uses")
     for a, b in itertools.combinations(names, 2):
+        for name in (a, b):
+            if not issubclass(table[name], base):
+                raise ValueError(f"attn_mode={mode}: {name} is not Attention, so it cannot stack")
         if set(table[a].__mro__) & set(table[b].__mro__) != set(base.__mro__):
             raise ValueError(f"attn_mode={mode}: {a} and {b} would apply the same idea twice")
         for hooks, reason in EXCLUSIVE.items():
             if all(any(overrides(table[n], base, hook) for hook in hooks) for n in (a, b)):
                 raise ValueError(f"attn_mode={mode}: {a} and {b} both {reason}")
-        if clash := own_names(table[a], base, config) & own_names(table[b], base, config):
+        in_a, in_b, in_base = (set(dir(weightless(c, config))) for c in (table[a], table[b], base))
+        if clash := in_a & in_b - in_base:
             raise ValueError(f"attn_mode={mode}: {a} and {b} both define `{min(clash)}`")
 
 
-def attention_for(config: Any, layer: int, table: Table, base: Any) -> Any:
-    """The class of one layer's attention: the parts of attn_mode that apply there."""
+def check_part(config: Any, name: str, part: Any, base: Any, stacked: bool) -> None:
+    part.check(config)
+    if part is base and stacked:
+        raise ValueError(
+            f"attn_mode={config.attn_mode}: {name} is what the others change; leave it out"
+        )
+    for mask in base.honoured_masks:
+        if getattr(config, mask) and mask not in part.honoured_masks:
+            raise ValueError(f"{name} cannot follow {mask}, which is not in its `honoured_masks`")
+    if not issubclass(part, base):
+        if takes_no_context(part) or not any(overrides(part, Mixer, m) for m in OWN_FORWARD):
+            raise ValueError(f"{name} is a Mixer, and must define `mix_tokens(self, inputs)`")
+        return
+    in_use = [setting for setting in NEED_FORWARD if getattr(config, setting)]
+    if takes_no_context(part) and (in_use or stacked):
+        raise ValueError(
+            f"{name} has a `forward` of its own that takes no `context`, so it cannot be "
+            f"combined with {in_use[0] if in_use else 'another variant'}. Use the hooks."
+        )
+
+
+def check_options(config: Any, parts: dict[str, Any]) -> None:
+    settings, owners = {setting.name for setting in fields(config)}, dict[str, str]()
+    for name, part in parts.items():
+        for option in options_of(part):
+            if option in settings:
+                raise ValueError(f"{name} has an option `{option}`, but a setting has that name")
+            if owners.setdefault(option, name) != name:
+                raise ValueError(f"{owners[option]} and {name} both have an option `{option}`")
+    if unknown := config.options.keys() - owners.keys():
+        raise ValueError(f"{min(unknown)} is not an option of attn_mode={config.attn_mode}")
+
+
+def mixer_class(config: Any, layer: int, table: Table, base: Any) -> Any:
+    """For one layer: the parts of attn_mode that apply there, or else `base`."""
     parts = []
     for name in parts_of(config.attn_mode, table):
         default = table[name].default_layers(config.n_layer)
@@ -103,11 +126,13 @@ def attention_for(config: Any, layer: int, table: Table, base: Any) -> Any:
 
 def output_left_out(part: Any, base: Any) -> bool:
     """Has it a `change_output` that its own `attend` was not written to call?"""
+    if not overrides(part, base, "attend"):
+        return False
     output_at, attend_at = (
         next(i for i, ancestor in enumerate(part.__mro__) if hook in vars(ancestor))
         for hook in ("change_output", "attend")
     )
-    return overrides(part, base, "attend") and output_at <= attend_at
+    return output_at <= attend_at
 
 
 @cache  # layers of one class share a compiled graph
@@ -127,6 +152,11 @@ def stack(parts: tuple[Any, ...], base: Any) -> Any:
         for hook in hooks["change_qkv"]:
             q, k, v = hook(self, q, k, v, inputs)
         return q, k, v
+
+    def change_normed_qk(self: Any, q: Tensor, k: Tensor, inputs: Any) -> Any:
+        for hook in hooks["change_normed_qk"]:
+            q, k = hook(self, q, k, inputs)
+        return q, k
 
     def change_mask(self: Any, mask: Any, inputs: Any) -> Any:
         for hook in hooks["change_mask"]:
@@ -163,10 +193,11 @@ def stack(parts: tuple[Any, ...], base: Any) -> Any:
     def forward(self: Any, x: Tensor, rope: Any, cache: Any = None, context: Any = None) -> Tensor:
         return parts[0].forward(self, x, rope, cache)
 
-    members = {f.__name__: f for f in (change_qkv, change_mask, change_logits, readings)}
-    body: dict[str, Any] = {hook: member for hook, member in members.items() if hooks[hook]}
+    members = (change_qkv, change_normed_qk, change_mask, change_logits, readings)
+    body: dict[str, Any] = {member.__name__: member for member in members if hooks[member.__name__]}
     body |= {"attend": attend, "change_output": inner_output}
-    body["init_std"] = {name: std for part in parts for name, std in part.init_std.items()}
+    for table in ("init_std", "optimizers"):
+        body[table] = {k: v for part in parts for k, v in getattr(part, table).items()}
     if takes_no_context(parts[0]):
         body["forward"] = forward
     # After each part comes a class of the base's hooks, so that a part which calls super() in a
@@ -174,65 +205,3 @@ def stack(parts: tuple[Any, ...], base: Any) -> Any:
     unchanged = {hook: getattr(base, hook) for hook in CHAINED}
     bases = [kind for part in parts for kind in (part, type("Unchanged", (base,), unchanged))]
     return type("+".join(part.__name__ for part in parts), tuple(bases), body)
-
-
-@contextmanager
-def noting_defaults() -> Iterator[dict[Tensor, Tensor]]:
-    """Meanwhile torch.empty gives NaN, and what torch's layers draw for themselves is noted."""
-    defaults: dict[Tensor, Tensor] = {}
-
-    def noting(reset: Callable[[nn.Module], None]) -> Callable[[nn.Module], None]:
-        def reset_and_note(layer: nn.Module) -> None:
-            reset(layer)
-            defaults.update({p: p.detach().clone() for p in layer.parameters()})
-
-        return reset_and_note
-
-    with ExitStack() as undo:
-        for kind in DRAWN_BY_TORCH:
-            undo.callback(setattr, kind, "reset_parameters", kind.reset_parameters)
-            kind.reset_parameters = noting(kind.reset_parameters)
-        filling: Any = torch.utils.deterministic
-        undo.callback(
-            setattr, filling, "fill_uninitialized_memory", filling.fill_uninitialized_memory
-        )
-        undo.callback(torch.set_deterministic_debug_mode, torch.get_deterministic_debug_mode())
-        filling.fill_uninitialized_memory = True
-        torch.set_deterministic_debug_mode("warn")
-        yield defaults
-
-
-@contextmanager
-def initialising(
-    model: nn.Module, seed: int | None, matrix_std: Callable[[str, Tensor], float]
-) -> Iterator[None]:
-    """Around the building of `model`. Afterwards, each number that the code did not set itself is
-    drawn from (seed, its parameter's name); in a bias it is 0. Whatever the code set is kept."""
-    device = torch.empty(0).device
-    if device.type == "meta":
-        yield
-        return
-    seed = torch.initial_seed() if seed is None else seed
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed % 2**63)  # for what a variant draws itself
-        if device.type == "cuda":
-            torch.cuda.manual_seed(seed % 2**63)
-        with noting_defaults() as defaults:
-            yield
-    for name, p in model.named_parameters():
-        owner, _, leaf = name.rpartition(".")
-        std = getattr(model.get_submodule(owner), "init_std", {}).get(leaf)
-        unset = p.isnan() if std is None else torch.ones_like(p, dtype=torch.bool)
-        default = defaults.pop(p, None)
-        if default is not None and default.shape == p.shape:
-            unset |= p == default
-        if std is None and p.dim() >= 2:
-            std = matrix_std(name, p)
-        if std is not None:  # drawn on the CPU, so that every device starts from the same
-            generator = torch.Generator().manual_seed(zlib.crc32(f"{seed} {name}".encode()))
-            drawn = torch.empty(p.shape, device="cpu").normal_(0, std, generator=generator)
-            p.data.copy_(torch.where(unset, drawn.to(p), p.data))
-        elif leaf == "bias":
-            p.data.masked_fill_(unset, 0)
-        elif p.isnan().any():
-            raise ValueError(f"{name} is given no value: set it, or name it in init_std")

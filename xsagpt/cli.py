@@ -30,7 +30,7 @@ COMMANDS = {
     "translate": ("xsagpt.translation.translate", "translate a line or a file with one"),
     "bleu": ("xsagpt.eval.bleu", "its BLEU, n-gram precisions and learned windows"),
     "export": ("xsagpt.weights.export", "a folder that transformers loads"),
-    "fingerprint": ("xsagpt.runs.backfill", "record what the code of a run of 0.1.0 computes"),
+    "fingerprint": ("xsagpt.legacy.backfill", "record what the code of a run of 0.1.0 computes"),
     "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
 }
 
@@ -45,10 +45,11 @@ def run(
         print(f"error: {error}", file=sys.stderr)
         sys.exit(getattr(error, "status", 1))
     except ValueError as error:  # the network's files cannot import UserError: exports carry them
-        raised_in = traceback.extract_tb(error.__traceback__)[-1]
-        if (file := Path(raised_in.filename)) not in pinned.network_paths().values():
+        frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
+        file, in_an_idea = Path(frame.f_code.co_filename), "__source__" in frame.f_globals
+        if not in_an_idea and file not in pinned.network_paths().values():
             raise
-        print(f"error: {error} ({file.name}, line {raised_in.lineno})", file=sys.stderr)
+        print(f"error: {error} ({file.name}, line {line})", file=sys.stderr)
         sys.exit(1)
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)

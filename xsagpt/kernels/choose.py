@@ -73,7 +73,7 @@ class Trial:
     """A disturbed copy of one layer, and random input of the run's own length."""
 
     def __init__(self, model: GPT, layer: Attention) -> None:
-        config, self.device = model.config, layer.c_attn.weight.device
+        config, self.device = model.config, model.lm_head.weight.device
         generator = torch.Generator().manual_seed(0)
         self.layer = copy.deepcopy(layer).eval()
         for p in self.layer.parameters():
@@ -203,15 +203,14 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
     chosen: dict[type, Backend] = {}
     device = model.lm_head.weight.device
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for block in model.transformer.h:
-            layer = block.attn
+        for layer in (b.attn for b in model.transformer.h if isinstance(b.attn, Attention)):
             if type(layer) not in chosen:
                 chosen[type(layer)] = choose(model, layer, dtype, compiled)
             layer.softmax_backend = chosen[type(layer)]
 
 
 def choose(model: GPT, layer: Attention, dtype: torch.dtype, compiled: bool) -> Backend:
-    on_offer = compiled and layer.c_attn.weight.is_cuda
+    on_offer = compiled and model.lm_head.weight.is_cuda
     if not (on_offer or isinstance(layer, getattr(network, "LocalAttention", ()))):
         return ops.attention
     for name, test in candidates(Trial(model, layer), dtype, compiled):

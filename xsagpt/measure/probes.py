@@ -60,9 +60,16 @@ class GivenGaussian:
         return logit - 2 * ((j - self.centre[row]) / self.width[row]) ** 2
 
 
+def other_mixers(model: GPT) -> list[str]:
+    """The classes of the layers that are not softmax attention."""
+    mixers = [block.attn for block in model.transformer.h]
+    return sorted({type(mixer).__name__ for mixer in mixers if not isinstance(mixer, Attention)})
+
+
 @contextmanager
 def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
-    """Calls `look` as each layer runs, so nothing is held from one layer to the next."""
+    """Calls `look` as each layer runs, so nothing is held from one layer to the next. Layers
+    that are not Attention have nothing to show."""
 
     def attend(
         layer: int, attention: Attention, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs
@@ -89,13 +96,14 @@ def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
             look(Seen(layer, attention, q, k, v, inputs, wide(out), maps))
         return y
 
-    layers = [block.attn for block in model.transformer.h]
-    for i, attention in enumerate(layers):
+    mixers = enumerate(block.attn for block in model.transformer.h)
+    layers = {i: mixer for i, mixer in mixers if isinstance(mixer, Attention)}
+    for i, attention in layers.items():
         vars(attention)["attend"] = partial(attend, i, attention)
     try:
         yield
     finally:
-        for attention in layers:
+        for attention in layers.values():
             del vars(attention)["attend"]
 
 

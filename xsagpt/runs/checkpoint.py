@@ -114,6 +114,13 @@ def moments(model: GPT, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
     }
 
 
+def optimizers_in(folder: Path) -> dict[str, str]:
+    """The name of each weight that has been trained -> "adamw" or "muon"."""
+    keys = [key.split("/") for key in read_manifest(folder)["tensors"]]
+    trained = {key[1]: "muon" for key in keys if key[0] == "optimizer"}
+    return trained | {key[1]: "adamw" for key in keys if key[-1] == "exp_avg_sq"}
+
+
 def empty_slot(p: Tensor, entry: dict[str, Any]) -> Tensor:
     """Optimiser state of its parameter's shape is sharded like it. Any other is whole."""
     dtype = getattr(torch, entry["dtype"])

@@ -104,14 +104,20 @@ def recipe_changes(old: dict[str, Any], new: dict[str, Any], step: int) -> list[
 def carry_code(record: Record, old: Record, folder: Path, step: int) -> None:
     """A run that goes on under edited files keeps a copy of those too."""
     before, code = old.get("code", {}), record["code"]
-    computes_the_same = identity.examine(old, folder).usable
+    mode, now = record["settings"]["attn_mode"], (code["shared"], code["own"])
+    computes_the_same = identity.examine(old, folder, mode).usable
+    code["ideas"] = before.get("ideas", {}) | code["ideas"]
+    code["earlier"] = before.get("earlier", [])
+    if (then := (before.get("shared"), before.get("own"))) != now:
+        own = then[1] or code["own"]  # older releases recorded neither
+        code["earlier"] = [*code["earlier"], {"until": step, "shared": then[0], "own": own}]
     if before.get("text") == code["text"]:
         code["copy"] = before.get("copy", "model.py")
     else:
         code["copy"] = f"model.from-step-{step}.py"
-        copy_network(folder, f".from-step-{step}.py")
+        copy_network(folder, mode, f".from-step-{step}.py")
         notice(
-            f"model.py has been edited since step {step}; "
+            f"model.py or an idea's file has been edited since step {step}; "
             f"the new one is kept as {folder / code['copy']}"
         )
     if not computes_the_same:  # the user has asked for this, with XSAGPT_CODE=current
@@ -176,7 +182,7 @@ def write_record(s: Settings, old: Record | None, index: Index, step: int, world
         carry_code(record, old, folder, step)
     write_json(folder / "config.json", record)
     if not (old and step):  # second, since a model.py with no config.json is not ours to replace
-        copy_network(folder)
+        copy_network(folder, s.attn_mode)
     return record
 
 

@@ -1,17 +1,17 @@
 """From what the user gave to a run's settings, with those that follow from other things."""
 
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
 from xsagpt import tokenizer_files
-from xsagpt.arguments import build
+from xsagpt.arguments import build, gather_options
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError, notice
 from xsagpt.corpus.sources import locate
-from xsagpt.runs import outcome
+from xsagpt.runs import code, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import NETWORK, OWN_INIT, read_record
 from xsagpt.tokenizer import identify
@@ -50,6 +50,9 @@ def inherit(given: dict[str, Any]) -> dict[str, Any]:
     elif source.code.state == "stale":  # a new run belongs to today's code
         notice(f"{init} was trained with other code: {source.code.reason}")
     theirs = {name: getattr(source.config, name) for name in NETWORK}
+    if given.keys() - (names := {field.name for field in fields(Settings)}):  # an idea's options
+        its_idea = {name: theirs[name] for name in ("attn_mode", "options") if name in theirs}
+        given = gather_options(its_idea | given, names)
     changes = {
         name: given[name]
         for name in sorted(theirs.keys() & given.keys() - WEIGHTLESS)
@@ -124,7 +127,10 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
     record = read_record(folder) if look and not given.get("dry_run") else None
     begun = record and (list_checkpoints(folder) or outcome.finished_at(folder, record))
     if init not in ("auto", "scratch") and record and begun:
-        given = {name: record["settings"][name] for name in (*NETWORK, "tokenizer")} | given
+        fixed = {name: record["settings"][name] for name in (*NETWORK, "tokenizer")}
+        if "attn_mode" not in given:
+            fixed["attn_mode"] = code.located(fixed["attn_mode"], folder)
+        given = fixed | given
     elif init not in OWN_INIT:
         given = inherit(given)
     if record:

@@ -22,7 +22,10 @@ def refuse(s: Settings, differences: list[str]) -> UserError:
     )
 
 
-def refuse_changes(s: Settings, old: dict[str, Any], names: list[str]) -> None:
+def refuse_changes(s: Settings, record: Record, names: list[str]) -> None:
+    old = record["settings"]
+    if identity.same_mode(record, s.attn_mode):
+        old = old | {"attn_mode": s.attn_mode}
     if changed := [name for name in names if old[name] != getattr(s, name)]:
         raise refuse(s, [f"{n} is {old[n]} there and {getattr(s, n)} now" for n in changed])
 
@@ -59,10 +62,10 @@ def check_same_experiment(s: Settings) -> Record | None:
     if not (folder / "config.json").exists():
         refuse_other_tokenizer(s)
     if record:
-        refuse_changes(s, record["settings"], EXPERIMENT)
+        refuse_changes(s, record, EXPERIMENT)
     if record and saved:
         refuse_other_start(s, record)
-        identity.require_current(identity.examine(record, folder), s.out_dir, folder)
+        identity.require_current(identity.examine(record, folder, s.attn_mode), s.out_dir, folder)
     elif record and (step := outcome.finished_at(folder, record)):
         raise UserError(
             f"{folder} finished at step {step}, but its checkpoints are gone. Its results are "

@@ -1,7 +1,9 @@
 """One cell of a sweep: what its folder holds, and whether that still answers the question."""
 
 import itertools
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -10,11 +12,13 @@ from filelock import FileLock, Timeout
 
 from xsagpt.configurator import Settings, with_role
 from xsagpt.console import UserError
-from xsagpt.runs import identity, outcome
+from xsagpt.runs import comparable, identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import EXPERIMENT, RECIPE, Record, Unreadable, read_config
 from xsagpt.runs.resume import open_data, refuse_changes, refuse_other_start
 from xsagpt.training.parallel import World
+
+UNSCORED = "started", "it has yet to be scored on val_datasets"
 
 
 @dataclass
@@ -23,6 +27,7 @@ class Cell:
     given: dict[str, Any]  # what train.py is given
     settings: Settings
     tuned: tuple[str, ...] = ()  # the settings whose values tuning chooses
+    peers: list["Cell"] = field(default_factory=list, repr=False, compare=False)  # compared with it
 
     @property
     def folder(self) -> Path:
@@ -30,6 +35,27 @@ class Cell:
 
     def state(self) -> tuple[str, str]:
         """new, started, finished, diverged, stale or damaged; and why, where that needs saying."""
+        status, reason = self.state_alone()
+        if status in ("started", "finished", "diverged") and not identity.reusing():
+            edit = comparable.shared_edit(read_config(self.folder) or {})
+            if edit and not self.finished_by_an_older_release():
+                return "stale", edit
+        return status, reason
+
+    def finished_by_an_older_release(self) -> bool:
+        """It and all its peers, so that they can still be compared among themselves."""
+        releases = set()
+        for cell in (self, *self.peers):
+            if cell.state_alone() != UNSCORED and cell.state_alone()[0] not in (
+                "finished",
+                "diverged",
+            ):
+                return False
+            releases.add(comparable.older_release(read_config(cell.folder) or {}))
+        return len(releases) == 1 and None not in releases
+
+    def state_alone(self) -> tuple[str, str]:
+        """As `state`, whatever has happened to the code that it shares with other cells."""
         folder, s = self.folder, self.settings
         try:
             record = read_config(folder)
@@ -49,7 +75,7 @@ class Cell:
         )
         if not (saved or finished or diverged):
             return "new", failure.get("message", "")
-        if not (code := identity.examine(record, folder)).usable:
+        if not (code := identity.examine_result(record, folder, s.attn_mode)).usable:
             return "stale", code.reason
         if diverged:
             return "diverged", failure["message"]
@@ -58,7 +84,7 @@ class Cell:
         if outcome.last_evaluation(folder) != finished:
             return "started" if saved else "damaged", "its metrics.jsonl is cut short"
         if saved and any(f"val_loss/{n}" not in outcome.last_row(folder) for n in s.val_datasets):
-            return "started", "it has yet to be scored on val_datasets"
+            return UNSCORED
         return "finished", ""
 
     def status(self) -> str:
@@ -90,6 +116,15 @@ class Cell:
             return None
 
 
+def with_peers(cells: list[Cell], differing_in: Collection[str]) -> list[Cell]:
+    """Tell each cell which others have its labels on all axes but these."""
+    groups = defaultdict(list)
+    for cell in cells:
+        cell.peers = groups[str([v for axis, v in cell.labels.items() if axis not in differing_in])]
+        cell.peers.append(cell)
+    return cells
+
+
 def check_unchanged(cells: list[Cell]) -> None:
     """A run may change its recipe halfway, but a cell that did would spoil the comparison."""
     alone, same_data = World(torch.device("cpu"), torch.float32), set()
@@ -101,7 +136,7 @@ def check_unchanged(cells: list[Cell]) -> None:
         if s.init_from == "scratch" and not cell.over():
             raise UserError(f"init_from=scratch cannot continue {cell.folder}. Use init_from=auto.")
         free = {"dtype"} | ({"lr_decay_iters"} if s.max_iters > old["max_iters"] else set())
-        refuse_changes(s, old, [name for name in EXPERIMENT + RECIPE if name not in free])
+        refuse_changes(s, record, [name for name in EXPERIMENT + RECIPE if name not in free])
         refuse_other_start(s, record)
         data = str([record["data"], *(getattr(s, name) for name in about_data)])
         if data not in same_data:

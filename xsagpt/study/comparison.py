@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from xsagpt.runs import comparable, identity
 from xsagpt.study import stats
 from xsagpt.study.error import Estimate, Losses, estimate, regret, trial_noise
 from xsagpt.study.results import Run, tokens_to_reach
@@ -55,9 +56,12 @@ def other_history(a: Run, b: Run) -> str:
 
 
 def other_code(a: Run, b: Run) -> str:
-    """A variant that model.py has lost can only be held against a baseline from the same file."""
+    """The code that they shared must have been the same. Older releases did not record it, so
+    there a variant that model.py has lost is held only against a baseline from the same file."""
+    if how := comparable.shared_difference(*(comparable.shared_by(run.record) for run in (a, b))):
+        return f"the arms were trained with different code: {how}"
     lost = [run for run in (a, b) if run.code.state == "unknown"]
-    if lost and a.text != b.text:
+    if lost and comparable.older_release(a.record) and a.text != b.text:
         return f"the arms were trained with different code, and {lost[0].code.reason}"
     return ""
 
@@ -173,7 +177,12 @@ class Comparison:
                 self.withhold(reason)
             if a.length == b.length:
                 self.withhold(other_history(a, b))
-            self.withhold(other_code(a, b))
+            if (reason := other_code(a, b)) and identity.reusing():
+                self.note(f"{reason}; {identity.REUSED}")
+            else:
+                self.withhold(reason)
+            if edit := comparable.shared_edit(b.record):
+                self.note(f"the baseline was not trained with today's code: {edit}")
 
     def check_tuning(self) -> None:
         if not self.tuned:

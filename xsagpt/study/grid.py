@@ -9,13 +9,13 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from xsagpt.arguments import Layer, build, find_config, merge, read_config
+from xsagpt.arguments import Layer, build, declared_options, find_config, merge, read_config
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
 from xsagpt.files import digest, read_json, write_json
 from xsagpt.runs.record import Unreadable
 from xsagpt.runs.resolve import settle
-from xsagpt.study.cell import Cell
+from xsagpt.study.cell import Cell, with_peers
 
 FORMAT = 1
 KINDS = get_type_hints(Settings)
@@ -90,12 +90,33 @@ def expand(grid: dict[str, Any], files: list[Layer], flags: dict[str, Any]) -> l
     choices = list(itertools.islice(itertools.product(*axes.values()), MAX_CELLS + 1))
     if len(choices) > MAX_CELLS:
         raise SettingError(f"the grid has more than {MAX_CELLS:,} cells")
-    cells, root = [], Path(base.get("out_dir", Settings.out_dir)).expanduser()
+    root, wanted = Path(base.get("out_dir", Settings.out_dir)).expanduser(), []
     for choice in choices:
         labels = dict(zip(axes, choice, strict=True))
         own = [layer for axis, label in labels.items() for layer in axes[axis][label]]
-        cells.append(make_cell(labels, [*files, *own, ("", flags)], folder_of(root, labels)))
-    return cells
+        wanted.append((labels, [*files, *own, ("", flags)]))
+    offered = {name for _, layers in wanted for name in options_in(layers)}
+    cells = []
+    for labels, layers in wanted:
+        layers = without(offered - options_in(layers), layers, for_all=[*files, ("", flags)])
+        cells.append(make_cell(labels, layers, folder_of(root, labels)))
+    return with_peers(cells, differing_in=axes.keys() - {"seed"})
+
+
+def options_in(layers: list[Layer]) -> set[str]:
+    """Those that the idea of a cell with these layers declares."""
+    return set(declared_options(merge(layers, KINDS).get("attn_mode", "sa")))
+
+
+def without(options: set[str], layers: list[Layer], for_all: list[Layer]) -> list[Layer]:
+    """An option that is set for all arms goes to those that have it. One in an arm's own group
+    stays there, and is refused if that arm has no such option."""
+    kept = []
+    for origin, layer in layers:
+        if "attn_mode" not in layer or (origin, layer) in for_all:
+            layer = {name: value for name, value in layer.items() if name not in options}
+        kept.append((origin, layer))
+    return kept
 
 
 def plans(cells: list[Cell]) -> dict[str, dict[str, Any]]:

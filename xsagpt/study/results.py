@@ -117,7 +117,7 @@ class Run:
     @cached_property
     def code(self) -> identity.Finding:
         if self.record and (self.hashes or self.diverged):
-            return identity.examine(self.record, self.folder)
+            return identity.examine_result(self.record, self.folder)
         return identity.Finding("current")
 
     @cached_property
@@ -125,7 +125,7 @@ class Run:
         """Version 0.1.0 did not check a network before training it, so that is done now."""
         if "code" in self.record or self.code.state == "unknown":
             return ""
-        config = identity.stored_config(self.settings)
+        config = identity.stored_config(self.settings, self.folder)
         return identity.remembered(["check", repr(config)], lambda: refusal(config))
 
     @property
@@ -229,20 +229,26 @@ class Run:
     def used(self) -> dict[str, float]:
         """Non-embedding parameters, tokens, seconds, and FLOPs unless the variant claims none.
         Empty if model.py has lost it."""
-        if not self.code.usable:
+        if not (size := self.size):
             return {}
-        vocabulary = {"vocab_size": vocab_size(self.settings["tokenizer"])}
-        config, tokens = identity.stored_config(self.settings | vocabulary), self.length[1]
-        size = identity.remembered(["size", repr(config)], lambda: size_of(config))
+        tokens = self.length[1]
         used: dict[str, float] = {"parameters": size.non_embedding, "tokens": tokens}
         if size.flops_per_token is not None:
             used["flops"] = float(size.flops_per_token * tokens)
         return used | {"seconds": self.token_seconds * tokens}
 
+    @cached_property
+    def size(self) -> costs.Size | None:
+        if not self.code.usable:
+            return None
+        vocabulary = {"vocab_size": vocab_size(self.settings["tokenizer"])}
+        config = identity.stored_config(self.settings | vocabulary, self.folder)
+        return identity.remembered(["size", repr(config)], lambda: size_of(config))
+
     @property
     def decoding_state_bytes(self) -> int | None:
-        """What it keeps of one sequence while generating. Older runs did not record that."""
-        return self.record.get("decoding_state_bytes")
+        """What it keeps of one sequence while generating."""
+        return self.size.decoding_state_bytes if self.size else None
 
 
 def read_runs(root: Path) -> list[Run]:

@@ -13,25 +13,35 @@ from filelock import FileLock
 import xsagpt
 from xsagpt import pinned
 from xsagpt.console import notice
-from xsagpt.runs.code import copy_network
+from xsagpt.modes import FILE, copy_name
+from xsagpt.runs import code
 from xsagpt.runs.record import git_commit
 
 PACKAGE, TOP = Path(xsagpt.__path__[0]), Path(xsagpt.__path__[-1])  # one folder, once installed
 
 
 def write(folder: Path) -> None:
-    """The package as a wheel lays it out, with the network as this process imported it."""
+    """The package as a wheel lays it out, with the code as this process has read it."""
     package, caches = folder / "xsagpt", shutil.ignore_patterns("__pycache__", "*.pyi")
-    shutil.copytree(PACKAGE, package, ignore=caches, copy_function=shutil.copyfile)
+
+    def copy(source: str | Path, target: str | Path) -> None:
+        Path(target).write_bytes(pinned.read_once(Path(source)))
+
+    shutil.copytree(PACKAGE, package, ignore=caches, copy_function=copy)
     if TOP != PACKAGE:
-        shutil.copytree(TOP / "config", package / "config", ignore=caches)
-        shutil.copytree(
-            TOP / "translation", package / "translation", ignore=caches, dirs_exist_ok=True
-        )
+        for name in ("config", "ideas", "translation"):
+            shutil.copytree(
+                TOP / name, package / name, ignore=caches, copy_function=copy, dirs_exist_ok=True
+            )
         for script in TOP.glob("*.py"):
             if not (package / script.name).exists():  # the package's own comes first
-                shutil.copyfile(script, package / script.name)
-    copy_network(package)
+                copy(script, package / script.name)
+    code.copy_network(package)
+    for typed, module in code.TABLE.asked.items() if code.TABLE else ():
+        if FILE.fullmatch(typed):
+            (package / f"{copy_name(typed)}.py").write_bytes(module.__source__)
+        else:
+            (package / "ideas" / f"{typed}.py").write_bytes(module.__source__)
     (package / "COMMIT").write_text(git_commit() or "")
 
 

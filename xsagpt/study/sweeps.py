@@ -12,7 +12,7 @@ from xsagpt.console import SettingError, UserError, notice, table
 from xsagpt.runs.resume import locate_data
 from xsagpt.study import launch, old_reports, tuning
 from xsagpt.study.cell import Cell, check_unchanged
-from xsagpt.study.grid import KINDS, expand, register
+from xsagpt.study.grid import expand, register
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs
 
@@ -78,8 +78,9 @@ class Sweep:
         self.layers = layers
         self.reasons: dict[str, str] = {}  # after `run`: by folder, why a cell is not finished
         given = merge(layers, get_type_hints(SweepSettings))
-        self.options = o = build(SweepOptions, {k: v for k, v in given.items() if k not in KINDS})
-        *files, (_, flags) = [(at, {k: own[k] for k in own if k in KINDS}) for at, own in layers]
+        ours = get_type_hints(SweepOptions)
+        self.options = o = build(SweepOptions, {k: v for k, v in given.items() if k in ours})
+        *files, (_, flags) = [(at, {k: own[k] for k in own if k not in ours}) for at, own in layers]
         self.cells = expand(o.grid, files, flags)
         self.settings = s = self.cells[0].settings
         self.root, self.first = self.cells[0].folder.parent, os.environ.get("RANK", "0") == "0"

@@ -19,7 +19,7 @@ from xsagpt.arguments import merge, nearest
 from xsagpt.console import SettingError, UserError
 from xsagpt.files import read_json, write_json
 from xsagpt.runs import outcome
-from xsagpt.study.cell import Cell, check_unchanged
+from xsagpt.study.cell import Cell, check_unchanged, with_peers
 from xsagpt.study.grid import (
     KINDS,
     MAX_CELLS,
@@ -79,7 +79,7 @@ def read_values(tune: dict[str, Any], taken: Collection[str]) -> dict[str, list[
 
 def with_values(cell: Cell, values: dict[str, float]) -> Cell:
     tuned = make_cell(cell.labels, [("", cell.given), ("tune: ", values)], cell.folder)
-    return replace(tuned, tuned=tuple(values))
+    return replace(tuned, tuned=tuple(values), peers=cell.peers)
 
 
 def as_last_trained(cell: Cell, values: dict[str, list[float]]) -> Cell:
@@ -114,12 +114,13 @@ class Tuning:
         return make_cell(labels, [("", arm.given), ("tune: ", given)], folder)
 
     def trials(self, arms: list[Cell], search: Search) -> list[Cell]:
-        return [
+        cells = [
             self.trial(arm, self.named(point), seed)
             for seed in self.seeds
             for point in search.points()
             for arm in arms
         ]
+        return with_peers(cells, differing_in=["seed", *self.values])
 
     def first_trials(self, cells: list[Cell]) -> list[Cell]:
         arms = list({arm_name(cell.labels): cell for cell in cells}.values())

@@ -24,6 +24,7 @@ from xsagpt.arguments import (
     PRESETS,
     Layer,
     build,
+    declared_options,
     find_config,
     merge,
     read_config,
@@ -83,6 +84,13 @@ def read_arm(text: str) -> dict[str, str]:
     """A mode, and after it any settings that only this arm has: xsa,xsa_gate=True."""
     mode, *settings = re.split(r",(?=\w+=)", text)
     return {"attn_mode": mode} | dict(setting.split("=", 1) for setting in settings)
+
+
+def with_options(arm: str, flags: dict[str, Any]) -> str:
+    """A flag for an idea's option joins that arm's name, so that the baseline's runs are reused."""
+    own = read_arm(arm)
+    names = sorted(flags.keys() & declared_options(own["attn_mode"]).keys() - own.keys())
+    return ",".join([arm, *(f"{name}={flags[name]}" for name in names)])
 
 
 def length_for_size(given: dict[str, Any], chosen: set[str]) -> dict[str, int]:
@@ -313,7 +321,9 @@ def read_command(argv: Sequence[str]) -> tuple[str, list[str], dict[str, Any], O
         raise SettingError(
             "name the attention to judge: xsagpt verdict gate, or MODE=gate for make"
         )
-    return words[0], words[1:], flags, o
+    mode, o.against = (with_options(arm, flags) for arm in (words[0], o.against))
+    taken = read_arm(mode).keys() | read_arm(o.against).keys()
+    return mode, words[1:], {k: v for k, v in flags.items() if k in KINDS or k not in taken}, o
 
 
 def main(argv: Sequence[str]) -> int:

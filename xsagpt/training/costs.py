@@ -2,23 +2,32 @@
 
 import os
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import nn
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.model import GPT
+from xsagpt.model import GPT, GPTConfig
 from xsagpt.networks import stand_in_for
 from xsagpt.tokenizer import vocab_size
-from xsagpt.training import memory
+from xsagpt.training import memory, work
 
 
 @dataclass
 class Size:
     total: int
     non_embedding: int  # as the XSA paper counts: norms aside
-    flops_per_token: int
+    config: GPTConfig
+
+    @cached_property
+    def flops_per_token(self) -> int | None:
+        return work.flops_per_token(self.config)
+
+    @cached_property
+    def decoding_state_bytes(self) -> int | None:
+        return work.decoding_state_bytes(self.config)
 
 
 def skeleton(s: Settings) -> GPT:
@@ -28,24 +37,11 @@ def skeleton(s: Settings) -> GPT:
 
 
 def size_of(model: GPT) -> Size:
-    """FLOPs: 6 per weight of each matmul, the head's too, and the causal part of attention."""
-    c, blocks = model.config, model.transformer.h
-
-    def count(kinds: tuple[type[nn.Module], ...]) -> int:
-        return sum(
-            p.numel() for m in blocks.modules() if isinstance(m, kinds) for p in m.parameters()
-        )
-
-    matrices = sum(p.numel() for p in blocks.parameters() if p.dim() >= 2) - count((nn.Embedding,))
-    window = min(c.window or c.block_size, c.block_size)
-    keys_seen = window - window**2 / (2 * c.block_size)  # by the average query
-    attention = round(2 * c.n_layer * c.n_head * c.head_size * keys_seen)
-    return Size(
-        total=sum(p.numel() for p in model.parameters()),
-        non_embedding=sum(p.numel() for p in blocks.parameters())
-        - count((nn.LayerNorm, nn.RMSNorm)),
-        flops_per_token=6 * (matrices + c.vocab_size * c.n_embd + attention),
-    )
+    blocks = model.transformer.h
+    norms = [m for m in blocks.modules() if isinstance(m, nn.LayerNorm | nn.RMSNorm)]
+    in_norms = sum(p.numel() for norm in norms for p in norm.parameters())
+    total, in_blocks = (sum(p.numel() for p in part.parameters()) for part in (model, blocks))
+    return Size(total, in_blocks - in_norms, model.config)
 
 
 def dry_run(s: Settings) -> str:
@@ -66,7 +62,7 @@ def dry_run(s: Settings) -> str:
         "accumulation": f"{s.accumulation(processes)} micro-steps x {s.batch_size} sequences "
         f"x {processes} process(es)",
         "total tokens": f"{tokens:,} in {s.max_iters:,} steps",
-        "total FLOPs": f"{size.flops_per_token * tokens:.3e}",
+        "total FLOPs": f"{flops * tokens:.3e}" if (flops := size.flops_per_token) else "not known",
         "layout": f"{kind}, {str(dtype).removeprefix('torch.')}"
         + (f", {s.parallel}" if processes > 1 else ""),
         "estimated memory per device": memory.describe(memory.estimate(s, kind, dtype, processes)),

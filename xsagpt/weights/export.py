@@ -15,13 +15,13 @@ from typing import Any
 from safetensors.torch import save_file
 
 from xsagpt import cli, tokenizer_files
-from xsagpt import model as network
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, table
-from xsagpt.files import file_digest, write_json
+from xsagpt.files import write_json
+from xsagpt.runs import code, identity
 from xsagpt.runs.checkpoint import weights
-from xsagpt.runs.code import network_files
 from xsagpt.tokenizer import Tokenizer, byte_spelling
+from xsagpt.weights import exported_code
 from xsagpt.weights.load import EXPORT_FORMAT, SavedModel
 
 END = "<|endoftext|>"
@@ -95,7 +95,7 @@ def special_ids(tokenizer: Tokenizer) -> dict[str, Any]:
     }
 
 
-def model_card(source: SavedModel, name: str, parameters: int) -> str:
+def model_card(source: SavedModel, network: dict[str, Any], name: str, parameters: int) -> str:
     facts = {"parameters": f"{parameters:,}", "tokenizer": source.tokenizer.split(":")[0]}
     if tokenizer_files.parse(source.tokenizer):
         facts["tokenizer"] = tokenizer_files.FILE
@@ -111,7 +111,7 @@ tags: [xsagpt]
 ---
 # {name}
 
-A GPT with `{source.config.attn_mode}` attention, exported by xsagpt. It is a base model: it
+A GPT with `{network["attn_mode"]}` attention, exported by xsagpt. It is a base model: it
 continues text, and follows no instructions.
 
 ```python
@@ -121,14 +121,18 @@ model = AutoModelForCausalLM.from_pretrained("{name}", trust_remote_code=True)
 tokenizer = AutoTokenizer.from_pretrained("{name}", trust_remote_code=True)
 ```
 
-{table(["setting", "value"], (facts | asdict(source.config)).items())}
+{table(["setting", "value"], (facts | network).items())}
 """
 
 
 def export(source: SavedModel, target: Path) -> None:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not an empty folder. Nothing was changed.")
-    model, tokenizer, code = source.load(), Tokenizer(source.tokenizer), Path(network.__file__)
+    mode = source.config.attn_mode
+    sources = exported_code.files_for(mode)
+    model, tokenizer = source.load(), Tokenizer(source.tokenizer)
+    network = asdict(model.config)
+    network["attn_mode"] = code.with_files(mode, exported_code.public_names(mode))
     special = special_ids(tokenizer)
     config = {
         "format": EXPORT_FORMAT,
@@ -138,8 +142,9 @@ def export(source: SavedModel, target: Path) -> None:
             "AutoConfig": "modeling_xsagpt.XsagptConfig",
             "AutoModelForCausalLM": "modeling_xsagpt.XsagptForCausalLM",
         },
-        "model": asdict(model.config),
-        "model_digest": file_digest(code),
+        "model": network,
+        "model_digest": identity.model_digest(),
+        "code": identity.identify(model.config) | {"config": network, "ideas": {}},
         "tokenizer": source.tokenizer,
         "vocab_size": model.config.vocab_size,
         "max_position_embeddings": model.config.block_size,
@@ -162,10 +167,10 @@ def export(source: SavedModel, target: Path) -> None:
         tensors = dict(model.named_parameters()) | dict(model.named_buffers())
         save_file(tensors, partial / "model.safetensors", {"format": "pt"})
         shutil.copymode(partial / "config.json", partial / "model.safetensors")
-        for file in (*network_files(), Path(__file__).parent.parent / "modeling_xsagpt.py"):
-            shutil.copyfile(file, partial / file.name)
+        for name, text in sources.items():
+            (partial / name).write_bytes(text)
         count = sum(p.numel() for p in model.parameters())
-        (partial / "README.md").write_text(model_card(source, target.name, count), "utf-8")
+        (partial / "README.md").write_text(model_card(source, network, target.name, count), "utf-8")
         partial.replace(target)
     finally:
         shutil.rmtree(partial, ignore_errors=True)

@@ -109,7 +109,7 @@ class SavedModel:
         if self.code.state == "unknown":
             self.check_code()
         try:
-            self.config = identity.stored_config(stored["model"])
+            self.config = identity.stored_config(stored["model"], self.folder)
             if not record and (gone := stored["model"].keys() - vars(self.config).keys()):
                 raise ValueError(f"{min(gone)} is no longer a setting")
         except (TypeError, ValueError) as error:

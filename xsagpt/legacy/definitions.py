@@ -1,4 +1,4 @@
-"""The classes and functions that a variant uses, read from source text without running it."""
+"""The definitions that a variant uses, digested as the tables of released.py have them."""
 
 import ast
 from collections.abc import Iterable

@@ -17,7 +17,8 @@ from xsagpt.arguments import read_model_arguments
 from xsagpt.checks import fingerprint
 from xsagpt.console import UserError
 from xsagpt.files import read_json, write_json
-from xsagpt.runs import identity, released
+from xsagpt.legacy import released
+from xsagpt.runs import identity
 from xsagpt.tokenizer import vocab_size
 
 

@@ -1,0 +1,65 @@
+"""A network's FLOPs and decoding state, from running it on tensors that have only shapes.
+
+So each mixer brings its own, with no formula to write. Where shapes depend on the data, as in a
+mixture of experts, there is no telling, and none is claimed.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils.flop_counter import FlopCounterMode
+
+from xsagpt.model import GPT, GPTConfig
+from xsagpt.networks import stand_in_for
+
+
+class CountedSoftmax:
+    """A back end that computes nothing, and counts only the keys that a query sees."""
+
+    def __init__(self) -> None:
+        self.flops = 0.0
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, rules: Any, *_: Any) -> Tensor:
+        rules.followed, keys = True, k.size(2)
+        seen: float = keys  # by the average query
+        if hasattr(rules.mask, "window"):  # causal
+            window = min(rules.mask.window or keys, keys)
+            seen = window - window**2 / (2 * keys)
+        self.flops += 2 * q.shape[:3].numel() * seen * (q.size(3) + v.size(3))
+        return v.new_empty(*q.shape[:3], v.size(3))
+
+
+def hollow(config: GPTConfig, softmax: CountedSoftmax) -> tuple[GPT, Tensor]:
+    """The network, and one sequence of the full length."""
+    with torch.device("meta"):
+        model = stand_in_for(config)(config).eval()
+    for layer in model.modules():
+        if hasattr(layer, "softmax_backend"):
+            vars(layer)["softmax_backend"] = softmax
+    return model, torch.zeros(1, config.block_size, dtype=torch.long, device="meta")
+
+
+@torch.no_grad()
+def flops_per_token(config: GPTConfig) -> int | None:
+    """Of the matmuls in training, where the backward pass costs twice the forward one."""
+    model, tokens = hollow(config, softmax := CountedSoftmax())
+    try:
+        with FlopCounterMode(display=False) as counter:
+            model.hidden(tokens)
+    except Exception:  # the user's code, which may raise anything
+        return None
+    blocks = (counter.get_total_flops() + softmax.flops) / config.block_size
+    return round(3 * (blocks + 2 * config.n_embd * config.vocab_size))
+
+
+@torch.no_grad()
+def decoding_state_bytes(config: GPTConfig) -> int | None:
+    """What the cache holds of one sequence of the full length, in float32."""
+    model, tokens = hollow(config, CountedSoftmax())
+    try:
+        model.hidden(tokens, cache := model.new_cache())
+    except Exception:
+        return None
+    kept = [tensor for layer in cache for tensor in layer.buffers.values()]
+    return sum(tensor.nbytes for tensor in kept if isinstance(tensor, Tensor))
