@@ -27,24 +27,24 @@ from xsagpt.corpus.loader import Position
 from xsagpt.device import send
 from xsagpt.model import GPT
 from xsagpt.networks import network_for
+from xsagpt.resolve import settle
 from xsagpt.runs import checkpoint, outcome
 from xsagpt.runs.checkpoint import Progress
 from xsagpt.runs.folder import begin, claim, training_in
 from xsagpt.runs.record import OWN_INIT
-from xsagpt.runs.resolve import settle
 from xsagpt.runs.saving import Saver, every
+from xsagpt.tasks.held_out import Validation, further_lines
+from xsagpt.tasks.text import open_training_data
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs, memory
 from xsagpt.training.compile import accumulating, clear_gradients, evaluating, parallelise, warm_up
-from xsagpt.training.data import open_training_data
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.training.metrics import Metrics
 from xsagpt.training.optim import learning_rate, make_optimizer
-from xsagpt.training.parallel import World, join_world, whole
 from xsagpt.training.stopping import Stop
-from xsagpt.training.validation import Validation, further_lines
 from xsagpt.training.wandb_log import check_wandb
 from xsagpt.weights.load import SavedModel
+from xsagpt.world import World, join_world, whole
 
 
 class Parts(NamedTuple):

@@ -22,7 +22,7 @@ from xsagpt.configurator import Settings
 from xsagpt.console import notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
-from xsagpt.runs.resolve import settle
+from xsagpt.resolve import settle
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:

@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 
 def on_nodes(count, action):

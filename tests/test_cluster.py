@@ -28,16 +28,15 @@ from tests.runs import (
     train_command,
     wait_for,
 )
-from xsagpt import cli, sweep
+from xsagpt import cli, loopback, sweep
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.corpus.loader import Loader
 from xsagpt.model import ATTENTION, GPT
 from xsagpt.runs import checkpoint, folder
-from xsagpt.training import loopback
 from xsagpt.training.compile import warm_up
-from xsagpt.training.parallel import World, join_world
+from xsagpt.world import World, join_world
 
 ENDLESS = {"max_iters": 10**6, "checkpoint_minutes": 0}
 

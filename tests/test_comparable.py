@@ -13,7 +13,7 @@ from tests.runs import snapshot, train
 from tests.test_study import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import pinned
 from xsagpt.model import ATTENTION
-from xsagpt.runs import comparable, syntax
+from xsagpt.source import comparable, syntax
 
 OPTIMISER = ("xsagpt/training/optim.py", "fused=True", "eps=0.1, fused=True")
 END = "keep_old_variants_working(globals())\n"

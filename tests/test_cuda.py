@@ -18,7 +18,7 @@ from xsagpt.kernels import choose, flex
 from xsagpt.measure import scoring
 from xsagpt.model import ATTENTION, Gaussian
 from xsagpt.training.compile import parallelise
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 pytestmark = pytest.mark.gpu
 modes = pytest.mark.parametrize("mode", ATTENTION)

@@ -30,7 +30,7 @@ from xsagpt.model import ATTENTION, GPT
 from xsagpt.rules import Mask
 from xsagpt.training import costs
 from xsagpt.training.compile import parallelise
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 modes = pytest.mark.parametrize("mode", ATTENTION)
 WHOLE_GRAPH = {"sa", "xsa", "diff", "local", "diff2", "gate", "sink_logit", "conv", "shared_keys"}

@@ -17,7 +17,7 @@ from xsagpt.configurator import Settings
 from xsagpt.training import memory
 from xsagpt.training.muon import Muon, orthogonalise
 from xsagpt.training.optim import learning_rate
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 
 @given(st.integers(2, 40), st.integers(2, 40), st.integers(0, 99))
@@ -75,7 +75,7 @@ import json, sys, torch
 from xsagpt import train
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.training.parallel import join_world
+from xsagpt.world import join_world
 s = Settings(**read_arguments(Settings, sys.argv[1:], "")).resolved()
 with join_world(s) as world:
     parts, batch = train.build(s, world), torch.arange(8 * 17).view(8, 17).numpy()

@@ -31,7 +31,7 @@ from xsagpt.console import Diverged, UserError
 from xsagpt.model import ATTENTION, GPT
 from xsagpt.runs import checkpoint, storage
 from xsagpt.training import wandb_log
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 
 def stored_tensors(run):

@@ -17,7 +17,7 @@ from xsagpt import sample, sweep
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
 from xsagpt.eval import bleu, report
-from xsagpt.runs.resolve import settle
+from xsagpt.resolve import settle
 from xsagpt.study import scores
 from xsagpt.study.results import read_runs
 from xsagpt.translation import model as network

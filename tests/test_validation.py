@@ -14,7 +14,7 @@ from tests.runs import column, rows, train
 from tests.vocabularies import byte_fallback, letters, saved
 from xsagpt.arguments import convert
 from xsagpt.console import UserError
-from xsagpt.training import validation
+from xsagpt.tasks import held_out as validation
 
 
 def reference_loss(run, tokens, **settings):

@@ -18,8 +18,8 @@ from xsagpt.console import UserError, progress
 from xsagpt.corpus.loader import Batch, Position
 from xsagpt.corpus.sources import HubName
 from xsagpt.files import cache_root, digest, read_json, sync, write_atomic, write_json
+from xsagpt.tasks.held_out import PARTS, Row, Score
 from xsagpt.tokenizer import vocab_size
-from xsagpt.training.validation import PARTS, Row, Score
 
 from .model import END, PAD, START
 from .pairs import Bitext, Pair
@@ -221,7 +221,7 @@ class PairValidation:
 
 
 class PairData:
-    """What train.py reads. See `xsagpt.training.data.TextData`."""
+    """What train.py reads. See `xsagpt.tasks.text.TextData`."""
 
     def __init__(self, index: Pairs, s: Settings) -> None:
         self.index, self.s = index, s

@@ -21,7 +21,7 @@ from xsagpt.generate import generate
 from xsagpt.model import GPT, Context, rope_angles
 from xsagpt.tokenizer import gpt2_vocabulary, vocab_size
 from xsagpt.training.compile import parallelise
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 PROMPT = 32  # tokens
 

@@ -18,7 +18,7 @@ from xsagpt.corpus.sources import HubName, locate
 
 if TYPE_CHECKING:
     from xsagpt.configurator import Settings
-    from xsagpt.training.parallel import World
+    from xsagpt.world import World
 
 RESOLVED_AHEAD = 1000  # files at most: of more than that, a run reads few in its first minutes
 PATIENCE = 10.0  # seconds for a URL, which each node can also get for itself

@@ -8,14 +8,20 @@ from typing import Any
 
 MOVED = {
     "xsagpt.runs.backfill": "xsagpt.legacy.backfill",
+    "xsagpt.runs.code": "xsagpt.source.code",
     "xsagpt.runs.definitions": "xsagpt.legacy.definitions",
     "xsagpt.runs.fingerprint": "xsagpt.checks.fingerprint",
     "xsagpt.runs.released": "xsagpt.legacy.released",
+    "xsagpt.runs.resolve": "xsagpt.resolve",
     "xsagpt.study.progress": "xsagpt.study.status_line",
     "xsagpt.study.stop": "xsagpt.study.stop_file",
     "xsagpt.training.check": "xsagpt.checks.check",
+    "xsagpt.training.data": "xsagpt.tasks.text",
     "xsagpt.training.leaks": "xsagpt.checks.leaks",
+    "xsagpt.training.loopback": "xsagpt.loopback",
     "xsagpt.training.miniature": "xsagpt.checks.miniature",
+    "xsagpt.training.parallel": "xsagpt.world",
+    "xsagpt.training.validation": "xsagpt.tasks.held_out",
 }
 
 

@@ -15,7 +15,7 @@ from xsagpt.files import file_digest, read_json
 from xsagpt.legacy import definitions
 from xsagpt.model import ATTENTION, GPTConfig
 from xsagpt.modes import parts_of
-from xsagpt.runs import code, comparable, syntax
+from xsagpt.source import code, comparable, syntax
 
 Entry = dict[str, Any]  # a config, and its fingerprint
 

@@ -16,7 +16,7 @@ from xsagpt.console import Diverged, UserError, notice
 from xsagpt.files import digest, file_digest, sync, write_json
 from xsagpt.model import GPT
 from xsagpt.runs import storage
-from xsagpt.training.parallel import World, own
+from xsagpt.world import World, own
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

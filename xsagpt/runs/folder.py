@@ -13,7 +13,7 @@ from xsagpt.corpus.index import Index
 from xsagpt.runs import outcome
 from xsagpt.runs.record import Record, write_record
 from xsagpt.runs.resume import check_same_experiment
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 LOCK_SECONDS = 5  # a job that was just killed may still be exiting
 NFS_SECONDS = 75  # by default NFS remembers for up to 60 s that a file was missing

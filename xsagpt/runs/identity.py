@@ -19,7 +19,7 @@ from xsagpt.files import digest, read_json
 from xsagpt.legacy import released
 from xsagpt.model import ATTENTION, GPT, GPTConfig
 from xsagpt.networks import config_class, stand_in_for, translates
-from xsagpt.runs import code, comparable
+from xsagpt.source import code, comparable
 
 T = TypeVar("T")
 KNOWN: dict[Any, Any] = {}  # the seeds of an arm share their trials

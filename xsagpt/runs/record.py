@@ -20,9 +20,9 @@ from xsagpt.files import write_atomic, write_json
 from xsagpt.model import Architecture
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
-from xsagpt.runs.code import copy_network
+from xsagpt.source.code import copy_network
 from xsagpt.tokenizer import vocab_size
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 FORMAT = 1
 Record = dict[str, Any]  # the content of config.json

@@ -12,7 +12,7 @@ from xsagpt.corpus.sources import HubName, locate
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import EXPERIMENT, OWN_INIT, Record, locate_weights, read_record
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 
 def refuse(s: Settings, differences: list[str]) -> UserError:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from xsagpt.configurator import Settings
 from xsagpt.runs.checkpoint import Progress
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 
 def every(interval: int, step: int) -> bool:

@@ -12,11 +12,12 @@ from filelock import FileLock, Timeout
 
 from xsagpt.configurator import Settings, with_role
 from xsagpt.console import UserError
-from xsagpt.runs import comparable, identity, outcome
+from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import EXPERIMENT, RECIPE, Record, Unreadable, read_config
 from xsagpt.runs.resume import open_data, refuse_changes, refuse_other_start
-from xsagpt.training.parallel import World
+from xsagpt.source import comparable
+from xsagpt.world import World
 
 UNSCORED = "started", "it has yet to be scored on val_datasets"
 

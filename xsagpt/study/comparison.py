@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from xsagpt.runs import comparable, identity
+from xsagpt.runs import identity
+from xsagpt.source import comparable
 from xsagpt.study import stats
 from xsagpt.study.error import Estimate, Losses, estimate, regret, trial_noise
 from xsagpt.study.results import Run, tokens_to_reach

@@ -13,8 +13,8 @@ from xsagpt.arguments import Layer, build, declared_options, find_config, merge,
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
 from xsagpt.files import digest, read_json, write_json
+from xsagpt.resolve import settle
 from xsagpt.runs.record import Unreadable
-from xsagpt.runs.resolve import settle
 from xsagpt.study.cell import Cell, with_peers
 
 FORMAT = 1

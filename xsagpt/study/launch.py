@@ -29,8 +29,8 @@ from xsagpt.study.cell import Cell
 from xsagpt.study.status_line import StatusLine
 from xsagpt.study.stop_file import StopFile
 from xsagpt.training import memory
-from xsagpt.training.parallel import World, join_world
 from xsagpt.training.stopping import caught_signals
+from xsagpt.world import World, join_world
 
 Train = Callable[[Settings, World, Callable[[], bool]], int]  # the function of train.py
 

@@ -14,8 +14,8 @@ import xsagpt
 from xsagpt import pinned
 from xsagpt.console import notice
 from xsagpt.modes import FILE, copy_name
-from xsagpt.runs import code
 from xsagpt.runs.record import git_commit
+from xsagpt.source import code
 
 PACKAGE, TOP = Path(xsagpt.__path__[0]), Path(xsagpt.__path__[-1])  # one folder, once installed
 

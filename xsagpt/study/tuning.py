@@ -30,7 +30,7 @@ from xsagpt.study.grid import (
     register,
 )
 from xsagpt.study.search import Point, Search, TrialLosses
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 FORMAT = 1
 Choice = dict[str, Any]  # one arm's entry in tuned.json: best, tried, edges and seeds

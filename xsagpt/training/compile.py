@@ -19,7 +19,7 @@ from xsagpt.console import UserError, notice
 from xsagpt.kernels.choose import choose_backends
 from xsagpt.model import GPT, Context, LayerCache
 from xsagpt.training.activations import depends_on_values
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 
 def recomputing(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -15,8 +15,8 @@ import numpy as np
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.corpus.loader import Batch, Loader
-from xsagpt.training.parallel import World
 from xsagpt.training.stopping import Stop
+from xsagpt.world import World
 
 
 class Lockstep:

@@ -15,7 +15,7 @@ from xsagpt.tokenizer import vocab_size
 from xsagpt.training.activations import Untraceable, block_bytes, skeleton
 from xsagpt.training.muon import BATCH_NUMBERS
 from xsagpt.training.optim import kind_of
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 RUNTIME = 0.5e9  # Python and torch, where they share their memory with the tensors
 CUDA_ITSELF = 2e9  # its context, its kernels and NCCL's buffers

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from xsagpt.configurator import Settings
 from xsagpt.console import notice
-from xsagpt.training.validation import further_lines
+from xsagpt.tasks.held_out import further_lines
 from xsagpt.training.wandb_log import WandbLog
 
 Row = dict[str, Any]

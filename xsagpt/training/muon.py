@@ -11,7 +11,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt.training.parallel import own
+from xsagpt.world import own
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # x -> a x + b x^3 + c x^5 on each singular value
 BATCH_NUMBERS = 2**27  # in the matrices that go together, to bound the memory

@@ -18,8 +18,9 @@ from xsagpt import cli, tokenizer_files
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, table
 from xsagpt.files import write_json
-from xsagpt.runs import code, identity
+from xsagpt.runs import identity
 from xsagpt.runs.checkpoint import weights
+from xsagpt.source import code
 from xsagpt.tokenizer import Tokenizer, byte_spelling
 from xsagpt.weights import exported_code
 from xsagpt.weights.load import EXPORT_FORMAT, SavedModel

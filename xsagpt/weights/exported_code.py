@@ -8,7 +8,7 @@ from pathlib import Path
 from xsagpt import pinned
 from xsagpt.console import UserError
 from xsagpt.modes import copy_name
-from xsagpt.runs import code, syntax
+from xsagpt.source import code, syntax
 
 MODELING = Path(__file__).parent.parent / "modeling_xsagpt.py"
 

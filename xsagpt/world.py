@@ -15,7 +15,7 @@ from torch import Tensor
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
-from xsagpt.training.loopback import LOOPBACK_REMEDY, avoid_loopback
+from xsagpt.loopback import LOOPBACK_REMEDY, avoid_loopback
 
 T = TypeVar("T")
 PATIENCE = 1800.0  # seconds for what takes one rank long: reading data, compiling, saving

@@ -17,7 +17,7 @@ from xsagpt import pinned
 from xsagpt.files import digest
 from xsagpt.model import ATTENTION
 from xsagpt.modes import parts_of
-from xsagpt.runs import code, syntax
+from xsagpt.source import code, syntax
 
 Statements = dict[str, list[ast.AST]]
 FOR_ALL = "statements that may affect any network"

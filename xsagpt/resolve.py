@@ -11,9 +11,10 @@ from xsagpt.arguments import build, gather_options
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError, notice
 from xsagpt.corpus.sources import locate
-from xsagpt.runs import code, outcome
+from xsagpt.runs import outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import NETWORK, OWN_INIT, read_record
+from xsagpt.source import code
 from xsagpt.tokenizer import identify
 from xsagpt.weights.growing import starts_as_identity
 from xsagpt.weights.load import SavedModel

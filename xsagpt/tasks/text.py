@@ -10,8 +10,8 @@ from xsagpt.corpus.loader import Loader, Position
 from xsagpt.corpus.shards import Corpus
 from xsagpt.runs.record import Record
 from xsagpt.runs.resume import open_data
-from xsagpt.training.parallel import World
-from xsagpt.training.validation import Validation
+from xsagpt.tasks.held_out import Validation
+from xsagpt.world import World
 
 
 class TextData:

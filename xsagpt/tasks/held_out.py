@@ -21,10 +21,10 @@ from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.splits import label, words_in
 from xsagpt.corpus.worker import get_hub, texts
 from xsagpt.files import cache_root
-from xsagpt.runs.resolve import with_alphabet
+from xsagpt.resolve import with_alphabet
 from xsagpt.runs.resume import open_data
 from xsagpt.tokenizer import NEGLIGIBLE
-from xsagpt.training.parallel import World
+from xsagpt.world import World
 
 Row = dict[str, Any]
 Score = Callable[[np.ndarray], float | None]  # the mean loss on some sequences; None if cut short
