@@ -11,8 +11,9 @@ from typing import Annotated, Literal, TypeVar, get_type_hints
 
 from xsagpt.console import SettingError
 from xsagpt.model import Architecture, GPTConfig
-from xsagpt.networks import config_class
-from xsagpt.tokenizer import end_of_text, identify, learned_size
+from xsagpt.task import task_of
+from xsagpt.tokenizer import end_of_text
+from xsagpt.tokenizer import vocab_size as size_of
 
 T = TypeVar("T")
 Recipe = Annotated[T, "recipe"]  # moves the curve; a run may change it halfway, and records that
@@ -25,7 +26,7 @@ class Settings(Architecture):
     """Names that nanoGPT also has keep its meanings."""
 
     # Data
-    dataset: Indirect[str] = "stdlib"  # a path, owner/name[:config], stdlib or fineweb{10,100}b
+    dataset: Indirect[str] = "stdlib"  # a path, owner/name[:config], stdlib, fineweb10b, skill:NAME
     dataset_revision: Indirect[str | None] = None  # on the hub; None: main as the run begins
     text_column: Indirect[str | None] = None  # None: found where there is one clear choice
     document_separator: Indirect[str | None] = None  # splits text files; None: one document each
@@ -137,28 +138,7 @@ class Settings(Architecture):
                     f"tokens_per_step={self.tokens_per_step}, but gradient_accumulation_steps="
                     f"{self.gradient_accumulation_steps} makes {implied}; give one of them"
                 )
-        self.check_translation()
-
-    def check_translation(self) -> None:
-        for_pairs = ["attn_place", "label_smoothing"]
-        for_text = ["text_column", "document_separator", "named_splits", "shuffle_mb"]
-        for_text += ["final_eval_tokens", "val_datasets"]
-        for name in for_text if self.languages else for_pairs:
-            if getattr(self, name) != getattr(Settings, name):
-                why = "is not available in" if self.languages else "needs `languages`: it is for"
-                raise ValueError(f"{name}={getattr(self, name)} {why} translation")
-        if not self.languages:
-            if learned_size(self.tokenizer or ""):
-                raise ValueError(f"tokenizer={self.tokenizer} is for translation: set `languages`")
-            return
-        if len(self.languages) != 2 or len(set(self.languages)) != 2:
-            raise ValueError(f"languages={','.join(self.languages)} must be two, such as en,de")
-        if learned_size(self.tokenizer_name) < 260:  # every byte, and three ids of its own
-            raise ValueError(
-                f"tokenizer={self.tokenizer}: translation learns its own, of at least 260 ids, "
-                "such as bpe-8000"
-            )
-        self.model_config(learned_size(self.tokenizer_name))  # which checks itself
+        task_of(self).check(self)
 
     @property
     def step_tokens(self) -> int:
@@ -167,9 +147,7 @@ class Settings(Architecture):
 
     @property
     def tokenizer_name(self) -> str:
-        if self.languages:
-            return self.tokenizer or "bpe-8000"
-        return identify(self.tokenizer or ("bytes" if self.dataset == "stdlib" else "gpt2"))
+        return task_of(self).tokenizer(self)
 
     def resolved(self) -> "Settings":
         """A copy in which the defaults that follow from other settings are filled in."""
@@ -183,12 +161,13 @@ class Settings(Architecture):
             min_lr=self.learning_rate / 10 if self.min_lr is None else self.min_lr,
         )
 
-    def model_config(self, vocab_size: int) -> GPTConfig:
-        kind = config_class(vars(self))
+    def model_config(self, vocab_size: int | None = None) -> GPTConfig:
+        """By default, with the tokenizer's vocabulary."""
+        kind = task_of(self).config
         network = {f.name: getattr(self, f.name) for f in fields(kind) if hasattr(self, f.name)}
         if self.tokenizer_name.startswith("json:"):  # a tokenizer.json need not put it last
             network["end_of_text"] = end_of_text(self.tokenizer_name)
-        return kind(**network, vocab_size=vocab_size)
+        return kind(**network, vocab_size=vocab_size or size_of(self.tokenizer_name))
 
     def accumulation(self, processes: int) -> int:
         """Micro-steps per process and step. An uneven split is refused, never rounded."""

@@ -19,10 +19,11 @@ from tqdm import tqdm
 from xsagpt import cli
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import notice
+from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
 from xsagpt.resolve import settle
+from xsagpt.task import task_name
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:
@@ -64,6 +65,8 @@ def prepare(corpus: Corpus, s: Settings) -> None:
 
 def main(argv: Sequence[str]) -> None:
     s = settle(read_arguments(Settings, argv, __doc__))
+    if task_name(s) != "text":
+        raise UserError(f"only text is prepared ahead of training, and this is {task_name(s)}")
     with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
         print(corpus.describe(), flush=True)
         prepare(corpus, s)

@@ -22,9 +22,11 @@ from xsagpt.study import scores
 from xsagpt.study.results import read_runs
 from xsagpt.translation import model as network
 from xsagpt.translation import train, translate
-from xsagpt.translation.batches import PairData, Pairs, learn_bpe
+from xsagpt.translation.batches import Pairs, learn_bpe
 from xsagpt.translation.pairs import Bitext
 from xsagpt.translation.saved import SavedTranslator
+from xsagpt.translation.task import Translation
+from xsagpt.world import World
 
 WORDS = {"one": "eins", "two": "zwei", "five": "fünf", "red": "rot", "dog": "Hund", "snow": "雪"}
 SETTINGS = {"languages": "en,de", "dataset": "toy", "tokenizer": "bpe-330", "shuffle_mb": 64}
@@ -70,7 +72,9 @@ def read(dataset, split="train", **settings):
 
 def opened(**settings):
     s = settle(runs.TINY | SETTINGS | {"languages": ("en", "de")} | settings)
-    return PairData(Pairs(s, None, None, own=False), s)
+    return Translation(
+        Pairs(s, None, None, own=False), s, World(torch.device("cpu"), torch.float32)
+    )
 
 
 def trained(out_dir="out", **settings):
@@ -90,7 +94,7 @@ def test_every_form_of_the_data_gives_the_same_pairs():
     for folder in ("toy", "lines", "windows", "packed", "parquet", "saved"):
         assert read(folder) == pairs
         assert read(folder, "val") == toy(20, 1)
-    assert opened(dataset="windows").index.fingerprint == opened().index.fingerprint
+    assert opened(dataset="windows").data.fingerprint == opened().data.fingerprint
 
 
 def test_pairs_in_tsv_with_any_other_columns(capsys):
@@ -107,9 +111,9 @@ def test_pairs_in_tsv_with_any_other_columns(capsys):
         write_tsv(Path(name).with_name("val.tsv"), toy(3, 1))
         assert read(str(Path(name).parent)) == pairs
     assert """first pair is read as en '"One, he said.'""" in capsys.readouterr().err
-    before = opened(dataset="backwards").index.fingerprint
+    before = opened(dataset="backwards").data.fingerprint
     Path("backwards/train.de-en.tsv").rename("backwards/train.en-de.tsv")
-    assert opened(dataset="backwards").index.fingerprint != before
+    assert opened(dataset="backwards").data.fingerprint != before
     write_tsv("toy/train.tsv", pairs)
     assert read("toy") == toy(600, 0)
     assert "not read, since the pairs are in files of another format" in capsys.readouterr().err
@@ -131,11 +135,11 @@ def test_a_lone_surrogate_in_a_pair_is_replaced_and_counted(capsys):
 
 
 def test_a_huge_line_is_counted_as_too_long_and_teaches_the_bpe_nothing(own_cache):
-    clean = opened().index.bpe.content
+    clean = opened().data.bpe.content
     huge = "".join(random.Random(0).choices("abcdefgh", k=300_000))
     write_rows("toy/train.jsonl", [*toy(600, 0), ("red", huge)])
     data = opened()
-    assert data.index.bpe.content == clean
+    assert data.data.bpe.content == clean
     assert "600 pairs, leaving out 0 with an empty side and 1 longer" in data.describe()
 
 
@@ -145,7 +149,7 @@ def test_an_earlier_bpe_in_the_cache_is_kept_unless_it_learned_from_a_huge_line(
     key = Bitext(Settings(dataset="toy", languages=("en", "de")), None).key
     Path("cache/pairs-1").mkdir(parents=True)
     Path(f"cache/pairs-1/{key}.bpe-330.json").write_bytes(earlier := learn_bpe(toy(5, 9), 330))
-    assert (opened().index.bpe.content == earlier) != huge
+    assert (opened().data.bpe.content == earlier) != huge
 
 
 def test_pairs_come_from_the_hub(hub):
@@ -215,17 +219,17 @@ def test_a_pass_has_each_usable_pair_once_and_a_batch_follows_from_seed_and_step
     write_rows("toy/train.jsonl", [("", "rot"), ("red", None), *pairs, ("dog " * 16, "Hund")])
     data = opened()
     assert "600 pairs, leaving out 2 with an empty side and 1 longer" in data.describe()
-    loader = data.loader(0, None)
+    loader = data.batches(0, None)
     batches = [next(loader) for _ in range(100)]
     first, second = ([b for b in batches if b.epoch == epoch] for epoch in (0, 1))
-    rows = [row[:, 1:].tolist() for b in first for row in b.tokens if row[0, 1] != network.PAD]
-    assert sorted(tuple(map(data.index.bpe.decode, row)) for row in rows) == sorted(pairs)
+    rows = [row.tolist() for b in first for row in b.tokens if row[0, 0] != network.PAD]
+    assert sorted(tuple(map(data.data.bpe.decode, row)) for row in rows) == sorted(pairs)
     for batch in batches:
-        used = batch.tokens[:, 0, 1] != network.PAD
-        assert used.sum() * (batch.tokens.shape[2] - 2) <= 128
+        used = batch.tokens[:, 0, 0] != network.PAD
+        assert used.sum() * (batch.tokens.shape[2] - 1) <= 128
     assert not {b.hash for b in first} & {b.hash for b in second}
-    assert next(opened(batch_size=1).loader(57, None)).hash == batches[57].hash
-    assert next(opened(seed=2).loader(57, None)).hash != batches[57].hash
+    assert next(opened(batch_size=1).batches(57, None)).hash == batches[57].hash
+    assert next(opened(seed=2).batches(57, None)).hash != batches[57].hash
 
 
 def test_a_run_resumes_bit_for_bit_with_its_own_vocabulary_and_refuses_other_pairs(own_cache):

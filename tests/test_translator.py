@@ -17,6 +17,7 @@ from xsagpt.model import ATTENTION, Attention
 from xsagpt.translation.batches import pack
 from xsagpt.translation.model import END, PAD, START, Translator, TranslatorConfig
 from xsagpt.translation.search import beam_search
+from xsagpt.translation.task import Translation
 
 SHAPE = {"n_layer": 2, "n_head": 4, "n_embd": 24, "head_dim": 8, "block_size": 40}
 SHAPE |= {"vocab_size": 30, "languages": ("en", "de")}
@@ -121,10 +122,18 @@ def test_the_loss_is_the_mean_over_tokens_however_a_batch_is_split(lengths):
         uniform += list(-log_p.mean(1))
     plain, uniform = sum(plain) / len(plain), sum(uniform) / len(plain)
     for shares, training in itertools.product((1, 3, 8), (False, True)):
-        batch = torch.from_numpy(pack(pairs, shares).astype("int64"))
-        losses = [model.train(training)(b[:, :-1], b[:, 1:])[1] for b in batch.chunk(shares)]
+        inputs, targets = (
+            torch.from_numpy(array.astype("int64"))
+            for array in Translation.inputs_and_targets(pack(pairs, shares))
+        )
+        total = sum(
+            model.train(training)(own_inputs, own_targets)[1] * (own_targets >= 0).sum()
+            for own_inputs, own_targets in zip(
+                inputs.chunk(shares), targets.chunk(shares), strict=True
+            )
+        )
         expected = 0.9 * plain + 0.1 * uniform if training else plain
-        assert (sum(losses) / shares).item() == pytest.approx(expected.item(), abs=1e-9)
+        assert (total / (targets >= 0).sum()).item() == pytest.approx(expected.item(), abs=1e-9)
 
 
 @torch.no_grad()

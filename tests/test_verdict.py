@@ -37,7 +37,7 @@ SMALL = {"n_layer": 1, "n_embd": 8, "max_iters": 1, "tokens_per_step": 32, "eval
 def simulate(monkeypatch):
     """Real runs of one step, whose final loss and pace are then replaced. Lists those trained."""
     real, trained = trainer.train, []
-    monkeypatch.setattr(trainer, "check_before_training", lambda s: None)
+    monkeypatch.setattr("xsagpt.training.run.check_before_training", lambda s: None)
 
     def diverge(*_):
         raise Diverged("training diverged")

@@ -15,10 +15,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, progress
-from xsagpt.corpus.loader import Batch, Position
 from xsagpt.corpus.sources import HubName
 from xsagpt.files import cache_root, digest, read_json, sync, write_atomic, write_json
-from xsagpt.tasks.held_out import PARTS, Row, Score
+from xsagpt.task import Batch, Batches, Position
 from xsagpt.tokenizer import vocab_size
 
 from .model import END, PAD, START
@@ -147,19 +146,16 @@ class Pairs:
 
 
 def pack(pairs: list[tuple[Ids, Ids]], multiple: int = 1) -> np.ndarray:
-    """(rows, 2, 1 + width): each row is a source and its target, so that train.py's `[:, :-1]` and
-    `[:, 1:]` part them. Column 0 has the batch's numbers of rows and of target tokens, which any
-    share of it needs for its loss. Empty rows fill it up to a `multiple`."""
+    """(rows, 2, width): each a source and its target. Empty rows fill it up to a `multiple`."""
     rows, width = multiple * math.ceil(len(pairs) / multiple), max(map(len, chain(*pairs))) + 2
-    batch = np.full((rows, 2, 1 + width), PAD, np.uint32)
-    batch[:, :, 0] = rows, sum(len(target) + 1 for _, target in pairs)
+    batch = np.full((rows, 2, width), PAD, np.uint32)
     for row, (source, target) in zip(batch, pairs, strict=False):
-        row[0, 1 : len(source) + 2] = [*source, END]
-        row[1, 1 : len(target) + 3] = [START, *target, END]
+        row[0, : len(source) + 1] = [*source, END]
+        row[1, : len(target) + 2] = [START, *target, END]
     return batch
 
 
-class PairLoader:
+class PairLoader(Batches):
     """Pairs of like length share a batch, of at most tokens_per_step on a side, padding included.
     Every pass has as many batches, so a step's batch follows from the seed and the step alone."""
 
@@ -186,55 +182,3 @@ class PairLoader:
         name = digest([np.asarray(ids).tolist() for ids in chain(*pairs)])[:16]
         shares = self.s.accumulation(1)  # the micro-batches of all processes together
         return Batch(pack(pairs, shares), name, Position(epoch, number + 1), epoch)
-
-    def ready(self, timeout: float | None = None) -> bool:
-        return True
-
-    def close(self) -> None:
-        """It has no thread to stop."""
-
-
-class PairValidation:
-    """The whole validation split, each time: the mean loss of a target token."""
-
-    def __init__(self, split: Split) -> None:
-        count = len(split.widths)
-        self.parts = [pack(split.take(n)) for n in np.array_split(range(count), min(PARTS, count))]
-        self.tokens = [int(part[0, 1, 0]) for part in self.parts]
-        self.hash = xxhash.xxh3_64_hexdigest(b"".join(part.tobytes() for part in self.parts))
-
-    def describe(self) -> str:
-        return f"{sum(self.tokens):,} target tokens"
-
-    def lacks(self, row: Row | None, finished: bool) -> bool:
-        return not row
-
-    def evaluate(self, score: Score, finished: bool, known: Row | None = None) -> Row | None:
-        losses = []
-        for part in self.parts:
-            if (loss := score(part)) is None:
-                return None
-            losses.append(loss)
-        row = {"val_tokens": sum(self.tokens), "val_hash": self.hash}
-        row |= {"val_parts": [round(loss, 6) for loss in losses]} if finished else {}
-        return {"val_loss": float(np.average(losses, weights=self.tokens))} | row
-
-
-class PairData:
-    """What train.py reads. See `xsagpt.tasks.text.TextData`."""
-
-    def __init__(self, index: Pairs, s: Settings) -> None:
-        self.index, self.s = index, s
-        self.validation = PairValidation(Split(index.folder / "val"))
-
-    def describe(self) -> str:
-        return self.index.describe()
-
-    def loader(self, step: int, position: Position) -> PairLoader:
-        return PairLoader(Split(self.index.folder / "train"), self.s, step)
-
-    def keep_in(self, folder: Path) -> None:
-        write_atomic(folder / BPE_FILE, self.index.bpe.content)
-
-    def close(self) -> None:
-        """It has no worker to stop."""

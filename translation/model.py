@@ -142,13 +142,11 @@ class Translator(GPT):
     def forward(
         self, idx: Tensor, targets: Tensor | None = None, cache: list[LayerCache] | None = None
     ) -> tuple[Tensor | None, Tensor | None]:
-        """Takes the two halves of some rows of a batch, as `batches.pack` lays it out. The mean
-        of this loss over the batch's rows is the mean over its tokens, however it is split."""
+        """idx (B, 2, T) has each source, and what the decoder reads. Gives the mean loss."""
         assert targets is not None, "to translate, see translation/search.py"
-        source, target = idx[:, 0, 1:], targets[:, 0, 1:]
-        batch_rows, batch_tokens = idx[0, 0, 0], targets[0, 0, 0].clamp_min(1)
-        total = self.summed_loss(trimmed(source), trimmed(target))
-        return None, total * batch_rows / (len(source) * batch_tokens)
+        target = torch.cat([idx[:, 1, :1], targets.clamp_min(PAD)], dim=1)  # START, and the rest
+        total = self.summed_loss(trimmed(idx[:, 0]), trimmed(target))
+        return None, total / (targets >= 0).sum().clamp_min(1)
 
 
 def trimmed(tokens: Tensor) -> Tensor:

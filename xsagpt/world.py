@@ -35,6 +35,10 @@ class World:
     def autocast(self) -> torch.autocast:
         return devices.autocast(self.device, self.dtype)
 
+    def send(self, tokens: np.ndarray) -> Tensor:
+        """To the device, without waiting for it."""
+        return devices.send(torch.from_numpy(tokens.astype(np.int64)), self.device)
+
     def gather(self, value: T) -> list[T]:
         values = [value] * self.size
         if self.size > 1:

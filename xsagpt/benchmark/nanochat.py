@@ -14,7 +14,6 @@ from xsagpt.benchmark.learning import Learner
 from xsagpt.benchmark.subjects import alone
 from xsagpt.configurator import Settings
 from xsagpt.tokenizer import vocab_size
-from xsagpt.train import on_device
 
 # The values of its training script, which cannot be imported.
 RATES = {"embedding_lr": 0.3, "unembedding_lr": 0.008, "matrix_lr": 0.02, "scalar_lr": 0.5}
@@ -47,7 +46,7 @@ def learner(checkout: str, rates: dict[str, float], s: Settings) -> Learner:
     net = torch.compile(model, dynamic=False) if compiled else model
 
     def split(tokens: np.ndarray) -> list[tuple[torch.Tensor, torch.Tensor]]:
-        rows = on_device(tokens, world).split(s.batch_size)
+        rows = world.send(tokens).split(s.batch_size)
         return [(batch[:, :-1].contiguous(), batch[:, 1:].contiguous()) for batch in rows]
 
     def step(tokens: np.ndarray, done: int) -> None:

@@ -19,7 +19,7 @@ from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
 from xsagpt.generate import generate
 from xsagpt.model import GPT, Context, rope_angles
-from xsagpt.tokenizer import gpt2_vocabulary, vocab_size
+from xsagpt.tokenizer import gpt2_vocabulary
 from xsagpt.training.compile import parallelise
 from xsagpt.world import World
 
@@ -69,7 +69,7 @@ def block(s: Settings) -> Work:
 
 def sampler(s: Settings, new_tokens: int) -> Work:
     world = alone(s)
-    model = GPT(s.model_config(vocab_size(s.tokenizer_name))).to(world.device, world.dtype).eval()
+    model = GPT(s.model_config()).to(world.device, world.dtype).eval()
     prompt = torch.arange(PROMPT, device=world.device)[None]
     return lambda: list(generate(model, prompt, new_tokens, temperature=0.8, top_k=200))
 

@@ -7,28 +7,16 @@ import time
 from collections import deque
 from collections.abc import Generator
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from xsagpt.corpus.shards import Corpus
+from xsagpt.task import Batch, Batches, Position
 
 AHEAD = 4  # batches
 AHEAD_SECONDS = 60  # of training: a request that stalls is given up after 30, and made again
 AHEAD_SHARDS = 32  # at most
-
-
-class Position(NamedTuple):
-    shard: int = 0
-    row: int = 0  # sequences of that shard already used
-
-
-class Batch(NamedTuple):
-    tokens: np.ndarray  # (sequences in the global batch, block_size + 1), uint16 or uint32
-    hash: str
-    position: Position  # where the next batch starts
-    epoch: int  # from 0
 
 
 class Lookahead:
@@ -78,7 +66,7 @@ def batches(corpus: Corpus, start: Position) -> Generator[Batch, None, None]:
                 shard.close()
 
 
-class Loader:
+class Loader(Batches):
     """Owns the corpus from here on: closing the loader stops its workers."""
 
     def __init__(self, corpus: Corpus, start: Position) -> None:

@@ -9,7 +9,6 @@ from filelock import FileLock, Timeout
 
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError, notice
-from xsagpt.corpus.index import Index
 from xsagpt.runs import outcome
 from xsagpt.runs.record import Record, write_record
 from xsagpt.runs.resume import check_same_experiment
@@ -40,9 +39,9 @@ def claim(s: Settings, world: World) -> Iterator[Record | None]:
         lock.release()
 
 
-def begin(s: Settings, old: Record | None, index: Index, step: int, world: World) -> Record:
+def begin(s: Settings, old: Record | None, data: Record, step: int, world: World) -> Record:
     """Record this launch, and make sure that every node sees the same folder."""
-    record = world.on_first(lambda: write_record(s, old, index, step, world))
+    record = world.on_first(lambda: write_record(s, old, data, step, world))
 
     def look() -> None:
         for second in range(NFS_SECONDS):

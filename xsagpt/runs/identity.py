@@ -18,8 +18,8 @@ from xsagpt.console import UserError, notice
 from xsagpt.files import digest, read_json
 from xsagpt.legacy import released
 from xsagpt.model import ATTENTION, GPT, GPTConfig
-from xsagpt.networks import config_class, stand_in_for, translates
 from xsagpt.source import code, comparable
+from xsagpt.task import task_of
 
 T = TypeVar("T")
 KNOWN: dict[Any, Any] = {}  # the seeds of an arm share their trials
@@ -60,10 +60,10 @@ def text_digest(attn_mode: str = "sa") -> str:
 
 def identify(config: GPTConfig) -> dict[str, Any]:
     """What a run or an export stores, as "code" in its config.json."""
-    network, mode = stand_in_for(config), config.attn_mode
+    network, mode = task_of(config).stand_in, config.attn_mode
     return {
         "text": text_digest(mode),
-        "self_contained": code.self_contained(mode) and not translates(config),
+        "self_contained": code.self_contained(mode) and network is GPT,
         "own": comparable.own_code(mode),
         "shared": comparable.shared_code(),
         "ideas": code.origins(mode),
@@ -74,7 +74,7 @@ def identify(config: GPTConfig) -> dict[str, Any]:
 
 def stored_config(stored: dict[str, Any], folder: Path | None = None) -> GPTConfig:
     """Without the fields that have been removed since. `examine` sees whether they mattered."""
-    kind = config_class(stored)
+    kind = task_of(stored).config
     names = {field.name for field in fields(kind)}
     given: Any = {
         k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in names

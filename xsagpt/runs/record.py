@@ -15,13 +15,11 @@ import xsagpt
 from xsagpt import model as network
 from xsagpt.configurator import Settings, with_role
 from xsagpt.console import UserError, notice
-from xsagpt.corpus.index import Index
 from xsagpt.files import write_atomic, write_json
 from xsagpt.model import Architecture
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.source.code import copy_network
-from xsagpt.tokenizer import vocab_size
 from xsagpt.world import World
 
 FORMAT = 1
@@ -139,7 +137,7 @@ def guard_results(folder: Path, finished: int | None, step: int) -> None:
         outcome.note_finished(folder, finished)
 
 
-def write_record(s: Settings, old: Record | None, index: Index, step: int, world: World) -> Record:
+def write_record(s: Settings, old: Record | None, data: Record, step: int, world: World) -> Record:
     """Write config.json and the copy of the network's code, with a notice of what has changed."""
     folder, launch = Path(s.out_dir), {"launch_id": os.urandom(8).hex()}
     finished = outcome.finished_at(folder, old) if old else None
@@ -155,12 +153,7 @@ def write_record(s: Settings, old: Record | None, index: Index, step: int, world
     record: Record = {
         "format": FORMAT,
         "settings": settings,
-        "data": {
-            "fingerprint": index.fingerprint,
-            "hub": index.hub and [index.hub.repo, index.hub.config],
-            "revision": index.revision,
-        }
-        | ({"bpe": bpe.digest} if (bpe := getattr(index, "bpe", None)) else {}),
+        "data": data,
         "versions": {"xsagpt": xsagpt.__version__, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "numpy", "tiktoken")},
         "commit": git_commit(),
@@ -172,7 +165,7 @@ def write_record(s: Settings, old: Record | None, index: Index, step: int, world
         "changes": [],
         "unchecked": not s.model_check,
         "init_path": None if s.init_from in OWN_INIT else locate_weights(s.init_from),
-        "code": identity.identify(s.model_config(vocab_size(s.tokenizer_name))),
+        "code": identity.identify(s.model_config()),
     }
     if old and step:
         settings["init_from"] = old["settings"]["init_from"]  # where the weights began

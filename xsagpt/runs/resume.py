@@ -1,17 +1,16 @@
 """Whether a command continues the run that its folder holds."""
 
 from pathlib import Path
-from typing import Any
 
 from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
-from xsagpt.corpus.index import Index, pin_revision
-from xsagpt.corpus.nodes import open_index_together
-from xsagpt.corpus.sources import HubName, locate
+from xsagpt.corpus.index import pin_revision
+from xsagpt.corpus.sources import HubName
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import EXPERIMENT, OWN_INIT, Record, locate_weights, read_record
+from xsagpt.task import Source, task_of
 from xsagpt.world import World
 
 
@@ -75,34 +74,15 @@ def check_same_experiment(s: Settings) -> Record | None:
 
 
 def locate_data(s: Settings) -> HubName | None:
-    """None for local files. Uses no network, and raises if there is no such data."""
-    found: object
-    if s.languages:
-        from xsagpt.translation.pairs import find
-
-        found = find(s.dataset, s.languages)
-    else:
-        found = locate(s.dataset, quiet=True)
-    return found if isinstance(found, HubName) else None
+    return task_of(s).locate(s)
 
 
 def pinned_revision(hub: HubName | None, s: Settings) -> str | None:
     return pin_revision(s) if hub else None
 
 
-def open_pairs(
-    s: Settings, hub: HubName | None, revision: str | None, record: Record | None
-) -> Any:
-    from xsagpt.translation.batches import BPE_FILE, Pairs
-
-    pairs = Pairs(s, hub, revision, own=bool(record))
-    if record and pairs.bpe.digest != record["data"]["bpe"]:
-        raise UserError(f"{Path(s.out_dir, BPE_FILE)} is not the one that the run began with")
-    return pairs
-
-
-def open_data(s: Settings, record: Record | None, world: World) -> Index:
-    """The data's index, at the revision that the run began with."""
+def open_data(s: Settings, record: Record | None, world: World) -> Source:
+    """The task's data, at the revision that the run began with."""
     source, revision = world.together(lambda: locate_data(s)), None
     if record:
         old, data = record["settings"], record["data"]
@@ -112,10 +92,7 @@ def open_data(s: Settings, record: Record | None, world: World) -> Index:
             data["revision"] if s.dataset_revision in (None, old["dataset_revision"]) else None
         )
     revision = revision or world.on_first(lambda: pinned_revision(source, s))
-    if s.languages:
-        index = world.together(lambda: open_pairs(s, source, revision, record))
-    else:
-        index = open_index_together(s, revision, data["fingerprint"] if record else None, world)
+    index = task_of(s).source(s, revision, record["data"] if record else None, world)
     if len(set(world.gather(index.fingerprint))) > 1:
         raise UserError(f"dataset={s.dataset} does not have the same content on every node")
     if record and index.fingerprint != data["fingerprint"]:

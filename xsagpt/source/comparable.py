@@ -18,6 +18,7 @@ from xsagpt.files import digest
 from xsagpt.model import ATTENTION
 from xsagpt.modes import parts_of
 from xsagpt.source import code, syntax
+from xsagpt.task import TASKS
 
 Statements = dict[str, list[ast.AST]]
 FOR_ALL = "statements that may affect any network"
@@ -125,6 +126,7 @@ def shared_code() -> dict[str, str]:
     common = common_part(sources.pop("model.py"))
     found = {f"xsagpt.{name[:-3]}": syntax.summary(s, "xsagpt")[0] for name, s in sources.items()}
     imported = imported_by(node for nodes in common.values() for node in nodes)
+    imported += [module for module, _ in TASKS.values()]
     found |= syntax.with_imports(["xsagpt.train", *imported], apart=[*NOT_TRAINING, *found])
     found["xsagpt.model"] = digest({name: syntax.meaning(nodes) for name, nodes in common.items()})
     return {name: text[:12] for name, text in sorted(found.items())}

@@ -13,7 +13,7 @@ from xsagpt.runs.resume import locate_data
 from xsagpt.study import launch, old_reports, tuning
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.grid import expand, register
-from xsagpt.tokenizer import vocab_size
+from xsagpt.task import task_name
 from xsagpt.training import costs
 
 
@@ -36,7 +36,7 @@ def cost_table(cells: list[Cell], trials: list[Cell]) -> str:
     sizes: dict[str, costs.Size] = {}  # by network, which all its seeds and trials share
 
     def size(s: Settings) -> costs.Size:
-        if (key := repr(s.model_config(vocab_size(s.tokenizer_name)))) not in sizes:
+        if (key := repr(s.model_config())) not in sizes:
             sizes[key] = costs.size_of(costs.skeleton(s))
         return sizes[key]
 
@@ -62,7 +62,7 @@ def cost_table(cells: list[Cell], trials: list[Cell]) -> str:
 
 def warn_of_unlike_tests(cells: list[Cell]) -> None:
     """The report decides this from the tokens scored, but by then the time is spent."""
-    settings = [cell.settings for cell in cells if not cell.settings.languages]
+    settings = [cell.settings for cell in cells if task_name(cell.settings) == "text"]
     sizes = {(s.final_eval_tokens or s.eval_tokens or 0, s.block_size) for s in settings}
     if len(counts := sorted({max(1, tokens // length) * length for tokens, length in sizes})) > 1:
         notice(

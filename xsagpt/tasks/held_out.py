@@ -2,7 +2,6 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from itertools import islice
@@ -23,11 +22,10 @@ from xsagpt.corpus.worker import get_hub, texts
 from xsagpt.files import cache_root
 from xsagpt.resolve import with_alphabet
 from xsagpt.runs.resume import open_data
+from xsagpt.task import Row, Score, task_name
 from xsagpt.tokenizer import NEGLIGIBLE
 from xsagpt.world import World
 
-Row = dict[str, Any]
-Score = Callable[[np.ndarray], float | None]  # the mean loss on some sequences; None if cut short
 PARTS = 32  # of the last evaluation. Their spread shows how much the choice of text matters.
 # Text of many kinds. A tokenizer that keeps all of it need not be tried on a download.
 SCRIPTS = range(0x20, 0x7F), range(0xA0, 0x300), range(0x400, 0x460), range(0x4E00, 0x9000, 97)
@@ -121,9 +119,11 @@ def other_corpus(name: str, tokens: int, s: Settings, world: World) -> HeldOut:
         path = Path(name).expanduser()
         if path.is_file() and label(frozenset(words_in(path.name))) in ("val", "test"):
             s = replace(s, val_fraction=1 - 1e-12)
+    if task_name(s) != "text":
+        raise UserError(f"val_datasets has {name}, which is not text")
     try:
         world.together(lambda: with_alphabet({"dataset": name, "tokenizer": s.tokenizer}))
-        index = open_data(s, None, world)
+        index: Any = open_data(s, None, world)
         with closing(world.together(lambda: Corpus(index, s))) as corpus:
             return world.together(lambda: HeldOut(corpus, tokens))
     except UserError as error:
@@ -147,26 +147,10 @@ class Validation:
         regular, final = self.regular[:, 1:].size, self.final.sequences[:, 1:].size
         return f"{regular:,} tokens" + (f" ({final:,} at the end)" if self.differs else "")
 
-    def lacks(self, row: Row | None, finished: bool) -> bool:
-        """`row` is what this step has so far. A finished run can be given further val_datasets."""
-        return not row or (finished and any(f"val_loss/{name}" not in row for name in self.others))
+    def on_the_way(self, score: Score) -> Row:
+        return {"val_loss": score(self.regular), **describe(self.regular)}
 
-    def evaluate(self, score: Score, finished: bool, known: Row | None = None) -> Row | None:
-        """None if it was cut short. What is `known` is kept as it is."""
-
-        def score_or_stop(sequences: np.ndarray) -> float:
-            if (loss := score(sequences)) is None:
-                raise InterruptedError
-            return loss
-
-        try:
-            if finished:
-                return self.last(score_or_stop, known)
-            return {"val_loss": score_or_stop(self.regular), **describe(self.regular)}
-        except InterruptedError:
-            return None
-
-    def last(self, score: Callable[[np.ndarray], float], known: Row | None) -> Row:
+    def last(self, score: Score, known: Row | None) -> Row:
         row = dict(known or {})
         if not known:
             loss = score(self.regular)
@@ -179,15 +163,3 @@ class Validation:
             if f"val_loss/{name}" not in row:
                 row |= text.entries(score(text.sequences), f"/{name}")
         return row
-
-
-def further_lines(row: Row, step: int) -> list[str]:
-    """What is printed before the validation loss: val_datasets, and bits per byte."""
-    lines = []
-    for name in [key.removeprefix("val_loss/") for key in row if key.startswith("val_loss/")]:
-        bits = f", {row[f'val_bpb/{name}']:.4f} bits per byte" if f"val_bpb/{name}" in row else ""
-        text = f"{row[f'val_tokens/{name}']:,} tokens of {name}"
-        lines.append(f"step {step}: loss {row[f'val_loss/{name}']:.4f} on {text}{bits}")
-    if "val_bpb" in row:
-        lines.append(f"step {step}: {row['val_bpb']:.4f} bits per byte")
-    return lines

@@ -1,25 +1,65 @@
-"""What a run trains and validates on: a stream of text, or sentence pairs."""
+"""Language modelling: predict each next token of a stream of text."""
 
 from pathlib import Path
-from typing import Any
+from typing import ClassVar
+
+import numpy as np
 
 from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.corpus.index import Index
-from xsagpt.corpus.loader import Loader, Position
+from xsagpt.corpus.loader import Loader
+from xsagpt.corpus.nodes import open_index_together
 from xsagpt.corpus.shards import Corpus
-from xsagpt.runs.record import Record
-from xsagpt.runs.resume import open_data
+from xsagpt.corpus.sources import HubName, locate
+from xsagpt.task import Position, Row, Score, Task
 from xsagpt.tasks.held_out import Validation
+from xsagpt.tokenizer import identify, learned_size
 from xsagpt.world import World
 
+TEXT_SETTINGS = (
+    *("text_column", "document_separator", "named_splits", "shuffle_mb"),
+    *("final_eval_tokens", "val_datasets"),
+)
 
-class TextData:
-    """translation/batches.py has a class with the same members."""
 
-    def __init__(self, index: Index, s: Settings, world: World) -> None:
-        self.index, self.s = index, s
-        self.corpus = world.together(lambda: Corpus(index, s))
+class Text(Task):
+    """An example is block_size + 1 tokens."""
+
+    unused: ClassVar = dict.fromkeys(
+        ("attn_place", "label_smoothing"), "needs `languages`: it is for translation"
+    )
+
+    @classmethod
+    def check(cls, s: Settings) -> None:
+        super().check(s)
+        if learned_size(s.tokenizer or ""):
+            raise ValueError(f"tokenizer={s.tokenizer} is for translation: set `languages`")
+
+    @staticmethod
+    def tokenizer(s: Settings) -> str:
+        return identify(s.tokenizer or ("bytes" if s.dataset == "stdlib" else "gpt2"))
+
+    @staticmethod
+    def inputs_and_targets(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return tokens[:, :-1], tokens[:, 1:]
+
+    @staticmethod
+    def blank(s: Settings) -> np.ndarray:
+        return np.zeros((s.batch_size, s.block_size + 1), np.int64)
+
+    @staticmethod
+    def locate(s: Settings) -> HubName | None:
+        found = locate(s.dataset, quiet=True)
+        return found if isinstance(found, HubName) else None
+
+    @staticmethod
+    def source(s: Settings, revision: str | None, known: Row | None, world: World) -> Index:
+        return open_index_together(s, revision, known["fingerprint"] if known else None, world)
+
+    def __init__(self, source: Index, s: Settings, world: World) -> None:
+        super().__init__(source, s, world)
+        self.corpus = world.together(lambda: Corpus(source, s))
         try:
             self.validation = Validation(self.corpus, s, world)
         except BaseException:
@@ -29,22 +69,22 @@ class TextData:
     def describe(self) -> str:
         return self.corpus.describe()
 
-    def loader(self, step: int, position: Position) -> Loader:
+    def describe_validation(self) -> str:
+        return self.validation.describe()
+
+    def batches(self, step: int, position: Position) -> Loader:
         return Loader(self.corpus, position)
 
+    def evaluate(self, score: Score, finished: bool, known: Row | None = None) -> Row:
+        return self.validation.last(score, known) if finished else self.validation.on_the_way(score)
+
+    def lacks(self, known: Row | None, finished: bool) -> bool:
+        """A finished run can be given further val_datasets."""
+        others = [f"val_loss/{name}" for name in self.s.val_datasets]
+        return not known or (finished and any(key not in known for key in others))
+
     def keep_in(self, folder: Path) -> None:
-        """The run's own copy of its tokenizer."""
         tokenizer_files.keep(self.s.tokenizer_name, folder)
 
     def close(self) -> None:
         self.corpus.close()
-
-
-def open_training_data(s: Settings, record: Record | None, world: World) -> TextData:
-    index: Any = open_data(s, record, world)
-    if not s.languages:
-        return TextData(index, s, world)
-    from xsagpt.translation.batches import PairData
-
-    pairs: Any = world.together(lambda: PairData(index, s))
-    return pairs

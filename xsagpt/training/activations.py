@@ -16,6 +16,7 @@ from xsagpt.kernels.choose import flex_refusal, learned_tensors
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.networks import stand_in_for
 from xsagpt.rules import Rules
+from xsagpt.task import task_of
 
 # Operators that torch.compile neither fuses with their neighbours nor runs a second time.
 KERNELS = re.compile(r"mm$|conv|scaled_dot|linalg|solve|softmax|sort|cumsum|dropout|bernoulli")
@@ -111,12 +112,12 @@ def skeleton(config: GPTConfig) -> GPT:
 def block_bytes(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype) -> list[int]:
     """For each block, on one micro-batch. Weights that autocast has copied are left out."""
     model, sizes = skeleton(config), []
-    compiled = device == "cuda" and s.compile and not s.languages
+    compiled = device == "cuda" and s.compile and task_of(s).fixed_shapes
     with FakeTensorMode(allow_non_fake_inputs=True):
         model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
         ledger = Ledger(storages(list(model.parameters())))
         for block in model.transformer.h:
-            if device == "cuda" and not s.languages:
+            if device == "cuda" and task_of(s).fixed_shapes:
                 block.attn.softmax_backend = attention_as_on_a_gpu(ledger, s)
             block.register_forward_pre_hook(lambda _, inputs: ledger.must_exist(storages(inputs)))
             block.register_forward_hook(lambda *_: sizes.append(ledger.close_block(compiled)))

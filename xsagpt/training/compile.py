@@ -18,6 +18,7 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.kernels.choose import choose_backends
 from xsagpt.model import GPT, Context, LayerCache
+from xsagpt.task import task_name, task_of
 from xsagpt.training.activations import depends_on_values
 from xsagpt.world import World
 
@@ -40,11 +41,12 @@ def recomputing(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     """What a training step calls. Parameters keep their names on `model` in every layout."""
-    compiled = s.compile and not s.languages and devices.can_compile(world.device)
-    if not s.languages:
+    fixed_shapes = task_of(s).fixed_shapes
+    compiled = s.compile and fixed_shapes and devices.can_compile(world.device)
+    if fixed_shapes:
         choose_backends(model, world.dtype, compiled)
     elif s.compile:
-        notice("translation is not compiled, since its batches come in many shapes")
+        notice(f"{task_name(s)} is not compiled, since its batches come in many shapes")
     compile_static = partial(torch.compile, dynamic=False)
     # As in a mixture of experts: each batch has other shapes, and may leave some weights unused.
     varies = (compiled or world.size > 1) and depends_on_values(model.config)
@@ -130,20 +132,22 @@ def clear_gradients(net: nn.Module) -> None:
 def evaluating(model: GPT) -> Iterator[None]:
     """Eager, so that no second set of graphs is compiled and any batch shape will do."""
     model.eval()
-    with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-        yield
-    model.train()
-    if reshard := getattr(model, "reshard", None):  # FSDP's root waits for a backward pass
-        reshard()
+    try:
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+            yield
+    finally:
+        model.train()
+        if reshard := getattr(model, "reshard", None):  # FSDP's root waits for a backward pass
+            reshard()
 
 
 def warm_up(net: nn.Module, s: Settings, world: World) -> None:
     """One pass that trains nothing. It keeps compiling out of the timings, and lets DDP settle its
     buckets, whose first layout would sum a resumed run's first gradients in another order."""
     if s.compile or world.size > 1:
-        shape = (1, 2, 3) if s.languages else (s.batch_size, s.block_size + 1)  # or one empty pair
-        tokens = torch.zeros(shape, dtype=torch.long, device=world.device)
+        task = task_of(s)
+        inputs, targets = map(world.send, task.inputs_and_targets(task.blank(s)))
         with world.autocast():
-            loss = net(tokens[:, :-1], tokens[:, 1:])[1]
+            loss = net(inputs, targets)[1]
         loss.backward()
         clear_gradients(net)

@@ -11,7 +11,6 @@ from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.networks import stand_in_for
-from xsagpt.tokenizer import vocab_size
 from xsagpt.training import memory, work
 
 
@@ -31,7 +30,7 @@ class Size:
 
 
 def skeleton(s: Settings) -> GPT:
-    config = s.model_config(vocab_size(s.tokenizer_name))
+    config = s.model_config()
     with torch.device("meta"):
         return stand_in_for(config)(config)
 

@@ -11,16 +11,22 @@ import signal
 import time
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
-from xsagpt.corpus.loader import Batch, Loader
+from xsagpt.task import Batch, Batches
 from xsagpt.training.stopping import Stop
 from xsagpt.world import World
 
 
+class Stopped(Exception):
+    """All ranks raise it together, with the weights as the last whole step left them."""
+
+
 class Lockstep:
-    def __init__(self, loader: Loader, stop: Stop, s: Settings, world: World) -> None:
+    def __init__(self, loader: Batches, stop: Stop, s: Settings, world: World) -> None:
         self.loader, self.stop, self.grace, self.world = loader, stop, s.stop_grace, world
         self.batch_hash, self.step_began = 0, 0.0  # on this rank
         # The same on all ranks:
@@ -40,9 +46,9 @@ class Lockstep:
         except (UserError, OSError) as error:
             return False, str(error)
 
-    def next_batch(self) -> Batch | None:
-        """None if all must stop. While one waits for data the ranks meet every second, so a slow
-        download never runs into a collective's time-out."""
+    def next_batch(self) -> Batch:
+        """While one waits for data the ranks meet every second, so a slow download never runs
+        into a collective's time-out."""
         while self.must_meet and not self.stopped:
             ready, failure = self.data_status(timeout=1)
             reports = self.world.gather((ready, failure, self.stop.poll()))
@@ -51,7 +57,7 @@ class Lockstep:
             if all(readies):
                 break
         if self.stopped:
-            return None
+            raise Stopped
         batch = next(self.loader)
         self.batch_hash = int(batch.hash[:13], 16)  # 52 bits, which a float64 holds exactly
         self.step_began = time.monotonic()
@@ -72,16 +78,18 @@ class Lockstep:
         self.long_steps = bool(seconds.max() > self.grace)
         self.must_meet = bool(self.long_steps or signals.any() or not readies.all())
 
-    def overdue(self) -> bool:
+    def stop_if_overdue(self) -> None:
         """Collective: has a signal waited for longer than stop_grace?"""
         received = self.stop.poll()
         late = time.monotonic() - self.stop.received_at >= self.grace
         self.signal = max(self.world.gather(received if late else 0))
-        return bool(self.signal)
+        if self.signal:
+            raise Stopped
 
-    def should_drop_step(self) -> bool:
+    def drop_step_if_overdue(self) -> None:
         """Between micro-steps. A short step just ends, with no word between the ranks."""
-        return self.long_steps and self.overdue()
+        if self.long_steps:
+            self.stop_if_overdue()
 
     def exit_status(self, step: int, folder: str) -> int:
         """0 only if the run is finished, so that `train && next` does not go on too soon."""
@@ -91,3 +99,14 @@ class Lockstep:
         if self.signal and self.world.rank == 0:
             print(f"{signal.Signals(self.signal).name}: saved and {advice}", flush=True)
         return 128 + self.signal if self.signal else 0
+
+
+def read_results(
+    loss: Tensor, norm: Tensor, step: int, world: World, ranks: Lockstep | None
+) -> tuple[float, float]:
+    """The ranks' mean loss and the gradient's norm. Their flags share the one collective."""
+    table = world.exchange(torch.stack([loss, norm]), ranks.flags() if ranks else [])
+    losses, norms, flags = table[:, 0], table[:, 1], table[:, 2:]
+    if ranks:
+        ranks.agree(flags, step)
+    return float(np.float32(losses.mean())), float(norms[0])

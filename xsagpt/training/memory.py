@@ -11,7 +11,6 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.loss import head_rows
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.tokenizer import vocab_size
 from xsagpt.training.activations import Untraceable, block_bytes, skeleton
 from xsagpt.training.muon import BATCH_NUMBERS
 from xsagpt.training.optim import kind_of
@@ -45,7 +44,7 @@ def kept_by_blocks(config: GPTConfig, s: Settings, device: str, dtype: torch.dty
 
 def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> dict[str, float]:
     """Estimated bytes of one process at its fullest moment, by what they hold."""
-    config = s.model_config(vocab_size(s.tokenizer_name))
+    config = s.model_config()
     model = skeleton(config)
     sharded = s.parallel == "fsdp" and processes > 1
     shards = processes if sharded else 1

@@ -13,10 +13,23 @@ from tqdm import tqdm
 
 from xsagpt.configurator import Settings
 from xsagpt.console import notice
-from xsagpt.tasks.held_out import further_lines
+from xsagpt.task import Row
 from xsagpt.training.wandb_log import WandbLog
 
-Row = dict[str, Any]
+
+def evaluation_lines(row: Row, step: int, exact: bool = False) -> list[str]:
+    """What is printed of an evaluation. The validation loss comes last."""
+    lines = []
+    for name in [key.removeprefix("val_loss/") for key in row if key.startswith("val_loss/")]:
+        bits = f", {row[f'val_bpb/{name}']:.4f} bits per byte" if f"val_bpb/{name}" in row else ""
+        text = f"{row[f'val_tokens/{name}']:,} tokens of {name}"
+        lines.append(f"loss {row[f'val_loss/{name}']:.4f} on {text}{bits}")
+    if "val_bpb" in row:
+        lines.append(f"{row['val_bpb']:.4f} bits per byte")
+    if "val_accuracy" in row:
+        lines.append(f"{row['val_accuracy']:.1%} of the answers are right")
+    lines.append(f"val_loss {row['val_loss']:{'' if exact else '.4f'}}")
+    return [f"step {step}: {line}" for line in lines]
 
 
 def rewind(path: Path, step: int) -> Row | None:
@@ -61,6 +74,7 @@ class Metrics:
             total=s.max_iters, initial=step, bar_format=shape, disable=not sys.stderr.isatty()
         )
         self.pace = 0.0  # seconds a step, smoothed
+        self.pass_to_mention = 2
 
     def write(self, row: Row) -> None:
         if not self.active:
@@ -74,10 +88,12 @@ class Metrics:
         if self.wandb:
             self.wandb.write(row)
         if "val_loss" in row:
-            for line in further_lines(row, step):
+            for line in evaluation_lines(row, step):
                 self.say(line)
-            self.say(f"step {step}: val_loss {row['val_loss']:.4f}")
             return
+        if (data_pass := row.get("epoch", 0) + 1) >= self.pass_to_mention:
+            notice(f"the run repeats its data: this is pass {data_pass} over {self.s.dataset}")
+            self.pass_to_mention = 2 * data_pass
         seconds = self.s.step_tokens / row["tokens_per_s"]
         self.pace = 0.9 * (self.pace or seconds) + 0.1 * seconds
         left = tqdm.format_interval(self.pace * (self.s.max_iters - step))

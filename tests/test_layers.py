@@ -1,0 +1,70 @@
+"""Packages import only downwards. import-linter cannot see the files at the top of a clone."""
+
+import ast
+from pathlib import Path
+
+from xsagpt.source.syntax import imports_in
+
+ROOT = Path(__file__).parent.parent
+# From the top down. A name may import those in later lines, and no other in its own line.
+LAYERS = """
+    __main__ sweep bench sample eval data modeling_xsagpt
+    benchmark measure
+    study legacy.backfill
+    translation
+    train
+    training
+    tasks
+    resolve
+    weights
+    runs
+    legacy
+    source kernels corpus generate
+    checks world
+    arguments configurator
+    networks
+    task ideas
+    model
+    assembly initial legacy_variants loss ops
+    modes blocked ranges
+    mixer portable
+    cache captured numerics rules
+    cli device loopback overwriting plots tokenizer
+    tokenizer_files
+    files
+    console pinned
+"""
+LEVEL = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
+FOLDERS = ("xsagpt", "data", "eval", "ideas", "translation")
+
+
+def layer_of(module):
+    parts = module.split(".")[1:]
+    return next((name for name in (".".join(parts[:2]), *parts[:1]) if name in LEVEL), None)
+
+
+def upward_imports(module, source):
+    tree = ast.parse(source)
+    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
+    own = layer_of(module)
+    assert own, f"{module} is in no layer"
+    names = [name for name in imports_in(tree, module.rpartition(".")[0]) if "xsagpt." in name]
+    others = {layer_of(name) for name in names} - {own, None}
+    return sorted(other for other in others if LEVEL[other] <= LEVEL[own])
+
+
+def test_packages_import_only_downwards():
+    files = [*ROOT.glob("*.py"), *(f for name in FOLDERS for f in (ROOT / name).rglob("*.py"))]
+    found = {}
+    for file in files:
+        parts = file.relative_to(ROOT).with_suffix("").parts
+        module = "xsagpt." + ".".join(parts).removeprefix("xsagpt.")
+        if module != "xsagpt.__init__" and (upward := upward_imports(module, file.read_bytes())):
+            found[module] = upward
+    assert len(files) > 100 and found == {}
+
+
+def test_an_upward_import_is_seen_wherever_it_stands():
+    source = "from xsagpt import files\ndef f():\n    from xsagpt.training import costs\n"
+    assert upward_imports("xsagpt.runs.record", source) == ["training"]
+    assert upward_imports("xsagpt.rules", "from .cache import LayerCache") == ["cache"]

@@ -1,0 +1,136 @@
+"""All that surrounds train.py's loop: the checks, the folder, the data, the log and the saving."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from xsagpt.checks.check import check_before_training
+from xsagpt.configurator import Settings
+from xsagpt.model import GPT
+from xsagpt.runs import checkpoint, outcome
+from xsagpt.runs.checkpoint import Progress
+from xsagpt.runs.folder import begin, claim, training_in
+from xsagpt.runs.record import OWN_INIT, Record
+from xsagpt.runs.resume import open_data
+from xsagpt.runs.saving import Saver
+from xsagpt.task import Position, Task, task_of
+from xsagpt.training import costs, memory
+from xsagpt.training.compile import parallelise, warm_up
+from xsagpt.training.lockstep import Lockstep
+from xsagpt.training.metrics import Metrics
+from xsagpt.training.optim import make_optimizer
+from xsagpt.training.stopping import Stop
+from xsagpt.training.wandb_log import check_wandb
+from xsagpt.weights.load import SavedModel
+from xsagpt.world import World
+
+
+class Parts(NamedTuple):
+    model: GPT
+    net: nn.Module  # the model as a step calls it: compiled, and under DDP or FSDP
+    optimizer: torch.optim.Optimizer
+    scaler: torch.amp.GradScaler  # does nothing unless dtype is float16
+
+
+class Run(NamedTuple):
+    task: Task
+    parts: Parts
+    progress: Progress  # the step, and the place in the data
+    record: Record | None  # its config.json, if it was launched before
+    resumed: Path | None  # the checkpoint that it goes on from
+
+
+def build(
+    s: Settings, world: World, weights: SavedModel | None = None, resumed: Path | None = None
+) -> Parts:
+    with world.device:
+        model = task_of(s).network(s.model_config(), s.seed)
+    if weights:
+        weights.fill(model)
+    net = parallelise(model, s, world)
+    scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
+    optimizer = make_optimizer(model, s, checkpoint.optimizers_in(resumed) if resumed else None)
+    return Parts(model, net, optimizer, scaler)
+
+
+def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Progress]:
+    """From the run's own checkpoint, else from the weights of init_from, else from the seed."""
+    if resumed is None:
+        weights = None if s.init_from in OWN_INIT else SavedModel(s.init_from)
+        return build(s, world, weights), Progress()
+    parts = build(s, world, resumed=resumed)
+    progress = checkpoint.load(resumed, parts.model, None if s.eval_only else parts.optimizer)
+    if progress.scaler:
+        parts.scaler.load_state_dict(progress.scaler)
+    return parts, progress
+
+
+@contextmanager
+def open_run(s: Settings, world: World) -> Iterator[Run]:
+    """Cheap checks first, then the data, then the model. It changes nothing in the folder."""
+    s.accumulation(world.size)  # which refuses an uneven split
+    check_wandb(s)
+    world.together(lambda: memory.check_fits(s, world))
+    world.on_first(lambda: check_before_training(s))
+    with claim(s, world) as record:
+        resumed = checkpoint.newest_whole(Path(s.out_dir), world=world)
+        with closing(task_of(s)(open_data(s, record, world), s, world)) as task:
+            yield Run(task, *restore(resumed, s, world), record, resumed)
+
+
+def introduction(run: Run, s: Settings, world: World) -> list[str]:
+    model = run.parts.model
+    lines = [
+        f"{s.attn_mode}, {costs.size_of(model).total:,} parameters "
+        f"({sum(p.numel() for p in memory.tables(model)):,} in embeddings and the head), "
+        f"on {world.size} x {world.device.type} in {str(world.dtype).removeprefix('torch.')}; "
+        f"{s.step_tokens:,} tokens a step in {s.accumulation(world.size)} micro-step(s); "
+        f"validating on {run.task.describe_validation()} of {s.dataset}",
+        run.task.describe(),
+    ]
+    if run.resumed:
+        lines.append(f"continuing {s.out_dir} from step {run.progress.step}")
+    return lines
+
+
+@contextmanager
+def launch(
+    run: Run, s: Settings, world: World, stop_requested: Callable[[], bool] | None
+) -> Iterator[tuple[Metrics, Saver, Lockstep]]:
+    """Record this launch, compile, and catch signals. On leaving, note how the run has ended."""
+    folder, (task, parts, progress, _, resumed) = Path(s.out_dir), run
+    with ExitStack() as stack:
+        batches = task.batches(progress.step, Position(progress.shard, progress.row))
+        stack.callback(batches.close)
+        record = begin(s, run.record, task.identity(), progress.step, world)
+        world.on_first(lambda: task.keep_in(folder))
+        world.on_first(lambda: checkpoint.tidy(folder, resumed))
+        metrics = world.together(lambda: Metrics(s, progress.step, record, world.rank))
+        stack.callback(metrics.close)
+        for line in introduction(run, s, world):
+            metrics.say(line)
+        if progress.step < s.max_iters:
+            warm_up(parts.net, s, world)
+
+        def write_checkpoint() -> None:
+            metrics.sync()
+            progress.scaler = parts.scaler.state_dict()
+            checkpoint.save(parts.model, parts.optimizer, progress, s, world)
+
+        saver = Saver(write_checkpoint, progress, resumed is not None, s, world)
+        with (
+            Stop(folder, world.rank, stop_requested) as stop,
+            training_in(folder, world.rank),
+            world.waiting(s.collective_timeout),
+        ):
+            ranks = Lockstep(batches, stop, s, world)
+            yield metrics, saver, ranks
+            if ranks.signal:
+                stop.keep_catching()
+        if not ranks.stopped:
+            world.on_first(lambda: outcome.note_finished(folder, progress.step))
+            metrics.say(f"{folder} is finished at step {progress.step}")
