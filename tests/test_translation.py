@@ -11,6 +11,7 @@ import datasets
 import numpy as np
 import pytest
 import sacrebleu
+import torch
 
 from tests import runs
 from xsagpt import sample, sweep

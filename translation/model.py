@@ -6,6 +6,7 @@ Shapes as in model.py. A source is `words END`, and a target `START words END`.
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 

@@ -197,7 +197,8 @@ def gather_options(given: dict[str, Any], names: Collection[str]) -> dict[str, A
     raw = given.get("options", {}) | {k: v for k, v in given.items() if k not in names}
     if not raw:
         return given
-    mode, declared, options = given.get("attn_mode", "sa"), {}, {}
+    mode, options = given.get("attn_mode", "sa"), {}
+    declared: dict[str, Any] = {}
     for each in (mode, *given.get("modes", ())):  # bench.py takes several
         declared |= declared_options(each)
     for key, value in raw.items():

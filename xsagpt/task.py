@@ -60,9 +60,11 @@ class Score(Protocol):
 class Source(Protocol):
     """What tells one body of data from another."""
 
-    fingerprint: str
     hub: "HubName | None"
     revision: str | None
+
+    @property
+    def fingerprint(self) -> str: ...
 
 
 class Task:

@@ -98,7 +98,7 @@ def own_code_edited(record: dict[str, Any], folder: Path, attn_mode: str) -> boo
     """Whether a variant that the user had added to the run's model.py now reads otherwise."""
     if made(record) or not (copy := saved_model(record, folder)):
         return False
-    now = {}
+    now: comparable.Statements = {}
     for source in (code.network_sources()["model.py"], *code.idea_sources(attn_mode).values()):
         now |= comparable.statements(source)
     try:

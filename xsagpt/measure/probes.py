@@ -99,12 +99,12 @@ def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
     mixers = enumerate(block.attn for block in model.transformer.h)
     layers = {i: mixer for i, mixer in mixers if isinstance(mixer, Attention)}
     for i, attention in layers.items():
-        vars(attention)["attend"] = partial(attend, i, attention)
+        attention.__dict__["attend"] = partial(attend, i, attention)
     try:
         yield
     finally:
         for attention in layers.values():
-            del vars(attention)["attend"]
+            del attention.__dict__["attend"]
 
 
 def weight_statistics(first: Map, v: Tensor, sinks: int) -> dict[str, Tensor]:

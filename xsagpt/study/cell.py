@@ -119,7 +119,7 @@ class Cell:
 
 def with_peers(cells: list[Cell], differing_in: Collection[str]) -> list[Cell]:
     """Tell each cell which others have its labels on all axes but these."""
-    groups = defaultdict(list)
+    groups: dict[str, list[Cell]] = defaultdict(list)
     for cell in cells:
         cell.peers = groups[str([v for axis, v in cell.labels.items() if axis not in differing_in])]
         cell.peers.append(cell)

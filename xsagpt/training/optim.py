@@ -36,7 +36,7 @@ def rows_to_heads(model: GPT) -> dict[str, float]:
     cannot change the answer. An idea that rules out four heads is taken as it is."""
     config = model.config
     if config.n_head != REFERENCE_HEADS:
-        shape = {"n_head": REFERENCE_HEADS, "head_dim": config.head_size}
+        shape: Any = {"n_head": REFERENCE_HEADS, "head_dim": config.head_size}
         with suppress(ValueError, AssertionError, RuntimeError), torch.device("meta"):
             config = replace(config, **shape, n_kv_head=config.n_kv_head and 1)
             model = network_for(config)(config)
@@ -48,7 +48,7 @@ def rows_to_heads(model: GPT) -> dict[str, float]:
 def for_muon(model: GPT, chosen: dict[str, str]) -> list[torch.Tensor]:
     """Muon suits maps between hidden spaces, and not a gate with one row for each head. A mixer
     can say otherwise in `optimizers`, and `chosen` overrules both."""
-    rows, asked = rows_to_heads(model), {}
+    rows, asked = rows_to_heads(model), dict[str, str]()
     for prefix, module in model.named_modules():
         own = [f"{prefix}.{name}" for name, _ in module.named_parameters()]
         for name, optimizer in getattr(module, "optimizers", {}).items():

@@ -4,10 +4,13 @@ So each mixer brings its own, with no formula to write. Where shapes depend on t
 mixture of experts, there is no telling, and none is claimed.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from xsagpt.model import GPT, GPTConfig
@@ -30,22 +33,25 @@ class CountedSoftmax:
         return v.new_empty(*q.shape[:3], v.size(3))
 
 
-def hollow(config: GPTConfig, softmax: CountedSoftmax) -> tuple[GPT, Tensor]:
+@contextmanager
+def hollow(config: GPTConfig, softmax: CountedSoftmax) -> Iterator[tuple[GPT, Tensor]]:
     """The network, and one sequence of the full length."""
     with torch.device("meta"):
         model = stand_in_for(config)(config).eval()
     for layer in model.modules():
         if hasattr(layer, "softmax_backend"):
             vars(layer)["softmax_backend"] = softmax
-    return model, torch.zeros(1, config.block_size, dtype=torch.long, device="meta")
+    with FakeTensorMode(allow_non_fake_inputs=True):  # on "cpu", since autocast refuses "meta"
+        model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
+        yield model, torch.zeros(1, config.block_size, dtype=torch.long)
 
 
 @torch.no_grad()
 def flops_per_token(config: GPTConfig) -> int | None:
     """Of the matmuls in training, where the backward pass costs twice the forward one."""
-    model, tokens = hollow(config, softmax := CountedSoftmax())
+    softmax, counter = CountedSoftmax(), FlopCounterMode(display=False)
     try:
-        with FlopCounterMode(display=False) as counter:
+        with hollow(config, softmax) as (model, tokens), counter:
             model.hidden(tokens)
     except Exception:  # the user's code, which may raise anything
         return None
@@ -56,9 +62,9 @@ def flops_per_token(config: GPTConfig) -> int | None:
 @torch.no_grad()
 def decoding_state_bytes(config: GPTConfig) -> int | None:
     """What the cache holds of one sequence of the full length, in float32."""
-    model, tokens = hollow(config, CountedSoftmax())
     try:
-        model.hidden(tokens, cache := model.new_cache())
+        with hollow(config, CountedSoftmax()) as (model, tokens):
+            model.hidden(tokens, cache := model.new_cache())
     except Exception:
         return None
     kept = [tensor for layer in cache for tensor in layer.buffers.values()]
