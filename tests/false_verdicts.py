@@ -38,6 +38,7 @@ class Study:
     best_rate: float = 2.0  # of the arms; the baseline's is 2
     text: float = 0.0  # how much the choice of validation text moves an arm's loss, in all seeds
     shared: float = 0.0  # the share of a run's variance that all arms have at that seed and rate
+    stretches: int = STRETCHES  # that are recorded; with none, the text adds nothing to the error
 
 
 STUDIES = {
@@ -47,6 +48,7 @@ STUDIES = {
     "tuned; the best rate is fairly clear": Study(tune_seeds=2, steepness=2.5),
     "tuned; the best rate is clear": Study(tune_seeds=2, steepness=20),
     "tuned on one seed; the arms' best rates differ": Study(tune_seeds=1, steepness=3, best_rate=4),
+    "tuned on one seed; no error from the text": Study(tune_seeds=1, stretches=0),
     "tuned; the arms are near twins": Study(tune_seeds=2, steepness=1, shared=0.9),
     "four arms, tuned; the text matters": Study(arms=4, tune_seeds=2, steepness=2.5, text=0.3),
 }
@@ -89,7 +91,9 @@ def simulate(study, seeds, rng, effect=0.0):
         parts = losses[name, choice["best"]["learning_rate"]] if choice else train(name, 2.0)
         alike = {"tuning": choice, "scored": "the same text", "folder": Path(name)}
         return [
-            SimpleNamespace(labels={"seed": str(n)}, final=float(row.mean()), parts=row, **alike)
+            SimpleNamespace(
+                labels={"seed": str(n)}, final=row.mean(), parts=row[: study.stretches], **alike
+            )
             for n, row in enumerate(parts[:seeds])
         ]
 
@@ -112,7 +116,7 @@ def share_with_a_verdict(study, seeds, studies, effect=0.0):
 @dataclass
 class Options:
     studies: int = 4000  # for each figure
-    seeds: tuple[int, ...] = (2, 3, 4, 5, 8, 20)  # a column for each
+    seeds: tuple[int, ...] = (2, 3, 5, 8, 20)  # a column for each
 
 
 def main(argv):

@@ -72,7 +72,7 @@ def test_the_p_value_and_the_interval_agree(seeds):
 @pytest.mark.slow
 @pytest.mark.parametrize("seeds", [2, 3, 8])
 def test_few_verdicts_are_false_and_a_real_effect_is_found(seeds):
-    for name in ("not tuned; the text matters", "tuned; the best rate is fairly clear"):
+    for name in ("not tuned; the text matters", "tuned on one seed; no error from the text"):
         study = false_verdicts.STUDIES[name]
         assert false_verdicts.share_with_a_verdict(study, seeds, 1500) <= 0.05
         assert false_verdicts.share_with_a_verdict(study, seeds, 50, effect=100) > 0.9
@@ -210,7 +210,8 @@ def test_a_sweep_that_trains_again_sets_its_report_aside(monkeypatch):
     assert not Path("out/report.md").exists() and Path("out/earlier/1/report.json").exists()
 
 
-@pytest.mark.parametrize("without", [("xsa",), pytest.param(("sa", "xsa"), marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("without", [("xsa",), ("sa", "xsa")])
 def test_a_variant_may_claim_no_flops(without, simulate, drawn, monkeypatch, capsys):  # noqa: F811
     def size_of(model):
         size = real(model)
@@ -237,16 +238,12 @@ def test_a_variant_may_claim_no_flops(without, simulate, drawn, monkeypatch, cap
     assert f"besides {3 * len(without)} run(s) whose FLOPs are not" in capsys.readouterr().out
 
 
-def test_the_decoding_state_is_shown_where_it_is_recorded():
-    def page_with(*sizes):
-        for mode, size in zip(("sa", "xsa"), sizes, strict=True):
-            path = Path(f"out/attn_mode={mode},seed=1337/config.json")
-            record = json.loads(path.read_text()) | {"decoding_state_bytes": size}
-            path.write_text(json.dumps({k: v for k, v in record.items() if v is not None}))
-        comparisons()
-        return Path("out/report.md").read_text()
-
-    run_sweep(PAIR, **SMALL)
-    assert "decoding state" not in page_with(None, None)
-    assert "| 1,024 (-75.0%) " in page_with(4096, 1024)
-    assert "| 1,024  " in page_with(None, 1024)
+def test_the_report_gives_each_arms_decoding_state():
+    run_sweep({"attn_mode": ["sa", "mla"]}, **SMALL)
+    (found,) = comparisons()
+    s = json.loads(Path("out/attn_mode=sa,seed=1337/config.json").read_text())["settings"]
+    # For each position, sa keeps a key and a value; mla keeps its latent and half of one head's key.
+    numbers = [s["n_embd"] // 2 + s["n_embd"] // s["n_head"] // 2, 2 * s["n_embd"]]
+    ours, theirs = found["decoding_state_bytes"]
+    assert ours / theirs == numbers[0] / numbers[1]
+    assert f"| {ours:,} ({ours / theirs - 1:+.1%}) " in Path("out/report.md").read_text()

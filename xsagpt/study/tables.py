@@ -115,7 +115,10 @@ def size_section(base: str, paired: list[Row]) -> Section:
     }
     if any(r["decoding_state_bytes"][0] is not None for _, r in paired):
         columns["decoding_state_bytes"] = "decoding state, bytes"
-        caption += " The decoding state is what generation keeps, such as cached keys and values."
+        caption += (
+            " The decoding state is what generation keeps for one sequence at the full context, "
+            "such as cached keys and values."
+        )
     rows = [[c.name, *(against(*r[key]) for key in columns)] for c, r in paired]
     return Section("Size", caption, [["arm", *columns.values()], *rows])
 
