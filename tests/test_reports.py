@@ -23,7 +23,7 @@ from xsagpt.runs import identity
 from xsagpt.study import figures, sentences, verdict
 from xsagpt.study.comparison import Comparison, decide
 from xsagpt.study.error import combine
-from xsagpt.training import costs, wandb_log
+from xsagpt.training import wandb_log, work
 
 pytestmark = pytest.mark.usefixtures("in_process")
 QUICK = "--tune_seeds=101"
@@ -75,7 +75,8 @@ def test_few_verdicts_are_false_and_a_real_effect_is_found(seeds):
     for name in ("not tuned; the text matters", "tuned on one seed; no error from the text"):
         study = false_verdicts.STUDIES[name]
         assert false_verdicts.share_with_a_verdict(study, seeds, 1500) <= 0.05
-        assert false_verdicts.share_with_a_verdict(study, seeds, 50, effect=100) > 0.9
+        effect = 1000 if seeds == 2 else 100  # two seeds say very little about the noise
+        assert false_verdicts.share_with_a_verdict(study, seeds, 50, effect) > 0.9
 
 
 def test_scoring_and_length_suit_the_size(capsys):
@@ -213,18 +214,17 @@ def test_a_sweep_that_trains_again_sets_its_report_aside(monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("without", [("xsa",), ("sa", "xsa")])
 def test_a_variant_may_claim_no_flops(without, simulate, drawn, monkeypatch, capsys):  # noqa: F811
-    def size_of(model):
-        size = real(model)
-        return replace(size, flops_per_token=None) if model.config.attn_mode in without else size
+    def flops_per_token(config):
+        return None if config.attn_mode in without else real(config)
 
     def loss(s):
         worth = s.max_iters / (0.8 if s.attn_mode == "xsa" else 1)
         return 2 + worth**-0.3 + 1e-4 * s.seed * (s.attn_mode == "xsa")
 
-    real, grid = costs.size_of, PAIR | {"max_iters": [1, 2, 4], "seed": [1, 2]}
+    real, grid = work.flops_per_token, PAIR | {"max_iters": [1, 2, 4], "seed": [1, 2]}
     simulate(loss)
     run_sweep(grid, **SMALL)
-    monkeypatch.setattr(costs, "size_of", size_of)
+    monkeypatch.setattr(work, "flops_per_token", flops_per_token)
     monkeypatch.setattr(identity, "KNOWN", {})
     monkeypatch.setattr(figures, "draw", DRAW)
     comparisons()
@@ -242,7 +242,7 @@ def test_the_report_gives_each_arms_decoding_state():
     run_sweep({"attn_mode": ["sa", "mla"]}, **SMALL)
     (found,) = comparisons()
     s = json.loads(Path("out/attn_mode=sa,seed=1337/config.json").read_text())["settings"]
-    # For each position, sa keeps a key and a value; mla keeps its latent and half of one head's key.
+    # For each position, mla keeps its latent and half of one head's key; sa a key and a value.
     numbers = [s["n_embd"] // 2 + s["n_embd"] // s["n_head"] // 2, 2 * s["n_embd"]]
     ours, theirs = found["decoding_state_bytes"]
     assert ours / theirs == numbers[0] / numbers[1]

@@ -258,7 +258,7 @@ def test_task_scores_are_shown_by_arm():
     scores = {
         run: {"piqa": {"score": n, "chance": 50}} for run, n in (("a", 51), ("b", 53), ("c", 9))
     }
-    shown = tasks.show_arms(scores, {"sa": ["a", "b"], "xsa": ["c"]})
+    shown = tasks.show(scores, {"sa": ["a", "b"], "xsa": ["c"]})
     assert "| 52.00 ± 12.71 | 9.00 |" in shown  # t is 12.71 at one degree of freedom
 
 
