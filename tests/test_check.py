@@ -3,6 +3,7 @@
 import os
 import random
 import re
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,15 +12,18 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tests.mistakes import mistakes  # noqa: F401
 from tests.models import VARIANTS
 from tests.released_variants import RELEASED
 from tests.runs import saved_steps, train, train_command
-from xsagpt.checks.check import Unsound, check_model
+from tests.test_study import comparisons, no_plots  # noqa: F401
+from xsagpt.checks.check import Unchecked, Unsound, check_model, check_trained, decoding_fault
 from xsagpt.checks.miniature import NoMiniature, miniature, random_tokens
 from xsagpt.console import UserError
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
 
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16}
+TOKENS = torch.arange(16)[None]
 
 
 def test_a_miniature_is_small_seeded_and_leaves_the_random_state_alone():
@@ -168,7 +172,10 @@ def annealed(self, v):
     [by_fft, shared_maximum, annealed, lambda self, v: v * random.random() ** self.training],
 )
 def test_causal_variants_that_look_suspicious_pass(extra, check):
-    assert check(extra, block_size=64, n_layer=4, dropout=0.1) == []
+    def gated(self, v):
+        return (1 + self.gate) * extra(self, v)
+
+    assert check(gated, block_size=64, n_layer=4, dropout=0.1) == []
 
 
 def running_mean(self, v):
@@ -195,6 +202,28 @@ def needs_a_gpu(self, v):
 )
 def test_what_leaves_the_losses_right_gets_a_notice(extra, message, check):
     assert re.search(f"attn_mode=mine .*{message}", check(extra)[0])
+
+
+def test_a_network_that_noise_breaks_is_checked_more_gently():
+    assert miniature(GPTConfig(**SMALL, attn_mode="Rooted")).hidden(TOKENS).isnan().any()
+    assert check_model(GPTConfig(**SMALL, attn_mode="Rooted")) == []
+    assert decoding_fault(GPTConfig(**SMALL, attn_mode="Rooted")) is None
+    for length in (4, 16):
+        with pytest.raises(Unsound, match="sees the future"):
+            check_model(GPTConfig(**SMALL | {"block_size": length}, attn_mode="RootedLeak"))
+    assert "off by" in decoding_fault(GPTConfig(**SMALL, attn_mode="RootedLeak"))
+
+
+def test_a_network_that_any_noise_breaks_is_not_passed():
+    (said,) = check_model(GPTConfig(**SMALL, attn_mode="Brittle"))
+    assert isinstance(said, Unchecked)
+    assert re.search("NOT be checked for leaks .*not finite.* no verdict", said)
+
+
+@pytest.mark.parametrize("mode", ["AcrossQueries", "CountsKeys"])
+def test_depending_on_the_size_of_a_tile_is_refused(mode):
+    with pytest.raises(Unsound, match="depends on the size of a tile"):
+        check_model(GPTConfig(**SMALL, attn_mode=mode))
 
 
 def test_a_loss_that_is_not_the_cross_entropy_of_the_logits(monkeypatch):
@@ -238,6 +267,53 @@ def test_training_is_refused_before_anything_is_written(monkeypatch, capsys):
     assert not Path("out").exists()
     assert saved_steps(train(attn_mode="peek", model_check=False)) == [6]
     assert "no verdict" in capsys.readouterr().err
+
+
+def against_sa(mode):
+    """The comparison of two tiny runs in out/."""
+    for arm in ("sa", mode):
+        train(f"out/{arm}", attn_mode=arm)
+    return comparisons()[0]
+
+
+@pytest.mark.slow
+def test_what_could_not_be_checked_gets_no_verdict_and_the_report_says_why():
+    found = against_sa("Brittle")
+    assert found["verdict"] == "can't tell: Brittle could not be checked for leaks"
+    assert "logits are not finite" in Path("out/report.md").read_text()
+
+
+def test_trained_weights_are_told_from_rounding_and_from_nan(monkeypatch):
+    class Fourier(Attention):
+        def change_output(self, y, own, inputs):
+            return y + by_fft(self, own)
+
+    def spoil(model):
+        model.transformer.ln_f.weight.data[0] = torch.nan
+
+    monkeypatch.setitem(ATTENTION, "fourier", Fourier)
+    config = GPTConfig(**SMALL, attn_mode="fourier", vocab_size=50)
+    assert check_trained(config, lambda model: None) == ""
+    assert isinstance(check_trained(config, spoil), Unchecked)
+
+
+@pytest.mark.slow
+def test_a_leak_that_only_training_opens_gets_no_verdict(capsys):
+    found = against_sa("LateLeak")
+    assert found["verdict"] == "can't tell: LateLeak fails the model check"
+    assert "with its trained weights, the network sees the future" in found["notes"][0]
+    assert "so this run gets no verdict" in capsys.readouterr().err
+
+    checks = {path: path.read_bytes() for path in Path("out").glob("*/check.json")}
+    for path in checks:  # as if both had been killed after their last checkpoints
+        path.unlink()
+    assert comparisons()[0] == found
+    for folder in Path("out").glob("*/checkpoints"):
+        shutil.rmtree(folder)
+    assert "weights of LateLeak were not checked" in comparisons()[0]["verdict"]
+    for path, content in checks.items():
+        path.write_bytes(content)
+    assert comparisons()[0]["verdict"] == found["verdict"]
 
 
 class Unset(Attention):

@@ -6,10 +6,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt.checks import miniature
+from xsagpt.checks.leaks import Fault, Inconclusive, comparable
+from xsagpt.checks.miniature import NoMiniature, forgetting, miniature, seeded
 from xsagpt.ops import LayerCache
 
 from .model import END, PAD, Translator, TranslatorConfig
+
+LENGTH = 24  # tokens in a target, and in a padded source
 
 
 class StandIn(Translator):
@@ -27,47 +30,51 @@ class StandIn(Translator):
             return self.logits(self.hidden(idx)), None
         return None, self.summed_loss(idx.clamp_min(END), torch.cat([idx[:, :1], targets], dim=1))
 
+    @classmethod
+    def leaks_in_small_copy(cls, config: TranslatorConfig, strength: float) -> list[str]:
+        config = replace(config, block_size=max(config.block_size, LENGTH))
+        try:
+            model = miniature(config, network=cls, strength=strength)
+        except NoMiniature as error:
+            raise Fault(
+                f"fails on a small copy with attn_place={config.attn_place} ({error})"
+            ) from None
+        assert isinstance(model, cls)
+        model.leaks_in_weights(1e-8 if torch.get_default_dtype() == torch.float64 else 1e-3)
+        return []
 
-@torch.no_grad()
-def departures(config: TranslatorConfig) -> dict[str, float]:
-    """By how much a small, disturbed copy's logits move under what must not move them."""
-    sizes, length = miniature.narrow(config), max(config.block_size, 24)
-    model = Translator(replace(config, **sizes, block_size=length, dropout=0.0), 0).double()
-    miniature.disturb(model, 0, 1.0)
-    source, target, other = torch.randint(END + 1, config.vocab_size, (3, 2, 20))
-    source = source[:, :12]
-    found: dict[str, float] = {}
+    @torch.no_grad()
+    def leaks_in_weights(self, rounding: float) -> None:
+        """Raises Fault if the logits move under what must not move them."""
+        length, generator = min(self.config.block_size, LENGTH), torch.Generator().manual_seed(0)
+        words = torch.randint(END + 1, self.config.vocab_size, (3, 2, length), generator=generator)
+        source, target, other = words[0, :, : length // 2], words[1], words[2]
 
-    def logits(source: Tensor, target: Tensor) -> Tensor:
-        with miniature.seeded(0), miniature.forgetting(model):
-            return model.logits(model.decode(target, model.encode(source)))
+        def logits(source: Tensor, target: Tensor) -> Tensor:
+            with seeded(0), forgetting(self):
+                return comparable(self.logits(self.decode(target, self.encode(source))))
 
-    def note(what: str, changed: Tensor, plain: Tensor) -> None:
-        gap = (changed - plain).abs().max().nan_to_num(torch.inf)
-        found[what] = max(found.get(what, 0.0), float(gap))
+        def compare(what: str, changed: Tensor, expected: Tensor) -> None:
+            gap = (changed - expected).nan_to_num(0).abs().max()  # a logit may be -inf in both
+            if gap <= rounding:
+                return
+            if not logits(source, target).equal(plain):
+                raise Inconclusive("the same tokens and seed give other logits each time")
+            place = f"attn_place={self.config.attn_place}"
+            raise Fault(f"has logits that depend on {what} (by {gap:.1e}, with {place})")
 
-    for training in (True, False):
-        model.train(training)
-        plain = logits(source, target)
-        for known in (1, 2, 7, 19):
-            later = torch.cat([target[:, :known], other[:, known:]], dim=1)
-            note("later target tokens", logits(source, later)[:, :known], plain[:, :known])
-        mates = [torch.stack([own[0], other[1, : own.size(1)]]) for own in (source, target)]
-        note("other pairs in the batch", logits(*mates)[0], plain[0])
-    note("the source's padding", logits(F.pad(source, (0, 11), value=PAD), target), plain)
-    encoded, cache = model.encode(source), model.new_cache()
-    steps = [model.decode(token, encoded, cache) for token in target.split(1, dim=1)]
-    note("whether it decodes from the cache", model.logits(torch.cat(steps, dim=1)), plain)
-    return found
-
-
-def fault(config: TranslatorConfig) -> str | None:
-    try:
-        with miniature.seeded(0):
-            found = departures(config)
-    except Exception as error:  # the user's code, which may raise anything
-        return f"fails on a small copy in float64 ({type(error).__name__}: {error})"
-    for what, gap in found.items():
-        if gap > 1e-8:
-            return f"has logits that depend on {what} (by {gap:.1e})"
-    return None
+        for training in (True, False):
+            self.train(training)
+            plain = logits(source, target)
+            for known in (1, 2, 7, length - 1):
+                later = torch.cat([target[:, :known], other[:, known:]], dim=1)
+                compare("later target tokens", logits(source, later)[:, :known], plain[:, :known])
+            mates = [torch.stack([own[0], other[1, : own.size(1)]]) for own in (source, target)]
+            compare("other pairs in the batch", logits(*mates)[0], plain[0])
+        padded = F.pad(source, (0, length - source.size(1)), value=PAD)
+        compare("the source's padding", logits(padded, target), plain)
+        with seeded(0):
+            encoded, cache = self.encode(source), self.new_cache()
+            steps = [self.decode(token, encoded, cache) for token in target.split(1, dim=1)]
+        decoded = comparable(self.logits(torch.cat(steps, dim=1)))
+        compare("whether it decodes from the cache", decoded, plain)

@@ -10,8 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsagpt.checks.check import cache_fault
-from xsagpt.checks.miniature import miniature
+from xsagpt.checks.check import decoding_fault
 from xsagpt.console import UserError
 from xsagpt.model import GPT, LayerCache
 
@@ -22,7 +21,7 @@ def require_cache(model: GPT) -> None:
     """Refuse a variant that gives other logits from the cache than from the whole sequence."""
     if model not in can_decode:
         with torch.inference_mode(False), torch.autocast("cpu", enabled=False), torch.no_grad():
-            fault = cache_fault(miniature(model.config))
+            fault = decoding_fault(model.config)
         if fault:
             raise UserError(
                 f"attn_mode={model.config.attn_mode} cannot decode from the cache: {fault}. "

@@ -3,9 +3,7 @@
 Runs store these numbers, so the way that they are made can never change. Add a trial instead.
 """
 
-import math
 import platform
-import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -39,22 +37,13 @@ def machine() -> str:
     return f"{torch.__version__} {platform.machine()} {torch.backends.cpu.get_cpu_capability()}"
 
 
-def noise(name: str, like: Tensor) -> Tensor:
-    """From numpy's frozen generator, which gives the same on every machine and version."""
-    draws = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(like.numel())
-    return torch.from_numpy(draws).view(like.shape)
-
-
 @torch.no_grad()
 def disturb(model: GPT, extreme: bool) -> None:
     """Extreme weights reach caps and clamps. The branches then add next to nothing to the residual
     stream, or the layers would amplify rounding. Their changes still show in the gradients."""
-    for name, p in model.named_parameters():
+    for p in model.parameters():
         p.round_()  # drops the small random start, whose last bits depend on the processor
-        std = max(1, math.prod(p.shape[1:])) ** -0.5 if p.dim() >= 2 else 0.3
-        if extreme:
-            std *= 1e-6 if "c_proj" in name else 4
-        p.add_(noise(name, p).to(p.dtype), alpha=std)
+    miniature.disturb(model, lambda name: (1e-6 if "c_proj" in name else 4) if extreme else 1)
 
 
 def summary(name: str, tensor: Tensor, floor: float) -> Tensor:
@@ -63,7 +52,8 @@ def summary(name: str, tensor: Tensor, floor: float) -> Tensor:
     if not tensor.isfinite().all():
         raise FloatingPointError(f"{name} is not finite")
     size = tensor.norm() + floor
-    return torch.stack([size.log(), (tensor * noise(f"along {name}", tensor)).sum() / size])
+    direction = miniature.noise(f"along {name}", tensor)
+    return torch.stack([size.log(), (tensor * direction).sum() / size])
 
 
 def run_trial(network: Any, config: GPTConfig, trial: Trial) -> list[float]:

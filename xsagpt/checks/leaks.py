@@ -4,60 +4,44 @@ Each test changes some tokens, and looks at the logits that should not have move
 leaks which no gradient flows through, such as a top-k over all positions.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
-
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
 
-from xsagpt.checks.miniature import forgetting, random_tokens, seeded
-from xsagpt.model import GPT
+from xsagpt.checks.miniature import LONGEST, forgetting, miniature, random_tokens, seeded
+from xsagpt.model import GPT, GPTConfig
 
 # Later tokens may change how a causal formula rounds: a convolution by FFT, a shared maximum.
 ROUNDING = {torch.float64: 1e-12, torch.float32: 1e-4}
-NARROW = (torch.float32, torch.bfloat16, torch.float16)
 
 
-class Leak(Exception):
-    """The message says what was changed, and what moved."""
+class Fault(Exception):
+    """The network's losses would be wrong. The message continues "the network ..."."""
 
 
 class Inconclusive(Exception):
     """The logits cannot be compared. The message says why."""
 
 
-class Widened(TorchFunctionMode):
-    """Turns a variant's `.float()` and `dtype=torch.float32` into float64."""
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        def widen(value: Any) -> Any:
-            return torch.float64 if type(value) is torch.dtype and value in NARROW else value
-
-        if func in (Tensor.float, Tensor.bfloat16, Tensor.half):
-            func = Tensor.double
-        return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
-
-
-@contextmanager
-def in_float64() -> Iterator[None]:
-    """Build and run a network so that even a tiny leak stands far above rounding."""
-    default = torch.get_default_dtype()
-    torch.set_default_dtype(torch.float64)
-    try:
-        with Widened():
-            yield
-    finally:
-        torch.set_default_dtype(default)
+def comparable(logits: Tensor) -> Tensor:
+    """-inf is allowed: it rules a token out."""
+    if logits.isnan().any() or logits.isposinf().any():
+        raise Inconclusive("its logits are not finite")
+    return logits
 
 
 class Trial:
-    """One batch through a miniature, as training runs it or as evaluation does."""
+    """One batch through a network, as training runs it or as evaluation does."""
 
-    def __init__(self, model: GPT, rows: int, training: bool) -> None:
+    def __init__(
+        self,
+        model: GPT,
+        rows: int,
+        training: bool,
+        length: int | None = None,
+        rounding: float | None = None,
+    ) -> None:
         self.model, self.training = model, training
-        self.tokens = random_tokens(model.config, rows)[:, :-1]  # (B, T)
+        self.tokens = random_tokens(model.config, rows, length)[:, :-1]  # (B, T)
         self.positions = torch.arange(self.tokens.size(1)).expand_as(self.tokens)
         vocabulary = model.config.vocab_size
         with seeded(0):  # each of these differs from the token in its place
@@ -65,7 +49,7 @@ class Trial:
                 self.tokens + torch.randint_like(self.tokens, 1, vocabulary)
             ) % vocabulary
         self.logits = self.run(self.tokens)
-        self.rounding = ROUNDING[self.logits.dtype]
+        self.rounding = ROUNDING[self.logits.dtype] if rounding is None else rounding
 
     def run(self, *batches: Tensor, reload: bool = False) -> Tensor:
         """The last batch's logits, always from the same state and with the same dropout.
@@ -77,9 +61,7 @@ class Trial:
                 logits = self.model(batch)[0].detach()
                 if saved:
                     self.model.load_state_dict(saved)
-        if logits.isnan().any():
-            raise Inconclusive("its logits are NaN once its weights are disturbed")
-        return logits
+        return comparable(logits)
 
     def moved(self, logits: Tensor, before: Tensor) -> Tensor:
         """(B, T) the largest change at each position, or 0 where rounding explains it."""
@@ -91,10 +73,10 @@ class Trial:
         if self.moved(self.run(*batches), before).any():
             raise Inconclusive("the same tokens and seed give other logits each time")
 
-    def leak(self, kind: str, cause: str, change: Tensor) -> Leak:
+    def leak(self, kind: str, cause: str, change: Tensor) -> Fault:
         """`change` (T,) is how far each position of one sequence moved."""
         first, mode = int(change.nonzero()[0]), "training" if self.training else "evaluation"
-        return Leak(
+        return Fault(
             f"{kind}: in {mode}, changing {cause} moved the logits at position {first} "
             f"by {change[first]:.1e}"
         )
@@ -149,3 +131,45 @@ class Trial:
                 return True
         kind = "remembers an earlier batch"
         raise self.leak(kind, "the batch before", change[change.amax(1).argmax()])
+
+    def no_hidden_position(self) -> None:
+        self.no_future()
+        if getattr(self.model.config, "document_mask", False):
+            self.no_other_document()
+
+
+def in_small_copies(config: GPTConfig, deep: GPT, strength: float) -> list[str]:
+    """Raises Fault, or returns notices. `deep` is a miniature with all the layers and heads."""
+    notices = []
+    for training in (False, True):
+        trial = Trial(deep, 3, training)
+        if trial.no_earlier_batch():
+            notices.append("keeps statistics of earlier training batches in its buffers")
+        trial.no_other_sequence()
+        trial.no_hidden_position()
+
+    # The opposite noise opens a gate that the first happened to shut.
+    short = miniature(config, slim=True, strength=-strength)
+    for training in (False, True):
+        Trial(short, min(config.block_size, 32), training).no_hidden_position()
+
+    if config.block_size > short.config.block_size:
+        long = miniature(config, LONGEST, slim=True, strength=strength)
+        for training in (False, True):
+            Trial(long, 2, training).no_hidden_position()
+    return notices
+
+
+def in_trained(model: GPT, rounding: float) -> None:
+    """Raises Fault. The network has its real size, so the batches are few and short."""
+    model.config.end_of_text = -1  # as in random_tokens
+    large = sum(p.numel() for p in model.parameters()) > 1e7
+    length = min(model.config.block_size, 64 if large else 256)
+    for training in (False, True):
+        try:
+            trial = Trial(model, 3, training, length, rounding)
+        except Exception:  # a variant's own setting may rule out a shorter context
+            trial = Trial(model, 3, training, rounding=rounding)
+        trial.no_earlier_batch()
+        trial.no_other_sequence()
+        trial.no_hidden_position()

@@ -4,10 +4,11 @@ It has the run's mode, options, depth and heads, so the same lines of model.py r
 layers. Only widths, the context and the vocabulary shrink.
 """
 
+import math
 import random
 import zlib
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from copy import copy
 from dataclasses import replace
@@ -16,16 +17,43 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from xsagpt.model import GPT, GPTConfig
 
 HEAD_DIM, WIDTH = 8, 32
+LONGEST = 4096  # positions; a variant may well build a T x T matrix
 VOCABULARY = 100  # not a multiple of 64, so that the embedding has padding
 BOOKKEEPING = vars(nn.Module()).keys() - {"_buffers"}  # what torch keeps in every module
+NARROW = (torch.float32, torch.bfloat16, torch.float16)
 
 
 class NoMiniature(Exception):
     """No smaller form of the network runs on the CPU. The message says what went wrong."""
+
+
+class Widened(TorchFunctionMode):
+    """Turns a variant's `.float()` and `dtype=torch.float32` into float64."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        def widen(value: Any) -> Any:
+            return torch.float64 if type(value) is torch.dtype and value in NARROW else value
+
+        if func in (Tensor.float, Tensor.bfloat16, Tensor.half):
+            func = Tensor.double
+        return func(*map(widen, args), **{k: widen(v) for k, v in (kwargs or {}).items()})
+
+
+@contextmanager
+def in_float64() -> Iterator[None]:
+    """Build and run a network so that even a tiny leak stands far above rounding."""
+    default = torch.get_default_dtype()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with Widened():
+            yield
+    finally:
+        torch.set_default_dtype(default)
 
 
 @contextmanager
@@ -99,23 +127,29 @@ def few_heads(config: GPTConfig) -> dict[str, Any]:
     return changes
 
 
+def noise(name: str, like: Tensor) -> Tensor:
+    """From numpy's frozen generator, which gives the same on every machine and version."""
+    draws = np.random.RandomState(zlib.crc32(name.encode())).standard_normal(like.numel())
+    return torch.from_numpy(draws).view(like.shape)
+
+
 @torch.no_grad()
-def disturb(model: GPT, seed: int, noise: float) -> None:
+def disturb(model: GPT, strength: Callable[[str], float]) -> None:
     """Add noise to every weight: a gate or a projection that starts at 0 hides what it multiplies.
 
-    The noise follows from (seed, the weight's name), so a new weight moves no other.
+    A weight's noise and its `strength` follow from its name, so a new weight moves no other.
+    Stored fingerprints depend on these very numbers.
     """
     for name, p in model.named_parameters():
-        generator = torch.Generator().manual_seed(zlib.crc32(f"disturb {seed} {name}".encode()))
-        std = max(1, p[0].numel()) ** -0.5 if p.dim() >= 2 and len(p) else 0.3
-        p.add_(torch.randn(p.shape, generator=generator), alpha=noise * std)
+        std = max(1, math.prod(p.shape[1:])) ** -0.5 if p.dim() >= 2 else 0.3
+        p.add_(noise(name, p).to(p.dtype), alpha=std * strength(name))
 
 
-def random_tokens(config: GPTConfig, rows: int, seed: int = 0) -> Tensor:
-    """(rows, block_size + 1), like a batch. Each row has two end-of-text tokens, in places of its
-    own, so that a document mask has something to hide."""
-    generator = torch.Generator().manual_seed(seed)
-    length, end_of_text = config.block_size + 1, config.vocab_size - 1
+def random_tokens(config: GPTConfig, rows: int, length: int | None = None) -> Tensor:
+    """(rows, length + 1), like a batch; by default the length is block_size. Each row has two
+    end-of-text tokens, in places of its own, so that a document mask has something to hide."""
+    generator = torch.Generator().manual_seed(0)
+    length, end_of_text = (length or config.block_size) + 1, config.vocab_size - 1
     tokens = torch.randint(max(1, end_of_text), (rows, length), generator=generator)
     for row in range(rows):
         tokens[row, (length // 3 + row) % length] = end_of_text
@@ -123,11 +157,24 @@ def random_tokens(config: GPTConfig, rows: int, seed: int = 0) -> Tensor:
     return tokens
 
 
+def disturbed(model: GPT, strength: float) -> GPT:
+    """The output projections always get their full noise: under init=fan_in they start at 0, and
+    gentle noise there would shrink all that a layer does below rounding."""
+    disturb(model, lambda name: 1.0 if "c_proj" in name or "lm_head" in name else strength)
+    return model
+
+
 def miniature(
-    config: GPTConfig, length: int = 32, seed: int = 0, *, slim: bool = False, noise: float = 1.0
+    config: GPTConfig,
+    length: int = 32,
+    *,
+    network: type[GPT] = GPT,
+    slim: bool = False,
+    strength: float | None = 1.0,
 ) -> GPT:
     """In training mode, on the CPU. Its `config` gives the sizes that it got. A `slim` one has
-    few layers and heads too, which makes a long context cheap.
+    few layers and heads too, which makes a long context cheap. With no `strength` it keeps its
+    initial weights.
 
     A variant's own setting can rule out a size, as `top_keys=64` rules out 32 positions. The copy
     then keeps the run's widths or its context, and has two layers to stay small.
@@ -143,15 +190,14 @@ def miniature(
         attempts.insert(0, attempts[0] | few_heads(config))
     for changes in attempts:
         try:
-            with seeded(seed):
+            with seeded(0):
                 small = replace(config, **changes, vocab_size=min(config.vocab_size, VOCABULARY))
                 if hasattr(small, "end_of_text"):
                     small.end_of_text = -1  # as in random_tokens
-                model = GPT(small, seed)
-                disturb(model, seed, noise)
+                model = network(small, 0)
                 with torch.no_grad(), forgetting(model):
                     model.hidden(random_tokens(small, 2)[:, :-1])
-            return model
+            return model if strength is None else disturbed(model, strength)
         except Exception as error:  # the user's code, which may raise anything
             reason = f"{type(error).__name__}: {error}"
     raise NoMiniature(reason)

@@ -1,16 +1,51 @@
-"""How a run ended: finished.json once its last checkpoint is whole, or failure.json."""
+"""How a run ended: finished.json once its last checkpoint is whole, or failure.json.
+check.json says whether its network and its last weights passed the model check."""
 
 import json
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+from xsagpt.checks.check import Unchecked, check_trained
+from xsagpt.configurator import Settings
+from xsagpt.console import notice
 from xsagpt.files import read_json, write_json
-from xsagpt.runs.checkpoint import list_checkpoints, step_of
+from xsagpt.model import GPTConfig
+from xsagpt.runs.checkpoint import list_checkpoints, load, step_of
 
 
 def note_finished(folder: Path, step: int) -> None:
     write_json(folder / "finished.json", {"step": step})
+
+
+def check_weights(folder: Path, step: int, config: GPTConfig) -> str | None:
+    """Why that step's weights get no verdict: empty if they pass, and None if they are gone."""
+    for checkpoint in list_checkpoints(folder):
+        if step_of(checkpoint) == step:
+            return check_trained(config, partial(load, checkpoint))
+    return None
+
+
+def check_after_training(s: Settings, step: int, doubt: str) -> None:
+    """`doubt` is what the check before training left. The result outlives the checkpoints."""
+    folder = Path(s.out_dir)
+    if not s.model_check or read_check(folder, step) is not None:
+        return
+    found = doubt or check_weights(folder, step, s.model_config())
+    if found is not None:
+        judged = not isinstance(found, Unchecked)
+        write_json(folder / "check.json", {"step": step, "judged": judged, "doubt": found})
+    if found and not doubt:
+        notice(f"{found}, so this run gets no verdict")
+
+
+def read_check(folder: Path, step: int) -> str | None:
+    """As `check_weights`, but None if no check of that step is recorded."""
+    stored = read_json(folder / "check.json")
+    if stored.get("step") != step or not isinstance(doubt := stored.get("doubt"), str):
+        return None
+    return doubt if stored.get("judged") else Unchecked(doubt)
 
 
 def note_failure(folder: Path, message: str, diverged: bool) -> None:

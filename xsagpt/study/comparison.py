@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from xsagpt.checks.check import Unchecked
 from xsagpt.runs import identity
 from xsagpt.source import comparable
 from xsagpt.study import stats
@@ -158,16 +159,27 @@ class Comparison:
             elif run.may_have_diverged:
                 self.withhold(f"{arm} stopped in seed {seed}, and did not record why")
 
+    def check_soundness(self, run: Run, arm: str) -> None:
+        """Not checked is not passed. Older releases never checked trained weights, so their runs
+        are not held to a check that can no longer be made."""
+        if run.record.get("unchecked"):
+            self.withhold(f"{arm} was trained with model_check=False")
+        elif run.doubt:
+            unjudged = isinstance(run.doubt, Unchecked)
+            fate = "could not be checked for leaks" if unjudged else "fails the model check"
+            self.withhold(f"{arm} {fate}")
+            self.note(f"{arm}: {run.doubt}")
+        elif run.doubt is None and comparable.older_release(run.record):
+            self.note(f"the trained weights of {arm} can no longer be checked for leaks")
+        elif run.doubt is None:
+            self.withhold(f"the trained weights of {arm} were not checked, and no longer can be")
+
     def check_pairs(self, axis: str) -> None:
         for a, b in self.pairs:
             if not same_batches(a, b):
                 self.note(f"seed {a.labels['seed']} is not paired: its batches differ")
             for run in (a, b):
-                if run.record.get("unchecked"):
-                    self.withhold(f"{run.labels[axis]} was trained with model_check=False")
-                if run.unsound:
-                    self.withhold(f"{run.labels[axis]} fails the model check")
-                    self.note(run.unsound)
+                self.check_soundness(run, run.labels[axis])
                 if run.mixed_code:
                     self.withhold(f"the code of {run.labels[axis]} was changed in mid-run")
                 if run.gap:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from xsagpt.checks.check import Unsound, check_model
+from xsagpt.checks.check import Unsound, check_model, first_doubt
 from xsagpt.configurator import roles
 from xsagpt.console import UserError, notice
 from xsagpt.model import GPTConfig
@@ -27,12 +27,11 @@ from xsagpt.training import costs
 ROLES = roles()
 
 
-def refusal(config: GPTConfig) -> str:
+def doubt_about(config: GPTConfig) -> str:
     try:
-        check_model(config)
+        return first_doubt(check_model(config, idle_parts=False))
     except Unsound as error:
         return str(error)
-    return ""
 
 
 def size_of(config: GPTConfig) -> costs.Size:
@@ -121,12 +120,21 @@ class Run:
         return identity.Finding("current")
 
     @cached_property
-    def unsound(self) -> str:
-        """Version 0.1.0 did not check a network before training it, so that is done now."""
-        if "code" in self.record or self.code.state == "unknown":
-            return ""
-        config = identity.stored_config(self.settings, self.folder)
-        return identity.remembered(["check", repr(config)], lambda: refusal(config))
+    def doubt(self) -> str | None:
+        """Why the model check allows it no verdict: empty if it passes, and None if its weights or
+        its code are gone. A run that recorded no check, as older ones did not, is checked now."""
+        recorded = outcome.read_check(self.folder, self.steps)
+        if recorded is not None or not self.code.usable:
+            return recorded
+        config = self.config
+        found = identity.remembered(["check", repr(config)], lambda: doubt_about(config))
+        return found or outcome.check_weights(self.folder, self.steps, config)
+
+    @cached_property
+    def config(self) -> GPTConfig:
+        """Only if its code is usable."""
+        tokens = {"vocab_size": vocab_size(self.settings["tokenizer"])}
+        return identity.stored_config(self.settings | tokens, self.folder)
 
     @property
     def text(self) -> str:
@@ -241,9 +249,7 @@ class Run:
     def size(self) -> costs.Size | None:
         if not self.code.usable:
             return None
-        vocabulary = {"vocab_size": vocab_size(self.settings["tokenizer"])}
-        config = identity.stored_config(self.settings | vocabulary, self.folder)
-        return identity.remembered(["size", repr(config)], lambda: size_of(config))
+        return identity.remembered(["size", repr(self.config)], lambda: size_of(self.config))
 
     @property
     def decoding_state_bytes(self) -> int | None:

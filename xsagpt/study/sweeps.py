@@ -10,7 +10,7 @@ from xsagpt.arguments import Layer, build, merge
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError, notice, table
 from xsagpt.runs.resume import locate_data
-from xsagpt.study import launch, old_reports, tuning
+from xsagpt.study import idle_settings, launch, old_reports, tuning
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.grid import expand, register
 from xsagpt.task import task_name
@@ -96,7 +96,12 @@ class Sweep:
             if cell.settings.eval_only:
                 raise SettingError("eval_only=True trains nothing, so there is nothing to compare")
 
+    def mention_idle_settings(self) -> None:
+        for said in idle_settings.notices(self.cells):
+            notice(said)
+
     def show_costs(self) -> None:
+        self.mention_idle_settings()
         if self.first:
             trials = self.tuning.first_trials(self.cells) if self.tuning else []
             print(cost_table(self.cells, trials))
@@ -109,6 +114,7 @@ class Sweep:
             locate_data(s)
         check_unchanged(self.cells)
         warn_of_unlike_tests(self.cells)
+        self.mention_idle_settings()
         register(self.cells)
         wanted = self.cells if number is None else [self.cells[number]]
         ready, stopped = wanted, 0

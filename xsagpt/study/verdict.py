@@ -186,6 +186,16 @@ def refuse_useless(s: Settings) -> None:
         raise SettingError("init_from=resume cannot start the runs. The same command continues.")
 
 
+def mention_repeats(sweep: Sweep, mode: str, against: str) -> None:
+    """As in `xsa,qk_norm=True`, under a recipe that gives qk_norm to both arms."""
+    baseline, arm = (vars(cell.settings) for cell in sweep.cells[-2:])
+    for name in sorted(read_arm(mode).keys() ^ read_arm(against).keys()):
+        if name in arm and arm[name] == baseline[name]:
+            notice(
+                f"{name}={arm[name]} is given for one arm, but both have it, so it is not tested"
+            )
+
+
 def say_length(sweep: Sweep) -> None:
     """Of the baseline, at the largest size."""
     s = sweep.cells[-2].settings
@@ -330,6 +340,7 @@ def main(argv: Sequence[str]) -> int:
     mode, files, flags, o = read_command(argv)
     sweep = plan(mode, files, flags, o)
     say_length(sweep)
+    mention_repeats(sweep, mode, o.against)
     if sweep.settings.dry_run:
         sweep.show_costs()
         return 0

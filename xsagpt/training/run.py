@@ -42,6 +42,7 @@ class Run(NamedTuple):
     progress: Progress  # the step, and the place in the data
     record: Record | None  # its config.json, if it was launched before
     resumed: Path | None  # the checkpoint that it goes on from
+    doubt: str  # why the model check could not judge the network; empty if it could
 
 
 def build(
@@ -75,11 +76,11 @@ def open_run(s: Settings, world: World) -> Iterator[Run]:
     s.accumulation(world.size)  # which refuses an uneven split
     check_wandb(s)
     world.together(lambda: memory.check_fits(s, world))
-    world.on_first(lambda: check_before_training(s))
+    doubt = world.on_first(lambda: check_before_training(s))
     with claim(s, world) as record:
         resumed = checkpoint.newest_whole(Path(s.out_dir), world=world)
         with closing(task_of(s)(open_data(s, record, world), s, world)) as task:
-            yield Run(task, *restore(resumed, s, world), record, resumed)
+            yield Run(task, *restore(resumed, s, world), record, resumed, doubt)
 
 
 def introduction(run: Run, s: Settings, world: World) -> list[str]:
@@ -102,7 +103,7 @@ def launch(
     run: Run, s: Settings, world: World, stop_requested: Callable[[], bool] | None
 ) -> Iterator[tuple[Metrics, Saver, Lockstep]]:
     """Record this launch, compile, and catch signals. On leaving, note how the run has ended."""
-    folder, (task, parts, progress, _, resumed) = Path(s.out_dir), run
+    folder, (task, parts, progress, _, resumed, doubt) = Path(s.out_dir), run
     with ExitStack() as stack:
         batches = task.batches(progress.step, Position(progress.shard, progress.row))
         stack.callback(batches.close)
@@ -133,4 +134,5 @@ def launch(
                 stop.keep_catching()
         if not ranks.stopped:
             world.on_first(lambda: outcome.note_finished(folder, progress.step))
+            world.on_first(lambda: outcome.check_after_training(s, progress.step, doubt))
             metrics.say(f"{folder} is finished at step {progress.step}")
