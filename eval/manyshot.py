@@ -22,10 +22,11 @@ if not __package__:  # run by path: use this clone, not an installed copy
 from xsagpt import cli, plots
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, progress, table
-from xsagpt.corpus.formats import Records, clean, reading
+from xsagpt.corpus.formats import clean
 from xsagpt.files import digest, save_json
 from xsagpt.generate import cache_for
 from xsagpt.measure import intervals, models
+from xsagpt.measure.examples import read_split
 from xsagpt.measure.scoring import next_logits
 from xsagpt.model import GPT, LayerCache
 from xsagpt.tokenizer import Tokenizer
@@ -46,19 +47,13 @@ class ShotOptions(models.Options):
 
 
 def read_examples(folder: Path, split: str) -> list[Example]:
-    path = min(folder.glob(f"{split}.jsonl*"), default=None)
-    if path is None:
-        raise UserError(f"{folder} holds no {split}.jsonl or {split}.jsonl.gz")
     examples = []
-    with reading(str(path)), path.open("rb") as raw:
-        for where, row in Records(raw, str(path), "json").rows():
-            if row is None:  # a blank line
-                continue
-            for key in ("text", "label_text"):
-                if not isinstance(row, dict) or not isinstance(row.get(key), str):
-                    raise UserError(f"{where} has no string named {key}")
-            text, label = (clean(row[key])[0] for key in ("text", "label_text"))
-            examples.append((" ".join(text.split()), label.replace("_", " ").strip()))
+    for where, row in read_split(folder, split):
+        for key in ("text", "label_text"):
+            if not isinstance(row.get(key), str):
+                raise UserError(f"{where} has no string named {key}")
+        text, label = (clean(row[key])[0] for key in ("text", "label_text"))
+        examples.append((" ".join(text.split()), label.replace("_", " ").strip()))
     return examples
 
 

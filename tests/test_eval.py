@@ -23,6 +23,7 @@ from tests.vocabularies import byte_fallback, letters, saved
 from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, outliers, positions, similarity, tasks
 from xsagpt.measure import probes, scoring
+from xsagpt.measure.examples import read_split
 from xsagpt.measure.judges import Endpoint
 from xsagpt.model import ATTENTION, Attention
 from xsagpt.tokenizer import Tokenizer
@@ -140,6 +141,43 @@ def test_tasks_side_by_side_from_local_files(capsys):
     assert "| 50.0 | 85.71 ± 14.29 | 85.71 ± 14.29 |" in " ".join(said.out.split())
     assert "| mean of 2" in said.out
     assert read("sa/eval/tasks-step-20.json")["result"]["scores"]["piqa acc_norm"]["chance"] == 50
+
+
+def test_task_data_reaches_the_task_as_it_was_written(capsys):
+    from xsagpt.measure.harness import as_dataset
+
+    good = {"goal": "2024-01-02", "choices": {"text": ["b", "c"]}, "note": None, "id": 1}
+
+    def loaded(*parts):
+        for i, rows in enumerate(parts):
+            write_rows(f"task/test.{i}.jsonl.gz", rows)
+        return as_dataset(read_split(Path("task"), "test"), "{{goal}} {{choices.text}}")
+
+    for bad, message in (
+        ({"goal": None}, "line 3: goal is null"),
+        ({"choices": {"text": ["b", None]}}, "line 3: choices.text is null"),
+        ({"goal": 7}, "goal are not all of one type"),
+    ):
+        with pytest.raises(UserError, match=message):
+            loaded([good, good, good | bad])
+    Path("task/test.0.jsonl.gz.bak").write_text("{}")
+    data = loaded([good], [good | {"goal": "2025-03-04", "note": "unread", "id": "two"}])
+    assert list(data["goal"]) == ["2024-01-02", "2025-03-04"]
+    assert "and not test.0.jsonl.gz.bak" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("label", ["0", 1.0, -1, 2])
+def test_an_answer_that_names_no_choice_is_refused(label):
+    from xsagpt.measure.harness import load_tasks
+
+    write_rows("rows.jsonl.gz", [{"goal": "a", "choices": ["b", "c"], "label": label}])
+    task = {"task": "mine", "output_type": "multiple_choice", "test_split": "train"}
+    task |= {"dataset_path": "json", "dataset_kwargs": {"data_files": "rows.jsonl.gz"}}
+    task |= {"doc_to_text": "goal", "doc_to_choice": "choices", "doc_to_target": "label"}
+    Path("mine.yaml").write_text(json.dumps(task))
+    with pytest.raises(UserError, match=f"example 1 of mine has the answer {label!r}"):
+        load_tasks(["mine.yaml"], None)
 
 
 def test_one_clear_message(monkeypatch):

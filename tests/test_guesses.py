@@ -322,22 +322,6 @@ def test_weights_are_not_trained_on_the_ids_of_another_alphabet():
             train(init_from=weights, dataset="other", tokenizer=None)
 
 
-def test_a_null_in_task_data_is_refused_if_the_task_reads_it():
-    from xsagpt.measure.harness import check_fields
-
-    good = {"goal": "a", "choices": {"text": ["b", "c"]}, "note": None}
-    template = "{{goal}} {{choices.text}}"
-    for bad, field in (
-        ({"goal": None}, "goal"),
-        ({"choices": {"text": ["b", None]}}, "choices.text"),
-    ):
-        write({"a.jsonl": lines([good, good, good | bad])})
-        with pytest.raises(UserError, match=f"a.jsonl line 3: {field} is null"):
-            check_fields("a.jsonl", template)
-    write({"a.jsonl": lines([good, good | {"note": "unread"}])})
-    check_fields("a.jsonl", template)
-
-
 def misread_by_the_release():
     Path("web").mkdir()
     write_jsonl("web/web.chunk.00.jsonl", TEXTS)

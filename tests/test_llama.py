@@ -79,6 +79,7 @@ def test_the_logits_are_transformers(family, settings):
         ({"rope_parameters": None, "rope_scaling": {"type": "yarn"}}, "rope_scaling.*yarn"),
         ({"rope_scaling": LLAMA3}, "rope_scaling and rope_parameters that differ"),
         ({"hidden_act": "gelu"}, 'hidden_act="gelu"'),
+        ({"rms_norm_eps": float("nan")}, "rms_norm_eps=NaN"),
         ({"is_causal": False}, "is_causal=false"),
         ({"residual_multiplier": 0.2}, "residual_multiplier=0.2"),
         ({"tie_word_embeddings": "false"}, 'tie_word_embeddings="false"'),
@@ -210,6 +211,27 @@ def test_a_damaged_file_of_the_model_is_named(file, content, message):
     Path("theirs", file).write_text(content)
     with pytest.raises(UserError, match=message):
         xsagpt.load("theirs")
+
+
+def test_a_window_that_qwen_does_not_use_is_not_applied():
+    """Qwen2.5's own config.json names one."""
+    pretrained("Qwen2"), edit_config(sliding_window=3, max_window_layers=1, use_mrope=False)
+    theirs, idx = transformers.AutoModelForCausalLM.from_pretrained("theirs"), tokens(1, 20)
+    assert_close(xsagpt.load("theirs")(idx)[0], theirs(idx).logits, atol=1e-4, rtol=0)
+
+
+def test_a_mistake_in_an_exports_config_is_named():
+    chat_model(["A", "B"]), export.main(["theirs", "exported"])
+    stored = read("exported/config.json")
+    for change, message in (
+        ({"format": "1"}, "format is missing, or is no int"),
+        ({"format": 2}, "Upgrade"),
+        ({"model": stored["model"] | {"rope_base": None}}, "rope_base=None"),
+        ({"model": stored["model"] | {"norm_eps": float("nan")}}, "norm_eps=nan"),
+    ):
+        Path("exported/config.json").write_text(json.dumps(stored | change))
+        with pytest.raises(UserError, match=message):
+            xsagpt.load("exported")
 
 
 def test_a_token_past_the_embedding_is_an_error_only_where_it_occurs():

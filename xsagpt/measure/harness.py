@@ -1,12 +1,14 @@
 """Our model behind lm-evaluation-harness's interface. Needs the `eval` extra."""
 
 import inspect
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import datasets
+import pyarrow as pa
 import torch
 from lm_eval.api.model import TemplateLM
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -16,8 +18,8 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from xsagpt.arguments import nearest
 from xsagpt.console import UserError, notice, progress
-from xsagpt.corpus.formats import Records, reading
 from xsagpt.generate import generate
+from xsagpt.measure.examples import Placed, read_split
 from xsagpt.measure.scoring import loglikelihoods
 from xsagpt.model import GPT
 from xsagpt.tokenizer import Tokenizer
@@ -101,10 +103,8 @@ def definition(config: dict[str, Any]) -> str:
     )
 
 
-def check_fields(path: str, definition: str) -> None:
-    """`datasets` reads a null or missing field as None, which a template prints as "None"."""
-    with reading(path), open(path, "rb") as raw:
-        rows = [(where, row) for where, row in Records(raw, path, "json").rows() if row is not None]
+def check_fields(rows: list[Placed], definition: str) -> None:
+    """A template would print a null or missing field as "None"."""
     filled = [(where, dict(leaves(row))) for where, row in rows]
     fields = {field for _, row in filled for field in row}
     words = set(re.findall(r"\w+", definition))
@@ -125,18 +125,50 @@ def leaves(value: Any, field: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str,
     yield field, value is not None and not (isinstance(value, list) and None in value)
 
 
+def as_dataset(rows: list[Placed], definition: str) -> datasets.Dataset:
+    """`datasets`' own reader of JSON would turn a text such as 2024-01-02 into a time."""
+    check_fields(rows, definition)
+    columns = {}
+    for key in dict.fromkeys(key for _, row in rows for key in row):
+        try:
+            columns[key] = pa.array([row.get(key) for _, row in rows])
+        except (pa.ArrowException, UnicodeError, OverflowError) as error:
+            if key in re.findall(r"\w+", definition):
+                raise UserError(
+                    f"from {rows[0][0]} on, the values of {key} are not all of one type, or not "
+                    f"valid ({error})"
+                ) from None
+    return datasets.Dataset(pa.table(columns))
+
+
 def with_local_data(entry: Any, folder: str) -> dict[str, Any]:
     """The task's own definition, but for where its data lies."""
-    task, root = entry.name, Path(folder).expanduser().absolute()
-    datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request even for local files
-    files = {p.name.split(".")[0]: str(p) for p in sorted((root / task).glob("[!.]*.jsonl*"))}
-    if not files:
-        raise UserError(f"task_data has no {root / task}/<split>.jsonl.gz")
-    local = {"dataset_path": "json", "dataset_name": None, "dataset_kwargs": {"data_files": files}}
-    config = load_yaml(entry.yaml_path)
-    for path in files.values():
-        check_fields(path, definition(config))
-    return config | local
+    own, config = Path(folder).expanduser() / entry.name, load_yaml(entry.yaml_path)
+    if not (splits := sorted({path.name.split(".")[0] for path in own.glob("[!.]*.jsonl*")})):
+        raise UserError(f"task_data has no {own}/<split>.jsonl.gz")
+    data = {split: as_dataset(read_split(own, split), definition(config)) for split in splits}
+
+    def local_data(**_: Any) -> datasets.DatasetDict:
+        return datasets.DatasetDict(data)
+
+    # For such a function, lm-eval advises flags of its own command.
+    logging.getLogger("lm_eval.api.task").addFilter(lambda r: "--metadata" not in str(r.msg))
+    return config | {"custom_dataset": local_data, "dataset_path": str(own)}
+
+
+def check_answers(task: Any) -> None:
+    """lm-eval counts an example as wrong if its answer, such as "0" for 0, names no choice."""
+    if task.OUTPUT_TYPE != "multiple_choice" or task.config.process_results:
+        return
+    for number, doc in enumerate(task.eval_docs, 1):
+        choices = task.doc_to_choice(doc)
+        gold = task.doc_to_text(doc) if task.multiple_input else task.doc_to_target(doc)
+        for answer in gold if isinstance(gold, list) else [gold]:
+            if answer not in (range(len(choices)) if isinstance(answer, int) else choices):
+                raise UserError(
+                    f"example {number} of {task.task_name} has the answer {answer!r}, which is "
+                    f"neither one of its choices nor an integer from 0 to {len(choices) - 1}"
+                )
 
 
 def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]:
@@ -162,6 +194,9 @@ def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]
             reason = " ".join(f"{type(error).__name__}: {error.__cause__ or error}".split())[:300]
             hint = "" if task_data else " With no network, give --task_data=DIR."
             raise UserError(f"the data of {name} could not be loaded ({reason}).{hint}") from None
+        if task_data or name.endswith(".yaml"):  # the user's own data
+            for task in loaded["tasks"].values():
+                check_answers(task)
         ready += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
     return manager, ready
 

@@ -1,6 +1,7 @@
 """Llama, and the models that share its layout, as transformers stores them."""
 
 import json
+import math
 import re
 from contextlib import suppress
 from pathlib import Path
@@ -91,6 +92,8 @@ def unusable(c: dict[str, Any], read: dict[str, Any], only: dict[str, Any]) -> l
     def usable(key: str, value: Any) -> bool:
         if key in only:
             return value in only[key]
+        if isinstance(value, float) and not math.isfinite(value):
+            return False
         return type(value) in read.get(key, ()) or key in HARMLESS
 
     return [f"{key}={json.dumps(value)[:60]}" for key, value in c.items() if not usable(key, value)]

@@ -3,16 +3,17 @@
 import shlex
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from safetensors import SafetensorError
 from torch import Tensor
 
 from xsagpt import tokenizer_files
-from xsagpt.console import UserError, notice
+from xsagpt.arguments import convert
+from xsagpt.console import SettingError, UserError, notice
 from xsagpt.files import read_json
-from xsagpt.model import GPT
+from xsagpt.model import GPT, GPTConfig
 from xsagpt.networks import network_for, translates
 from xsagpt.runs import checkpoint, identity
 from xsagpt.runs.record import read_config
@@ -29,6 +30,21 @@ from xsagpt.weights.saved import (
 )
 
 EXPORT_FORMAT = 1
+
+
+def check_export(export: dict[str, Any], path: Path) -> None:
+    """Its config.json may have been edited by hand."""
+    if isinstance(export.get("format"), int) and export["format"] > EXPORT_FORMAT:
+        raise UserError(f"{path.parent} has format {export['format']}. Upgrade xsagpt.")
+    for key, kind in (("format", int), ("tokenizer", str), ("model", dict)):
+        if not isinstance(export.get(key), kind):
+            raise UserError(f"{path}: {key} is missing, or is no {kind.__name__}")
+    for key, kind in get_type_hints(GPTConfig).items():
+        if key in export["model"]:
+            try:
+                export["model"][key] = convert(key, export["model"][key], kind)
+            except SettingError as error:
+                raise UserError(f"{path}: {error}") from None
 
 
 class SavedModel:
@@ -51,8 +67,7 @@ class SavedModel:
             if path.exists():
                 notice(f"{name} is OpenAI's model. For the one on this machine, give ./{name}")
         elif (export := read_json(path / "config.json")).get("model_type") == "xsagpt":
-            if export["format"] > EXPORT_FORMAT:
-                raise UserError(f"{name} has format {export['format']}. Upgrade xsagpt.")
+            check_export(export, path / "config.json")
             self.describe(export, export)
             self.tokenizer = exported_tokenizer(path, self.tokenizer)
             self.sampling = sampling_settings(finder(path))
