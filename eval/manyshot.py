@@ -29,6 +29,7 @@ from xsagpt.measure import intervals, models
 from xsagpt.measure.examples import read_split
 from xsagpt.measure.scoring import next_logits
 from xsagpt.model import GPT, LayerCache
+from xsagpt.overwriting import check_outputs
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
@@ -133,6 +134,7 @@ def show(results: dict[str, dict[str, Any]], labels: list[str], test: list[Examp
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(ShotOptions, argv, __doc__)
+    check_outputs(names, s)
     sources, (labels, pool, test) = models.open_sources(names, s, s.plot), draw(s)
     limit = models.context(sources, None)
     encoders = [Tokenizer(name).encode for name in {m.tokenizer for m in sources.values()}]

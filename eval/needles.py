@@ -22,13 +22,14 @@ import torch
 
 from xsagpt import cli, plots
 from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError, progress, table
+from xsagpt.console import UserError, notice, progress, table
 from xsagpt.files import digest, save_json
 from xsagpt.generate import cache_for
 from xsagpt.measure import intervals, models
-from xsagpt.measure.probes import attention_shares, watching
+from xsagpt.measure.probes import attention_shares, other_mixers, watching
 from xsagpt.measure.scoring import next_logits
 from xsagpt.model import GPT
+from xsagpt.overwriting import check_outputs
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
@@ -38,6 +39,7 @@ DEPTHS = (0, 25, 50, 75, 100)
 ANSWER, FILLER, OTHER = range(3)
 ANSWER_TOKENS = 6  # a space, four digits and one more, even as bytes
 OUTCOMES = ("right", "another needle's", "in the filler", "nowhere", "no number")
+SHARES = {"attention on answer": ANSWER, "on filler": FILLER}
 
 
 @dataclass(kw_only=True)
@@ -106,7 +108,8 @@ def trial(
     s: NeedleOptions,
     rng: random.Random,
 ) -> Iterator[tuple[str, list[float]]]:
-    """For each question: the outcome, and the attention on its needle and on the filler."""
+    """For each question: the outcome, and the attention on its needle and on the filler. Only
+    layers of Attention have such shares; if there is none, the list is empty."""
     values = map(str, rng.sample(range(1000, 10000), s.needles))
     numbers = dict(zip(rng.sample(CITIES, s.needles), values, strict=True))
     tokens, owners = zip(*haystack(tokenizer, filler, numbers, s.asked, depth, rng), strict=True)
@@ -125,7 +128,11 @@ def trial(
         while len(reply) < ANSWER_TOKENS and re.fullmatch(r"\s*\d*", tokenizer.decode(reply)):
             reply.append(int(next_logits(model, reply[-1:], cache).argmax()))
         verdict = outcome(tokenizer.decode(reply), city, numbers, tokenizer.decode(tokens))
-        yield verdict, torch.stack(shares).mean(0).tolist()
+        yield verdict, torch.stack(shares).mean(0).tolist() if shares else []
+
+
+def mean_if_known(values: list[Any]) -> float | None:
+    return None if None in values else fmean(values)
 
 
 def right_at(cells: list[dict[str, Any]], length: int) -> list[float]:
@@ -134,7 +141,7 @@ def right_at(cells: list[dict[str, Any]], length: int) -> list[float]:
 
 
 def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: NeedleOptions) -> None:
-    rows, columns = [], [*OUTCOMES[1:], "attention on answer", "on filler"]
+    rows, columns = [], [*OUTCOMES[1:], *SHARES]
     first, several = next(iter(results)), len(results) > 1
     for length in lengths:
         right = {label: right_at(cells, length) for label, cells in results.items()}
@@ -143,7 +150,8 @@ def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: Needle
             row = [label, length, intervals.share(right[label])]
             row += [intervals.share_gain(right[label], right[first])] * several
             row.append(" ".join(f"{cell['right']:.2f}" for cell in own))
-            rows.append(row + [f"{fmean(cell[name] for cell in own):.3f}" for name in columns])
+            means = [mean_if_known([cell[name] for cell in own]) for name in columns]
+            rows.append(row + ["not measurable" if m is None else f"{m:.3f}" for m in means])
     header = ["model", "length", "right, %", *[f"against {first}"] * several]
     print(table([*header, "right at depth 0-100%", *columns], rows))
     print(f"{len(right[first])} contexts a length, with 95% intervals over them.")
@@ -172,6 +180,7 @@ def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: Needle
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(NeedleOptions, argv, __doc__)
+    check_outputs(names, s)
     sources = models.open_sources(names, s, s.plot)
     longest = models.context(sources, (s.lengths and max(s.lengths)) or None)
     data = models.data_settings(sources, s.dataset)
@@ -188,6 +197,11 @@ def main(argv: Sequence[str]) -> None:
 
     def measure(model: GPT, source: SavedModel) -> list[dict[str, Any]]:
         tokenizer, cells = Tokenizer(source.tokenizer), []
+        if others := other_mixers(model):
+            notice(
+                f"{source.name}: its layers of {', '.join(others)} have no attention weights, so "
+                "they are left out of the attention on the answer and on the filler"
+            )
         fillers = models.held_out(data, source, longest, s.samples).tolist()
         for length, depth in progress([(n, d) for n in lengths for d in DEPTHS], "needles"):
             rng = random.Random(f"{s.seed} {length} {depth}")
@@ -195,11 +209,10 @@ def main(argv: Sequence[str]) -> None:
             contexts = [list(trial(model, tokenizer, text, depth, s, rng)) for text in texts]
             trials = [question for context in contexts for question in context]
             counts = Counter(verdict for verdict, _ in trials)
-            cell = {"length": length, "depth": depth} | {
-                k: counts[k] / len(trials) for k in OUTCOMES
-            }
-            cell["attention on answer"] = fmean(shares[ANSWER] for _, shares in trials)
-            cell["on filler"] = fmean(shares[FILLER] for _, shares in trials)
+            cell: dict[str, Any] = {"length": length, "depth": depth}
+            cell |= {name: counts[name] / len(trials) for name in OUTCOMES}
+            for name, kind in SHARES.items():
+                cell[name] = mean_if_known([own[kind] if own else None for _, own in trials])
             by_context = [fmean(verdict == "right" for verdict, _ in own) for own in contexts]
             cells.append(cell | {"right by context": by_context})
         source.conditions["needles"] = digest([s.needles, s.asked, s.samples, s.seed])

@@ -14,6 +14,7 @@ from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
+from types import SimpleNamespace
 from typing import Any
 
 if not __package__:  # run by path: use this clone, not an installed copy
@@ -26,6 +27,7 @@ from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.files import save_json
 from xsagpt.measure.models import Options, each, keep_with_run, open_sources
 from xsagpt.model import GPT
+from xsagpt.overwriting import check_outputs
 from xsagpt.study.arms import Arms, footnote, open_sweep, with_interval
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -105,6 +107,7 @@ def show(summaries: dict[str, dict[str, Any]], arms: Arms) -> str:
 
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(TaskOptions, argv, __doc__)
+    check_outputs(names, s)
     if not importlib.util.find_spec("lm_eval"):
         raise UserError("this needs lm-evaluation-harness: pip install 'xsagpt[eval]'")
     names, arms = open_sweep(names)
@@ -113,19 +116,20 @@ def main(argv: Sequence[str]) -> None:
     from lm_eval import simple_evaluate
     from lm_eval.utils import handle_non_serializable
 
-    from xsagpt.measure.harness import Harnessed, drop_distorted, load_tasks, tell_truncations
+    from xsagpt.measure import harness
 
-    manager, tasks = load_tasks(list(dict.fromkeys(s.tasks)), s.task_data)
+    manager, tasks = harness.load_tasks(list(dict.fromkeys(s.tasks)), s.task_data)
+    check_outputs([], SimpleNamespace(json=s.json, dataset=harness.data_files(tasks)))
 
     def measure(model: GPT, source: SavedModel) -> dict[str, Any]:
-        lm = Harnessed(model, Tokenizer(source.tokenizer))
+        lm = harness.Harnessed(model, Tokenizer(source.tokenizer))
         options = {"limit": s.limit, "num_fewshot": s.num_fewshot, "bootstrap_iters": 1000}
         with redirect_stdout(sys.stderr):  # standard output is for the table
             result = simple_evaluate(lm, tasks=tasks, task_manager=manager, **options)
         result["config"] |= {"model": source.name, "truncated_requests": lm.truncated}
         result = json.loads(json.dumps(result, default=handle_non_serializable))
-        tell_truncations(lm, source.name)
-        drop_distorted(lm, source.name, result["results"])
+        harness.tell_truncations(lm, source.name)
+        harness.drop_distorted(lm, source.name, result["results"])
         if any(task["output_type"] == "generate_until" for task in result["configs"].values()):
             source.tell_sampling()
         keep_with_run(source, "tasks", {"scores": scores(result), "lm_eval": result})

@@ -176,7 +176,8 @@ def test_an_answer_that_names_no_choice_is_refused(label):
     task |= {"dataset_path": "json", "dataset_kwargs": {"data_files": "rows.jsonl.gz"}}
     task |= {"doc_to_text": "goal", "doc_to_choice": "choices", "doc_to_target": "label"}
     Path("mine.yaml").write_text(json.dumps(task))
-    with pytest.raises(UserError, match=f"example 1 of mine has the answer {label!r}"):
+    message = "answer of its first example" if label == 2 else f"mine has the answer {label!r}"
+    with pytest.raises(UserError, match=message):
         load_tasks(["mine.yaml"], None)
 
 
@@ -327,11 +328,12 @@ class Recurrent(Attention):
         return y + torch.stack(sums[1:], 2)
 
 
+@pytest.mark.parametrize("mode", ["recurrent", "delta", "mla", "conv"])
 @pytest.mark.parametrize("script", [needles, manyshot, scoring])
 @torch.no_grad()
-def test_a_recurrent_state_scores_as_with_a_fresh_cache(script, monkeypatch):
+def test_a_recurrent_state_scores_as_with_a_fresh_cache(script, mode, monkeypatch):
     monkeypatch.setitem(ATTENTION, "recurrent", Recurrent)
-    model, codec = lively(attn_mode="recurrent", block_size=150, vocab_size=257), Tokenizer("bytes")
+    model, codec = lively(attn_mode=mode, block_size=150, vocab_size=257), Tokenizer("bytes")
     fed, checked = [], []
 
     def fresh(ids):
@@ -356,6 +358,19 @@ def test_a_recurrent_state_scores_as_with_a_fresh_cache(script, monkeypatch):
     else:
         manyshot.answers(model, codec, ["x", "y"], [("a", "x")], [("b", "y"), ("c", "x")])
     assert len(checked) >= 3  # the context and two questions
+
+
+@pytest.mark.slow
+def test_needles_measure_attention_in_the_layers_that_have_it(capsys):
+    for name, layers in (("pure", (0, 1)), ("hybrid", (0,))):
+        size = {"n_layer": 2, "block_size": 128, "batch_size": 1, "eval_tokens": 128}
+        train(name, attn_mode="delta", attn_layers=layers, max_iters=0, **size)
+    needles.main(["pure", "hybrid", "--needles=2", "--samples=1", "--json=a.json"])
+    said, found = capsys.readouterr(), read("a.json")
+    assert "hybrid: its layers of GatedDeltaNet have no attention weights" in said.err
+    assert said.out.count("not measurable") == 2
+    assert all(cell["on filler"] is None and cell["right"] == 0 for cell in found["pure"])
+    assert all(0 < cell["attention on answer"] < 1 - cell["on filler"] for cell in found["hybrid"])
 
 
 def test_a_judge_can_be_asked_with_no_temperature(monkeypatch):
@@ -397,17 +412,24 @@ def test_every_measurement_runs_on_every_mode(mode):
         needles: ["--needles=2", "--asked=1"],
         manyshot: ["--data=icl", "--orders=2"],
     }
-    found = {}
+    found, has_softmax = {}, issubclass(ATTENTION[mode], Attention)
+    if not has_softmax:
+        with pytest.raises(UserError, match="is not softmax attention"):
+            similarity.main(["out", *commands.pop(similarity)])
     for script, options in commands.items():
         script.main(["out", *options, "--samples=2", "--json=a.json"])
         found[script] = read("a.json")
-    assert len(list(Path("out/eval").glob("*.png"))) == 4
-    assert ("lambda" in found[similarity]["out"]) == ("diff" in mode)
-    assert found[outliers]["out"]["attention logits"]["top 100"] > 0
+    assert len(list(Path("out/eval").glob("*.png"))) == 3 + has_softmax
+    if has_softmax:
+        assert ("lambda" in found[similarity]["out"]) == ("diff" in mode)
+        assert found[outliers]["out"]["attention logits"]["top 100"] > 0
+    else:
+        assert not found[outliers]["out"]["attention logits"]
     assert sum(found[positions]["out"]) / 128 == pytest.approx(
         runs.column("out", "val_loss")[-1], abs=0.1
     )
     for cell in found[needles]["out"]:  # two steps teach no retrieval
         assert cell["right by context"] == [0, 0]
-        assert cell["right"] == 0 < abs(cell["attention on answer"]) + abs(cell["on filler"])
+        assert cell["right"] == 0
+        assert bool(cell["attention on answer"] or cell["on filler"]) == has_softmax
     assert found[manyshot]["models"]["out"]["shots"] == [1, 2, 4]

@@ -1,5 +1,6 @@
 """No command writes its results over a file that it reads."""
 
+import json
 from importlib import import_module
 from pathlib import Path
 from types import SimpleNamespace
@@ -11,6 +12,7 @@ from xsagpt.console import UserError
 from xsagpt.overwriting import check_outputs
 
 COMMANDS = ["bleu", "hallucination", "outliers", "positions", "quantise", "similarity"]
+COMMANDS += ["manyshot", "needles", "tasks"]
 
 
 def test_each_command_refuses_to_write_over_a_run_or_its_data():
@@ -24,6 +26,20 @@ def test_each_command_refuses_to_write_over_a_run_or_its_data():
                 with pytest.raises(UserError, match=f"--json={target} would overwrite"):
                     command.main([model, f"--json={target}", *needed])
     assert snapshot("out") | {"data": Path("corpus.jsonl").read_bytes()} == before
+
+
+@pytest.mark.slow
+def test_a_task_is_not_written_over_nor_the_data_that_it_names():
+    train(max_iters=0)
+    Path("rows.jsonl").write_text('{"text": "a"}')
+    task = {"task": "mine", "output_type": "loglikelihood_rolling", "test_split": "test"}
+    task |= {"dataset_path": "json", "dataset_kwargs": {"data_files": {"test": "rows.jsonl"}}}
+    Path("mine.yaml").write_text(json.dumps(task | {"doc_to_text": "", "doc_to_target": "text"}))
+    for target in ("mine.yaml", "rows.jsonl"):
+        with pytest.raises(UserError, match=f"--json={target} would overwrite"):
+            import_module("xsagpt.eval.tasks").main(
+                ["out", "--tasks=mine.yaml", f"--json={target}"]
+            )
 
 
 @pytest.mark.parametrize(

@@ -11,6 +11,7 @@ import datasets
 import pyarrow as pa
 import torch
 from lm_eval.api.model import TemplateLM
+from lm_eval.api.task import Task
 from lm_eval.models.utils import normalize_gen_kwargs
 from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
@@ -188,17 +189,30 @@ def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]
             )
     ready: list[Any] = []
     for name, spec in zip(names, specs, strict=True):
+        own_data = task_data or name.endswith(".yaml")
         try:
             loaded = manager.load([spec])
         except Exception as error:  # from datasets, the hub, or the task's own code
             reason = " ".join(f"{type(error).__name__}: {error.__cause__ or error}".split())[:300]
-            hint = "" if task_data else " With no network, give --task_data=DIR."
+            hint = "" if own_data else " With no network, give --task_data=DIR."
+            if own_data and isinstance(error, IndexError):  # lm-eval tries the first example
+                hint = " Does the answer of its first example name one of the choices, from 0?"
             raise UserError(f"the data of {name} could not be loaded ({reason}).{hint}") from None
-        if task_data or name.endswith(".yaml"):  # the user's own data
+        if own_data:
             for task in loaded["tasks"].values():
                 check_answers(task)
         ready += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
     return manager, ready
+
+
+def data_files(tasks: list[Any]) -> list[str]:
+    """The files or globs that the tasks' own definitions name."""
+    found: list[str] = []
+    for task in (task for task in tasks if isinstance(task, Task)):  # and not a group
+        named = (task.config.dataset_kwargs or {}).get("data_files") or []
+        for names in named.values() if isinstance(named, dict) else [named]:
+            found += [names] if isinstance(names, str) else names
+    return found
 
 
 def drop_distorted(lm: Harnessed, label: str, results: dict[str, dict[str, Any]]) -> None:
