@@ -4,13 +4,15 @@
     python bench.py config/sa_1p4b.py --suite=all --json=bench.json
 
 Suites: modes (train.py's step), peers (the same step against other GPTs), block (one block over
-length and width: the XSA paper's Figure 2), loader, sampler. `all` means these five. A sixth,
-loss, trains on your data: how soon other recipes reach the loss that the given settings end at.
+length and width: the XSA paper's Figure 2), loader, sampler. `all` means these five. Two more
+train: loss (how soon other recipes reach the loss that the given settings end at, on your data)
+and sweep (six runs of the verdict's size by the clock, against --checkout if given).
 """
 
 import importlib.util
 import os
 import platform
+import shlex
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -31,20 +33,21 @@ from xsagpt.arguments import (
     read_config,
     split_arguments,
 )
-from xsagpt.benchmark import learning, nanochat, peers, subjects
+from xsagpt.benchmark import learning, nanochat, peers, subjects, sweeping
 from xsagpt.benchmark.race import Result, Setup, race
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice, table
 from xsagpt.files import check_writable, save_json
 from xsagpt.model import ATTENTION
+from xsagpt.overwriting import check_outputs
 from xsagpt.training import costs, memory
 
-Suite = Literal["modes", "peers", "block", "loader", "sampler", "loss", "all"]
+Suite = Literal["modes", "peers", "block", "loader", "sampler", "loss", "sweep", "all"]
 
 
 @dataclass(kw_only=True)
 class BenchSettings(Settings):
-    suite: tuple[Suite, ...] = ("modes",)  # modes, peers, block, loader, sampler, all or loss
+    suite: tuple[Suite, ...] = ("modes",)  # modes, peers, block, loader, sampler, all, loss, sweep
     modes: tuple[str, ...] = tuple(ATTENTION)  # the first is the baseline
     rounds: int = 7  # turns that each contender gets
     resident: bool | None = None  # keep all contenders in memory; None: if they fit
@@ -57,6 +60,8 @@ class BenchSettings(Settings):
     nanochat_rates: dict[str, float] = field(default_factory=dict)  # loss: in place of its own
     first_steps: int | None = None  # loss: the first length to try; None: max_iters / 4
     loss_plot: str = "out/bench/loss.png"  # loss: where the plot goes
+    checkout: str | None = None  # sweep: another checkout of xsagpt, to time too
+    sweep_steps: int | None = None  # sweep: of each run; None: the verdict's
     json: str | None = None  # write every measurement to this file
 
     def check(self) -> None:
@@ -67,6 +72,8 @@ class BenchSettings(Settings):
             self.as_settings(attn_mode=mode).check()
         if self.nanogpt and not (Path(self.nanogpt).expanduser() / "model.py").is_file():
             raise ValueError(f"nanogpt={self.nanogpt} holds no model.py")
+        if self.checkout and not (Path(self.checkout).expanduser() / "sweep.py").is_file():
+            raise ValueError(f"checkout={self.checkout} holds no sweep.py")
         if self.nanochat and not (Path(self.nanochat).expanduser() / "nanochat/gpt.py").is_file():
             raise ValueError(f"nanochat={self.nanochat} holds no nanochat/gpt.py")
         if self.nanochat and self.n_head * self.head_size != self.n_embd:
@@ -257,6 +264,16 @@ def loss_suite(s: BenchSettings) -> dict[str, Any]:
     return {"target": target, "contenders": out}
 
 
+def sweep_suite(s: BenchSettings) -> dict[str, Any]:
+    flags = [f"--max_iters={s.sweep_steps}"] if s.sweep_steps else []
+    print(f"Whatever the settings above: sweep.py {shlex.join([*sweeping.ARGUMENTS, *flags])}")
+    results = sweeping.race(s.checkout, s.rounds, flags)
+    first, base = next(iter(results.items()))
+    rows = [[name, f"{r.median:.1f}", spread(r.over(base))] for name, r in results.items()]
+    print(table(["sweep", "seconds", f"time / {first}"], rows))
+    return {name: r.seconds for name, r in results.items()}
+
+
 SUITES = {
     "modes": modes_suite,
     "peers": peers_suite,
@@ -264,7 +281,9 @@ SUITES = {
     "loader": loader_suite,
     "sampler": sampler_suite,
     "loss": loss_suite,
+    "sweep": sweep_suite,
 }
+ALL = ("modes", "peers", "block", "loader", "sampler")
 
 
 def hardware(device: torch.device) -> str:
@@ -277,10 +296,11 @@ def hardware(device: torch.device) -> str:
 
 
 def main(argv: Sequence[str]) -> None:
-    if not split_arguments(argv, get_type_hints(BenchSettings))[0]:
+    kinds = get_type_hints(BenchSettings)
+    if not split_arguments(argv, kinds)[0]:
         argv = ["bench_small", *argv]
     s = build(BenchSettings, read_arguments(BenchSettings, argv, __doc__))
-    chosen = [name for name in SUITES if name in s.suite or ("all" in s.suite and name != "loss")]
+    chosen = [name for name in SUITES if name in s.suite or ("all" in s.suite and name in ALL)]
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise UserError("bench.py measures one device: run it with python, not torchrun")
     if {"peers", "sampler"} & set(chosen) and not importlib.util.find_spec("transformers"):
@@ -290,6 +310,8 @@ def main(argv: Sequence[str]) -> None:
         return
     check_writable(s.json, s.plot if "block" in chosen else None)
     check_writable(s.loss_plot if "loss" in chosen else None)
+    configs = [str(find_config(name)) for name in split_arguments(argv, kinds)[0]]
+    check_outputs(configs, s)
     world = subjects.alone(s)
     machine = f"{hardware(world.device)}, torch {torch.__version__}, {str(world.dtype)[6:]}"
     print(

@@ -3,12 +3,10 @@
 import gc
 import os
 import signal
-import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +26,7 @@ from xsagpt.study import snapshot
 from xsagpt.study.cell import Cell
 from xsagpt.study.status_line import StatusLine
 from xsagpt.study.stop_file import StopFile
+from xsagpt.study.worker import Worker
 from xsagpt.training import memory
 from xsagpt.training.stopping import caught_signals
 from xsagpt.world import World, join_world
@@ -44,6 +43,7 @@ class Job:
     at_a_time: int | None
     stop: StopFile
     environment: dict[str, str]  # of a cell's process, which imports the snapshot
+    idle: list[tuple[str, Worker]] = field(default_factory=list)  # each with what it was made for
 
 
 @contextmanager
@@ -54,7 +54,12 @@ def open_job(root: Path, s: Settings, train: Train, at_a_time: int | None) -> It
     else:
         alone = World(torch.device("cpu"), torch.float32)
         with snapshot.taken() as environment:
-            yield Job(train, alone, at_a_time, StopFile(root), environment)
+            job = Job(train, alone, at_a_time, StopFile(root), environment)
+            try:
+                yield job
+            finally:
+                for _, worker in job.idle:
+                    worker.close()
 
 
 def make_way(cells: list[Cell]) -> None:
@@ -160,14 +165,36 @@ def slots(cells: list[Cell], jobs: int | None) -> list[dict[str, str]]:
     ]
 
 
-def start(cell: Cell, environment: dict[str, str]) -> "subprocess.Popen[bytes]":
+def kind_of(cell: Cell, slot: dict[str, str]) -> str:
+    """Cells of one kind can share a worker: it has their code loaded, and their graphs compiled."""
+    s = cell.settings
+    machine = s.device, s.dtype, s.deterministic, s.activation_checkpointing
+    return repr((s.model_config(), s.batch_size, machine, slot))
+
+
+def next_cell(waiting: list[Cell], slot: dict[str, str], busy: list[Cell], job: Job) -> Cell:
+    """One that an idle worker suits, else one that no busy worker would come to, else the first."""
+    ready, coming = dict(job.idle), {kind_of(cell, slot) for cell in busy}
+
+    def cost(number: int) -> int:
+        kind = kind_of(waiting[number], slot)
+        return 0 if kind in ready else 2 if kind in coming else 1
+
+    return waiting.pop(min(range(len(waiting)), key=cost))
+
+
+def start(cell: Cell, slot: dict[str, str], room: int, job: Job) -> Worker:
+    """`room` is how many workers may stay idle beside it."""
     cell.folder.mkdir(parents=True, exist_ok=True)
     (cell.folder / "failure.json").unlink(missing_ok=True)
-    env = environment | {"XSAGPT_SWEEP": str(os.getpid())}  # the cell stops if this process dies
-    flags = [f"--{name}={value}" for name, value in cell.given.items()]
-    with (cell.folder / "log.txt").open("ab") as log:
-        command = [sys.executable, "-P", "-m", "xsagpt.train", *flags]
-        return subprocess.Popen(command, env=env, stdout=log, stderr=log, stdin=subprocess.DEVNULL)
+    kind, log = kind_of(cell, slot), cell.folder / "log.txt"
+    worker = next((w for own, w in job.idle if own == kind and w.process.poll() is None), None)
+    job.idle = [(own, other) for own, other in job.idle if other is not worker]
+    while len(job.idle) > room:
+        job.idle.pop(0)[1].close()
+    worker = worker or Worker(job.environment | slot, log)
+    worker.train([f"--{name}={value}" for name, value in cell.given.items()], log)
+    return worker
 
 
 def conclude(cell: Cell, status: int, stopping: bool) -> str:
@@ -184,27 +211,33 @@ def conclude(cell: Cell, status: int, stopping: bool) -> str:
 def side_by_side(cells: list[Cell], job: Job) -> int:
     """Returns the signal that stopped the sweep, or 0. A signal makes every running cell save."""
     waiting, free, received = list(cells), slots(cells, job.at_a_time), 0
-    running: dict[subprocess.Popen[bytes], tuple[Cell, dict[str, str]]] = {}
+    running: dict[Worker, tuple[Cell, dict[str, str]]] = {}
 
     def forward(number: int, _: Any) -> None:
         nonlocal received
         received = number
-        for process in list(running):
-            process.send_signal(number)
+        for worker in list(running):
+            worker.process.send_signal(number)
 
     def fill() -> None:
         while waiting and free and not received:
-            cell, slot = waiting.pop(0), free.pop()
-            process = start(cell, job.environment | slot)
-            running[process] = cell, slot
+            slot = free.pop()
+            cell = next_cell(waiting, slot, [cell for cell, _ in running.values()], job)
+            worker = start(cell, slot, len(free), job)
+            running[worker] = cell, slot
             if received:  # while it was being started
-                process.send_signal(received)
+                worker.process.send_signal(received)
 
     def collect() -> None:
-        for process in [process for process in running if process.poll() is not None]:
-            cell, slot = running.pop(process)
-            free.append(slot)
-            line.ended(cell, conclude(cell, process.returncode, bool(received)))
+        for worker in list(running):
+            if (status := worker.status()) is not None:
+                cell, slot = running.pop(worker)
+                free.append(slot)
+                if status:
+                    worker.close()
+                else:
+                    job.idle.append((kind_of(cell, slot), worker))
+                line.ended(cell, conclude(cell, status, bool(received)))
 
     handlers = {number: signal.signal(number, forward) for number in caught_signals()}
     print(f"{len(cells)} cell(s) to train, {len(free)} at a time; each has a log.txt", flush=True)
@@ -213,7 +246,7 @@ def side_by_side(cells: list[Cell], job: Job) -> int:
             if job.stop.seen() and not received:
                 forward(signal.SIGUSR1, None)
             fill()
-            time.sleep(0.2)
+            time.sleep(0.1)
             collect()
             line.show([cell for cell, _ in running.values()])
     for number, handler in handlers.items():
