@@ -115,7 +115,7 @@ def test_notices(capsys, monkeypatch):
     train(lr_decay_iters=None, max_iters=8)
     said = capsys.readouterr().err
     assert "lr_decay_iters is 8 instead of 6; this moves the learning-rate schedule" in said
-    assert "model.py has been edited" in said
+    assert "has been edited since" in said
     train("again", tokens_per_step=8192, batch_size=128)
     assert "pass 2 over corpus.jsonl" in capsys.readouterr().err
 

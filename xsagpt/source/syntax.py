@@ -61,7 +61,7 @@ def file_of(module: str) -> Path | None:
         return None
     if top != "xsagpt":
         bases = []
-        with suppress(ImportError, ValueError):
+        with suppress(ImportError, ValueError, AttributeError):
             if spec := importlib.util.find_spec(top):
                 places = spec.submodule_search_locations or [str(spec.origin).removesuffix(".py")]
                 bases = [Path(place) for place in places if not installed(place)]
