@@ -112,6 +112,7 @@ def reached(roots: Iterable[str], known: Statements, apart: Iterable[str] = ()) 
     return found
 
 
+@cache
 def common_part(source: bytes) -> Statements:
     return reached(["GPT", "GPTConfig", "ATTENTION['sa']", FOR_ALL], statements(source))
 
@@ -120,15 +121,22 @@ def imported_by(nodes: Iterable[ast.AST]) -> list[str]:
     return [name for node in nodes for name in syntax.imports_in(node, "xsagpt")]
 
 
+@cache
+def common_summary(source: bytes) -> tuple[str, list[str]]:
+    """The meaning of model.py's common part, and what that imports."""
+    common = common_part(source)
+    meanings = {name: syntax.meaning(nodes) for name, nodes in common.items()}
+    return digest(meanings), imported_by(node for nodes in common.values() for node in nodes)
+
+
 def shared_code() -> dict[str, str]:
     """Module -> a digest of what it says."""
     sources = code.network_sources()
-    common = common_part(sources.pop("model.py"))
+    in_model, imported = common_summary(sources.pop("model.py"))
     found = {f"xsagpt.{name[:-3]}": syntax.summary(s, "xsagpt")[0] for name, s in sources.items()}
-    imported = imported_by(node for nodes in common.values() for node in nodes)
-    imported += [module for module, _ in TASKS.values()]
-    found |= syntax.with_imports(["xsagpt.train", *imported], apart=[*NOT_TRAINING, *found])
-    found["xsagpt.model"] = digest({name: syntax.meaning(nodes) for name, nodes in common.items()})
+    roots = ["xsagpt.train", *imported, *(module for module, _ in TASKS.values())]
+    found |= syntax.with_imports(roots, apart=[*NOT_TRAINING, *found])
+    found["xsagpt.model"] = in_model
     return {name: text[:12] for name, text in sorted(found.items())}
 
 

@@ -53,22 +53,30 @@ def installed(place: str) -> bool:
     return bool({"site-packages", "dist-packages"} & set(Path(place).parts))
 
 
-def file_of(module: str) -> Path | None:
-    """Of one of our modules, or of one of the user's own. None for an installed package."""
-    top, *rest = module.split(".")
-    bases = [Path(folder) for folder in xsagpt.__path__]
-    if top in ("torch", *sys.stdlib_module_names):
-        return None
-    if top != "xsagpt":
-        bases = []
-        with suppress(ImportError, ValueError, AttributeError):
-            if spec := importlib.util.find_spec(top):
-                places = spec.submodule_search_locations or [str(spec.origin).removesuffix(".py")]
-                bases = [Path(place) for place in places if not installed(place)]
-    for path in (base.joinpath(*rest) for base in bases):
+def file_among(bases: Iterable[str], names: list[str]) -> Path | None:
+    for path in (Path(base, *names) for base in bases):
         for file in (path / "__init__.py", path.with_name(f"{path.name}.py")):
             if file.is_file():
                 return file
+    return None
+
+
+@cache
+def our_file(module: str) -> Path | None:
+    return file_among(xsagpt.__path__, module.split(".")[1:])
+
+
+def file_of(module: str) -> Path | None:
+    """Of one of our modules, or of one of the user's own. None for an installed package."""
+    top, *rest = module.split(".")
+    if top == "xsagpt":
+        return our_file(module)
+    if top == "torch" or top in sys.stdlib_module_names:
+        return None
+    with suppress(ImportError, ValueError, AttributeError):
+        if spec := importlib.util.find_spec(top):
+            places = spec.submodule_search_locations or [str(spec.origin).removesuffix(".py")]
+            return file_among([place for place in places if not installed(place)], rest)
     return None
 
 
