@@ -66,7 +66,9 @@ def tune(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
         torch.set_float32_matmul_precision("high")  # TF32
-    elif device.type == "cpu" and platform.libc_ver()[0] == "glibc":
+    if device.type == "cpu":  # numbers below 1e-38, such as faded attention weights, are slow
+        torch.set_flush_denormal(True)
+    if device.type == "cpu" and platform.libc_ver()[0] == "glibc":
         # Keep freed memory: glibc would unmap each large tensor and fault the next one in.
         libc, m_trim_threshold, m_mmap_max = ctypes.CDLL(None), -1, -4
         libc.mallopt(m_mmap_max, 0)

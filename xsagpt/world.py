@@ -130,6 +130,8 @@ def join_world(s: Settings) -> Iterator[World]:
                 f"another process has died, or has been silent for too long ({error}). If it was "
                 "only slow, raise collective_timeout. The same command continues the run."
             ) from None
+        finally:
+            torch.set_flush_denormal(False)  # as it was before `tune`
     if world.size > 1:  # not after an error, when the others may never get here
         world.gather(None)
         dist.destroy_process_group()

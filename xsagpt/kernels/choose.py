@@ -12,6 +12,7 @@ from xsagpt import device as devices
 from xsagpt import model as network
 from xsagpt import ops
 from xsagpt.console import notice
+from xsagpt.kernels.folded import can_fold, folded
 from xsagpt.model import GPT, Attention, Context, rope_angles
 from xsagpt.rules import Rules
 
@@ -207,6 +208,43 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
             if type(layer) not in chosen:
                 chosen[type(layer)] = choose(model, layer, dtype, compiled)
             layer.softmax_backend = chosen[type(layer)]
+        if compiled and device.type == "cpu" and not model.config.dropout:
+            fold_scores(model)
+
+
+def foldable_layers(model: GPT, layers: list[Attention]) -> list[Attention]:
+    """Each layer answers for itself, in one forward pass that leaves the model as it was."""
+    answers: dict[Attention, list[bool]] = {layer: [] for layer in layers}
+
+    def note(layer: Attention, q: Tensor, k: Tensor, v: Tensor, rules: Rules, *rest: Any) -> Tensor:
+        rules.followed = True
+        answers[layer].append(len(rest) == 1 and can_fold(rules, q))
+        return v[:, :, -q.size(2) :]
+
+    shared: Any = {id(p): p for p in model.parameters()}  # the weights need no copy
+    twin = copy.deepcopy(model, shared)
+    for layer in layers:
+        shared[id(layer)].softmax_backend = partial(note, layer)
+    with torch.no_grad():
+        twin.hidden(torch.zeros(1, model.config.block_size, dtype=torch.long))
+    return [layer for layer, found in answers.items() if found and all(found)]
+
+
+def fold_scores(model: GPT) -> None:
+    layers = [block.attn for block in model.transformer.h if isinstance(block.attn, Attention)]
+    layers = [layer for layer in layers if layer.softmax_backend is ops.attention]
+    layers = [layer for layer in layers if type(layer).change_logits != Attention.change_logits]
+    if not layers or model.config.block_size < 2:
+        return
+    try:
+        layers = foldable_layers(model, layers)
+        for layer in {type(layer): layer for layer in reversed(layers)}.values():
+            Trial(model, layer).require_agreement(folded, torch.float32, compiled=False)
+    except Exception as failure:  # the user's code, which may raise anything
+        notice(f"the fused kernel is not used ({failure}); attention is slower without it", True)
+        return
+    for layer in layers:
+        layer.softmax_backend = folded
 
 
 def choose(model: GPT, layer: Attention, dtype: torch.dtype, compiled: bool) -> Backend:
