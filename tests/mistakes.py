@@ -30,6 +30,13 @@ class RootedLeak(Rooted):
         return super().change_qkv(q, k, v + next_values(v), inputs)
 
 
+class DrownedLeak(Rooted):
+    """Strong noise gives NaN, which it hides."""
+
+    def change_qkv(self, q, k, v, inputs):
+        return q, k, v + (next_values(v) * (self.temperature.min() - 0.24).sqrt()).nan_to_num()
+
+
 class Brittle(Attention):
     """It leaks, and any noise at all gives NaN."""
 
@@ -60,6 +67,15 @@ def by_position(q, inputs):
 class Sharper(Attention):
     def change_qkv(self, q, k, v, inputs):
         return by_position(q, inputs), k, v
+
+
+class LearnedSharper(Attention):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.scale = nn.Parameter(torch.full((config.n_head, 1), 0.1))
+
+    def change_qkv(self, q, k, v, inputs):
+        return self.scale * by_position(q, inputs), k, v
 
 
 class SharperAndSquashed(Attention):

@@ -214,6 +214,11 @@ def test_a_network_that_noise_breaks_is_checked_more_gently():
     assert "off by" in decoding_fault(GPTConfig(**SMALL, attn_mode="RootedLeak"))
 
 
+def test_a_leak_that_strong_noise_hides_is_refused():
+    with pytest.raises(Unsound, match="sees the future"):
+        check_model(GPTConfig(**SMALL, attn_mode="DrownedLeak"))
+
+
 def test_a_network_that_any_noise_breaks_is_not_passed():
     (said,) = check_model(GPTConfig(**SMALL, attn_mode="Brittle"))
     assert isinstance(said, Unchecked)

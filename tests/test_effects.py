@@ -26,8 +26,9 @@ def idle(mode, **settings):
 @pytest.mark.parametrize(
     ("mode", "settings", "message"),
     [
-        ("Sharper", MODERN, "change_qkv of Sharper does to q, .* use change_normed_qk"),
-        ("SharperAndSquashed+xsa", {"qk_norm": True}, "SharperAndSquashed does to q, so"),
+        ("Sharper", MODERN, "scaling of q in change_qkv of Sharper, .* use change_normed_qk"),
+        ("LearnedSharper", {"qk_norm": True}, "scaling of q in change_qkv of LearnedSharper"),
+        ("SharperAndSquashed+xsa", {"qk_norm": True}, "q in change_qkv of SharperAndSquashed"),
         ("RowConstant", {}, "without change_logits of RowConstant"),
         ("Misspelt", {}, "without change_outputs of Misspelt.* did you mean change_output"),
         ("xsa+Placebo", {}, "without change_output of Placebo"),
@@ -109,7 +110,7 @@ def test_the_hooks_of_an_idea_in_a_file_are_tried():
         "        return q, 2 * k, v\n"
     )
     (said,) = idle("idea.py+gate", qk_norm=True)
-    assert "what change_qkv of idea.py does to k" in said
+    assert "scaling of k in change_qkv of idea.py" in said
     assert "idea.py" not in list(ATTENTION)
 
 

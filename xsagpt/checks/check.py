@@ -68,7 +68,7 @@ def check_loss_and_cache(config: GPTConfig, strength: float) -> list[str]:
     notices = pieces.check_loss(model)
     if fault := pieces.cache_fault(model):
         notices.append(
-            f"cannot decode from the cache ({fault}). Its losses are right, but do not trust "
+            f"cannot decode from the cache ({fault}). Training does not use it, but do not trust "
             "the text that it generates"
         )
     return notices

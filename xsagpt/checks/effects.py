@@ -99,18 +99,20 @@ def misspelt_hooks(part: str) -> Iterator[Asked]:
 
 
 def change_before_norm(part: str, index: int) -> Asked:
-    """What change_qkv does to q (index 0) or to k (1). The rest of what it does is kept."""
+    """What change_qkv does to q (index 0) or to k (1). The rest of what it does is kept, and so is
+    a change of sign: noise can make a learned temperature negative."""
     hook = ATTENTION[part].change_qkv
 
     def change_qkv(self: Attention, q: Tensor, k: Tensor, v: Tensor, inputs: Any) -> Any:
         before = (q, k)[index].clone()
         changed = list(hook(self, q, k, v, inputs))
+        before = before * (before * changed[index]).sum(-1, keepdim=True).sign()
         asked.present |= not changed[index].equal(before)
         changed[index] = before
         return changed
 
-    name = f"what change_qkv of {part} does to {'qk'[index]}"
-    hint = "qk_norm undoes any scaling of q or k there: use change_normed_qk, which comes after it"
+    name = f"the scaling of {'qk'[index]} in change_qkv of {part}"
+    hint = "qk_norm undoes it: use change_normed_qk, which comes after it"
     asked = Asked(name, part=part, methods={"change_qkv": change_qkv}, hint=hint, present=False)
     return asked
 

@@ -153,6 +153,11 @@ def in_small_copies(config: GPTConfig, deep: GPT, strength: float) -> list[str]:
     for training in (False, True):
         Trial(short, min(config.block_size, 32), training).no_hidden_position()
 
+    # Strong noise can drown a leak in huge values, or in NaN that the variant turns into 0.
+    near_start = miniature(config, slim=True, strength=1e-3 * strength)
+    for training in (False, True):
+        Trial(near_start, 2, training).no_hidden_position()
+
     if config.block_size > short.config.block_size:
         long = miniature(config, LONGEST, slim=True, strength=strength)
         for training in (False, True):
