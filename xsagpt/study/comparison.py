@@ -168,7 +168,9 @@ class Comparison:
             unjudged = isinstance(run.doubt, Unchecked)
             fate = "could not be checked for leaks" if unjudged else "fails the model check"
             self.withhold(f"{arm} {fate}")
-            self.note(f"{arm}: {run.doubt}")
+            opening = f"the model check of {arm} says: "
+            if not any(note.startswith(opening) for note in self.notes):  # one seed's is enough
+                self.note(opening + run.doubt)
         elif run.doubt is None and comparable.older_release(run.record):
             self.note(f"the trained weights of {arm} can no longer be checked for leaks")
         elif run.doubt is None:
