@@ -1,6 +1,8 @@
 """Compiling, the benchmark's plumbing, and sampling. No test here is timed."""
 
 import json
+import subprocess
+import sys
 from functools import partial
 from pathlib import Path
 
@@ -95,6 +97,49 @@ def test_deterministic_runs_keep_learned_logits_out_of_flex_attention(mode, refu
     assert not choose.flex_refusal(rules, trial.x, 0.0, deterministic=False)
 
 
+@pytest.mark.parametrize("too_large", [0, 2, len(flex.BY_TILE_SIZE)])
+def test_flex_attention_takes_the_first_tiles_that_fit(too_large):
+    """`make rehearse` compiles them, for shaw and for diff with document_mask."""
+    model = lively(torch.float32, attn_mode="shaw")
+    trial = choose.Trial(model, model.transformer.h[0].attn)
+
+    def compile_(backend, *_, **__):
+        if backend in flex.BY_TILE_SIZE[:too_large]:
+            raise RuntimeError("out of resource: shared memory, Required: 262144")
+
+    rules = trial.rules()
+    trial.rules, trial.require_agreement = lambda: rules, compile_
+    trial.device = torch.device("cuda")
+    ((_, test),) = choose.candidates(trial, torch.bfloat16, compiled=True)
+    if too_large < len(flex.BY_TILE_SIZE):
+        assert test() is flex.BY_TILE_SIZE[too_large]
+    else:
+        with pytest.raises(RuntimeError, match="smallest tiles"):
+            test()
+
+
+def test_a_trial_runs_earlier_layers_on_the_portable_path(monkeypatch):
+    """It runs them in float32, which a fast back end was not chosen for."""
+    model, seen = lively(torch.float32, attn_mode="local", n_layer=2), []
+    first = model.transformer.h[0].attn
+    portable = first.softmax_backend
+
+    def choose_one(*_):
+        seen.append(first.softmax_backend)
+        return choose.in_triton
+
+    monkeypatch.setattr(choose, "choose", choose_one)
+    choose.choose_backends(model, torch.bfloat16, compiled=True)
+    assert seen == [portable, portable] and first.softmax_backend is choose.in_triton
+
+
+def test_the_rehearsal_says_at_once_what_it_lacks():
+    command = [sys.executable, runs.ROOT / "tests/rehearsal/needs.py"]
+    done = subprocess.run(command, env={"PATH": ""}, capture_output=True, text=True)
+    lacking = "gcc" if sys.platform == "linux" else "Linux"
+    assert done.returncode == 1 and f"the rehearsal needs {lacking}" in done.stderr
+
+
 def test_a_mac_takes_its_gpu_only_when_asked(monkeypatch, capsys):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
@@ -132,6 +177,24 @@ def test_compiled_bfloat16_follows_float32():
     expected = column(train("exact", attn_mode="local"), "loss")
     assert column(mixed, "loss") != expected
     assert column(mixed, "loss") == pytest.approx(expected, abs=0.02)
+
+
+def test_compiled_gradients_stay_in_float32_where_autocast_is_off(monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(devices, "can_compile", lambda _: True)
+    model, world = lively(torch.float32, n_layer=1), World(torch.device("cpu"), torch.bfloat16)
+    block, x, weight = model.transformer.h[0], torch.randn(8, 8), torch.randn(8, 8)
+
+    def forward(x):
+        with torch.autocast("cpu", enabled=False):
+            return x @ weight
+
+    block.forward = forward
+    parallelise(model, Settings(), world)
+    with world.autocast():
+        y = block(x.requires_grad_())
+    assert_close(torch.autograd.grad(y, x, x)[0], x @ weight.T)
 
 
 @modes

@@ -203,10 +203,12 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
     """The first layer of each class is tried, and stands for the others."""
     chosen: dict[type, Backend] = {}
     device = model.lm_head.weight.device
+    layers = [b.attn for b in model.transformer.h if isinstance(b.attn, Attention)]
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        for layer in (b.attn for b in model.transformer.h if isinstance(b.attn, Attention)):
+        for layer in layers:
             if type(layer) not in chosen:
                 chosen[type(layer)] = choose(model, layer, dtype, compiled)
+        for layer in layers:  # only now, since a trial runs the layers before its own in float32
             layer.softmax_backend = chosen[type(layer)]
         if compiled and device.type == "cpu" and not model.config.dropout:
             fold_scores(model)

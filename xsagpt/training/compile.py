@@ -1,5 +1,6 @@
 """From the model to what a step calls: compiled, recomputed, and under DDP or FSDP."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -43,6 +44,8 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     """What a training step calls. Parameters keep their names on `model` in every layout."""
     fixed_shapes = task_of(s).fixed_shapes
     compiled = s.compile and fixed_shapes and devices.can_compile(world.device)
+    if compiled:  # or code that turns autocast off would still get its gradients in 16 bits
+        torch._functorch.config.backward_pass_autocast = "off"
     if fixed_shapes:
         choose_backends(model, world.dtype, compiled)
     elif s.compile:
@@ -151,3 +154,8 @@ def warm_up(net: nn.Module, s: Settings, world: World) -> None:
             loss = net(inputs, targets)[1]
         loss.backward()
         clear_gradients(net)
+    if isinstance(net, DistributedDataParallel) and dist.get_backend() == "nccl":
+        # NCCL's watchdog holds the first buckets until it next looks, which it does every 0.1 s.
+        # A step that began before that would have a second copy of the gradients beside it.
+        devices.synchronize(world.device)
+        time.sleep(0.5)
