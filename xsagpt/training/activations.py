@@ -38,6 +38,7 @@ class Ledger(TorchDispatchMode):
         self.weights = set(weights)
         self.saved: list[UntypedStorage] = []
         self.sources: dict[UntypedStorage, list[UntypedStorage]] = {}  # of cheap operators' results
+        self.combined: set[UntypedStorage] = set()  # made from several tensors of their own size
         self.counted: set[UntypedStorage] = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,6 +53,9 @@ class Ledger(TorchDispatchMode):
             self.weights.update(outputs)
         else:
             self.sources |= dict.fromkeys(outputs, inputs)
+            shapes = [x.shape for x in args if isinstance(x, Tensor)]
+            if isinstance(result, Tensor) and shapes.count(result.shape) > 1:
+                self.combined.update(outputs)
         return result
 
     def save(self, tensor: Tensor) -> Tensor:
@@ -72,7 +76,8 @@ class Ledger(TorchDispatchMode):
 
     def close_block(self, compiled: bool) -> int:
         """Bytes kept since the last call. A compiled block keeps the inputs and outputs of its
-        kernels, and recomputes the rest from those, or from whatever else is smaller."""
+        kernels, and recomputes the rest from those, or from whatever else is smaller. But it may
+        keep what combines several tensors."""
 
         def size(tensors: set[UntypedStorage]) -> int:
             return sum(tensor.nbytes() for tensor in tensors)
@@ -80,7 +85,7 @@ class Ledger(TorchDispatchMode):
         before = size(self.counted)
         for tensor in sorted(self.saved, key=lambda tensor: tensor in self.sources):
             kept = {tensor} - self.weights - self.counted
-            if compiled:
+            if compiled and tensor not in self.combined:
                 kept = min(self.needed_to_recompute(tensor), kept, key=size)
             self.counted |= kept
         self.saved, self.sources = [], {}
@@ -95,7 +100,8 @@ def attention_as_on_a_gpu(ledger: Ledger, s: Settings) -> Any:
         has_kernel = s.compile and not flex_refusal(rules, q, p, s.deterministic)
         if more or not (rules.are_plain() or has_kernel):  # the portable path
             q, k, v = q.float(), k.float(), v.float()
-        y = v.new_empty(*q.shape[:3], v.size(3)).requires_grad_()
+        B, H, T, _ = q.shape  # the kernels lay y out as q is, so joining its heads copies nothing
+        y = v.new_empty(B, T, H, v.size(3)).requires_grad_().transpose(1, 2)
         kept = storages([q, k, v, y, more, learned_tensors(rules, q)])
         ledger.saved += kept
         ledger.must_exist(kept)

@@ -18,7 +18,7 @@ from xsagpt.world import World
 
 RUNTIME = 0.5e9  # Python and torch, where they share their memory with the tensors
 CUDA_ITSELF = 2e9  # its context, its kernels and NCCL's buffers
-SAFETY = 1.04  # on a GPU, so that the estimate errs upwards
+SAFETY = 1.02  # on a GPU, so that the estimate errs upwards
 MARGIN = 1.25  # the estimate's tolerance: only a run beyond it clearly cannot fit
 USABLE = 0.92  # of a GPU's memory. The rest is for the gaps that the allocator leaves.
 
