@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
-.PHONY: demo verdict test test-all gpu-check lint
+.PHONY: demo verdict test test-all gpu-check rehearse can-rehearse lint
 
 demo: .venv/has-base
 	$(BIN)/python sweep.py config/study/demo_modern.py
@@ -23,6 +23,14 @@ gpu-check: .venv/has-dev
 	$(BIN)/python scripts/gpu_check.py $(if $(DEVICE),--device="$$DEVICE") \
 		$(if $(DATA),--dataset="$$DATA") $(if $(NANOGPT),--nanogpt="$$NANOGPT")
 
+# make rehearse [ARGS="config/xsa_2p7b.py --attn_mode=mine"] [CUDA_VENV=an/environment/]
+# That environment must have torch's CUDA build and our dependencies. Nothing is installed in it.
+rehearse: can-rehearse $(if $(CUDA_VENV),,.venv-cuda/has-base)
+	"$(or $(CUDA_VENV),.venv-cuda)/bin/python" -m tests.rehearsal $(ARGS)
+
+can-rehearse:
+	@$(PYTHON) tests/rehearsal/needs.py
+
 lint: .venv/has-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -39,3 +47,11 @@ $(BIN)/pip:
 .venv/has-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) --editable '.[dev]'
 	@touch $@ .venv/has-base
+
+# The newest torch, which on Linux is a CUDA build, and the tested versions of the rest.
+.venv-cuda/has-base: pyproject.toml constraints.txt | can-rehearse
+	$(PYTHON) -m venv .venv-cuda
+	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
+	.venv-cuda/bin/pip install --quiet --disable-pip-version-check \
+		--constraint .venv-cuda/constraints.txt --upgrade torch --editable .
+	@touch $@

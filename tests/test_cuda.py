@@ -10,6 +10,7 @@ from torch.testing import assert_close
 
 from tests import runs
 from tests.models import VARIANTS, examples, lively, tokens  # noqa: F401
+from tests.rehearsal import kernel
 from tests.runs import column, train
 from xsagpt import sample
 from xsagpt.configurator import Settings
@@ -43,39 +44,26 @@ def test_gradients_match_float64(variant, dtype, tolerance):
 
 
 @pytest.mark.parametrize(
-    ("head_dim", "length", "dtype", "tolerance"),
+    ("head_dim", "length", "dtype"),
     [
-        (16, 3, torch.float16, 0.003),
-        (32, 129, torch.bfloat16, 0.02),
-        (64, 1024, torch.bfloat16, 0.02),
-        (128, 2049, torch.bfloat16, 0.02),
-        (256, 300, torch.float16, 0.003),
+        (16, 3, torch.float16),
+        (32, 129, torch.bfloat16),
+        (64, 1024, torch.bfloat16),
+        (128, 2049, torch.bfloat16),
+        (256, 300, torch.float16),
     ],
 )
-def test_the_fused_kernel_matches_the_dense_formula_and_repeats(head_dim, length, dtype, tolerance):
+def test_the_fused_kernel_matches_the_dense_formula_and_repeats(head_dim, length, dtype):
     from xsagpt.kernels.gaussian_op import gaussian_attention
 
-    j = torch.arange(length)
-    q, k, v, dy = torch.randn(4, 2, 3, length, head_dim).to(dtype)
-    centre = torch.rand(2, 3, length) * j
-    width = torch.rand(2, 3, length) * (j + 1) + 1
-
-    def dense(q, k, v, centre, width):
-        logits = q @ k.mT / head_dim**0.5 - 2 * ((j - centre[..., None]) / width[..., None]) ** 2
-        return logits.masked_fill(j > j[:, None], -torch.inf).softmax(-1) @ v
-
-    def results(attend, to):
-        inputs = [t.to(to).requires_grad_() for t in (q, k, v, centre, width)]
-        y = attend(*inputs)
-        return y, *torch.autograd.grad(y, inputs, dy.to(to))
-
-    ours = results(gaussian_attention, "cuda")
-    assert all(map(torch.equal, ours, results(gaussian_attention, "cuda")))
-    errors = list(map(error, ours, results(dense, torch.float64)))
-    assert all(e < tolerance for e in errors), errors
-    width = torch.full_like(width, 0.1)  # the narrowest: nearly all logits are below -1e4
-    narrow = results(gaussian_attention, "cuda")
-    assert error(narrow[0], results(dense, torch.float64)[0]) < tolerance
+    tensors = kernel.draw(head_dim, length, dtype)
+    ours = kernel.results(gaussian_attention, tensors, "cuda")
+    assert all(map(torch.equal, ours, kernel.results(gaussian_attention, tensors, "cuda")))
+    errors = kernel.errors(ours, tensors)
+    assert all(e < kernel.TOLERANCE[dtype] for e in errors), errors
+    tensors[4].fill_(0.1)  # the narrowest width: nearly all logits are below -1e4
+    narrow = kernel.results(gaussian_attention, tensors, "cuda")
+    assert kernel.errors(narrow, tensors)[0] < kernel.TOLERANCE[dtype]
     assert all(t.isfinite().all() for t in narrow)
 
 
@@ -220,8 +208,9 @@ def test_two_processes_on_one_gpu_match_one(layout):
 
 @pytest.mark.parametrize("layout", ["ddp", "fsdp"])
 def test_nccl_matches_one_process(layout):
-    if torch.cuda.device_count() < 2:
+    if (cards := torch.cuda.device_count()) < 2:
         pytest.skip("needs two GPUs")
-    arguments = runs.flags(device="cuda", parallel=layout, compile=True)
-    runs.execute([*runs.command("train.py", 2), *arguments])
-    assert column("out", "loss") == pytest.approx(column(train("cpu"), "loss"), abs=0.01)
+    batch = {"tokens_per_step": 64 * cards}
+    arguments = runs.flags(**batch, device="cuda", parallel=layout, compile=True)
+    runs.execute([*runs.command("train.py", cards), *arguments])
+    assert column("out", "loss") == pytest.approx(column(train("cpu", **batch), "loss"), abs=0.01)

@@ -1,5 +1,6 @@
 """The memory estimate, and networks that it cannot trace. `make rehearse` holds it to the peak."""
 
+import re
 from functools import partial
 from types import SimpleNamespace
 
@@ -8,12 +9,14 @@ import torch
 from torch import nn
 
 from tests import runs
+from tests.rehearsal.card import CARDS
 from tests.runs import column, run_forked, train
 from xsagpt import device as devices
 from xsagpt import model as network
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.training import memory
+from xsagpt.training.activations import block_bytes
 
 
 class Experts(nn.Module):
@@ -82,3 +85,23 @@ def test_a_run_says_how_many_parameters_are_in_tables(tie_head, tables, capsys):
     train(max_iters=1, bigram_rows=4, tie_head=tie_head)
     padded_vocabulary = 320
     assert f"({tables * padded_vocabulary * runs.TINY['n_embd']:,} in " in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("size", ["124m", "0p7b", "1p4b", "2p7b"])
+def test_the_presets_fit_the_cards_that_the_docs_name(size, monkeypatch):
+    page = (runs.ROOT / "docs/cluster.md").read_text("utf-8")
+    cells = re.search(rf"^\| {size} \|(.*)\|$", page, re.MULTILINE)[1].split("|")
+    machines = [(8, "a100"), (8, "h100"), (1, "h100")]
+    for mode in ("sa", "xsa", "diff", "local"):
+        own = read_arguments(Settings, [f"{mode}_{size}"], "")
+        one = Settings(**own | {"batch_size": 1}).resolved()
+        blocks = block_bytes(one.model_config(50_257), one, "cuda", torch.bfloat16)  # traced once
+        monkeypatch.setattr(
+            memory, "block_bytes", lambda _, s, *__, each=blocks: [s.batch_size * b for b in each]
+        )
+        flags = [read_arguments(Settings, re.findall(r"--[\w=]+", cell), "") for cell in cells]
+        for more, (cards, card) in zip(flags, machines, strict=True):
+            s = Settings(**own | more).resolved()
+            needed = sum(memory.estimate(s, "cuda", torch.bfloat16, cards).values())
+            assert needed < memory.USABLE * CARDS[card].mebibytes * 2**20, (mode, cards, card)
