@@ -27,7 +27,7 @@ VARIANTS = {
     for name, settings in WITH_EXAMPLES.items()
     if set(settings["attn_mode"].split("+")) <= reference.KNOWN  # those that have a formula
 }
-IN_ENCODER = [name for name in VARIANTS if name not in ("forget", "neighbours")]
+IN_ENCODER = [name for name in VARIANTS if name not in ("forget", "neighbours", "delta", "mla")]
 IN_CROSS = ["sa", "diff", "diff2", "gate", "sink_logit", "local", "local-layer", "local-head"]
 
 
@@ -154,6 +154,8 @@ def test_the_decoder_is_causal_and_the_encoder_is_not():
         ({"attn_mode": "gate+forget"}, "forget cannot have attn_place=encoder"),
         ({"attn_mode": "xsa", "attn_place": "cross"}, "no value of its own"),
         ({"attn_mode": "shaw", "attn_place": "cross"}, "no distance"),
+        ({"attn_mode": "delta"}, "reads in one direction only"),
+        ({"attn_mode": "mla"}, "no ordinary keys"),
         ({"n_sink": 1}, "n_sink=1 is not available"),
     ],
 )
