@@ -68,6 +68,7 @@ def test_every_mode_under_ddp_and_fsdp_matches_one_process():
                 assert_close_runs(run, alone)
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_under_any_layout():
     sharded = partial(train_command, attn_mode="diff", parallel="fsdp")
     run_forked(partial(sharded, max_iters=3), 2)
@@ -201,6 +202,7 @@ def train_untied(**settings):
     train(parallel="fsdp", **settings)
 
 
+@pytest.mark.slow
 def test_an_untied_head_is_saved_under_fsdp():
     for settings in ({"max_iters": 3}, {}, {"out_dir": "whole"}):
         run_forked(partial(train_untied, **settings), 2)

@@ -123,6 +123,7 @@ def test_a_task_whose_text_the_tokenizer_loses_has_no_bits_per_byte(capsys):
     assert "| mine bits_per_byte | | | 8.0" in " ".join(said.out.split())
 
 
+@pytest.mark.slow
 def test_tasks_side_by_side_from_local_files(capsys):
     rows = [
         {"goal": f"the {i} cat", "sol1": "sat on", "sol2": "zzq xx", "label": 0} for i in range(6)
@@ -401,6 +402,7 @@ def test_constrained_decoding_is_greedy_among_the_labels():
 
 
 @modes
+@pytest.mark.slow
 def test_every_measurement_runs_on_every_mode(mode):
     train(attn_mode=mode, block_size=128, batch_size=1, n_sink=1, max_iters=2, eval_tokens=128)
     for split in ("train", "test"):

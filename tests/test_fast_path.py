@@ -39,6 +39,7 @@ WHOLE_GRAPH = {"sa", "xsa", "diff", "local", "diff2", "gate", "sink_logit", "con
 
 
 @pytest.mark.parametrize("variant", WITH_EXAMPLES)
+@pytest.mark.slow
 def test_compiling_changes_nothing_and_layers_share_their_graphs(variant, monkeypatch):
     settings = WITH_EXAMPLES[variant] | {"n_sink": 1, "block_size": 256, "n_head": 2}
     portable = not set(settings["attn_mode"].split("+")) <= WHOLE_GRAPH  # it runs between graphs
@@ -164,6 +165,7 @@ def test_the_flops_are_those_that_torch_counts():
     assert 16 * costs.size_of(model).flops_per_token == dense
 
 
+@pytest.mark.slow
 def test_a_compiled_run_resumes_bit_for_bit():
     torch.compiler.reset()
     settings = {"attn_mode": "xsa", "compile": True, "dropout": 0.1}
@@ -171,6 +173,7 @@ def test_a_compiled_run_resumes_bit_for_bit():
     runs.assert_same_run(train(**settings), train("whole", **settings))
 
 
+@pytest.mark.slow
 def test_compiled_bfloat16_follows_float32():
     torch.compiler.reset()
     mixed = train(attn_mode="local", compile=True, dtype="bfloat16", activation_checkpointing=True)
@@ -253,6 +256,7 @@ def test_the_plain_peer_is_the_same_network():
     assert_close(plain(idx, idx), ours(idx, idx)[1])
 
 
+@pytest.mark.slow
 def test_bench_writes_its_tables_plot_and_json(capsys):
     options = ["--suite=modes,block,loader", "--modes=local", "--rounds=1", "--lengths=64"]
     bench.main([*runs.flags(), *options, "--widths=16", "--json=b.json", "--plot=b.png"])

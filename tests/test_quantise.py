@@ -16,7 +16,7 @@ from tests.test_editing import OwnWeights
 from tests.test_eval import first_layer, write_rows
 from xsagpt.eval import quantise
 from xsagpt.measure import probes
-from xsagpt.model import ATTENTION
+from xsagpt.model import ATTENTION, Attention
 
 
 @given(st.integers(2, 8), st.integers(0, 99))
@@ -49,6 +49,9 @@ def test_the_output_is_that_of_the_dense_formula(masks):
 def test_every_mode_is_rounded_stays_causal_and_is_restored(variant):
     model, idx = lively(**WITH_EXAMPLES[variant], n_sink=1), tokens(1, 70)
     full = model(idx)[0]
+    if not any(isinstance(block.attn, Attention) for block in model.transformer.h):
+        assert not quantise.measurable(model, idx[0])
+        return
     with quantise.quantised(model, 24):
         assert_close(model(idx)[0], full, atol=1e-4, rtol=0)
     with quantise.quantised(model, 4):
@@ -59,6 +62,7 @@ def test_every_mode_is_rounded_stays_causal_and_is_restored(variant):
     assert model(idx)[0].equal(full)
 
 
+@pytest.mark.slow
 def test_hellaswag_and_the_loss_side_by_side(monkeypatch, capsys):
     row = {"activity_label": "No", "ctx_a": "the", "ctx_b": "cat", "label": "1"}
     row["endings"] = ["zq xx", "sat on", "QQ", "jjj"]

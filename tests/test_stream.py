@@ -178,6 +178,7 @@ def test_faults_while_listing(hub):
     assert all_tokens("fineweb100b") == as_bytes(TEXTS[1:])
 
 
+@pytest.mark.slow
 def test_a_server_that_stays_down_ends_in_a_save(hub):
     publish(hub)
     settings = {"dataset": "fineweb100b", "max_iters": 150, "data_timeout": 1, "shuffle_mb": 0.003}

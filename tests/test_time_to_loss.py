@@ -33,6 +33,7 @@ def test_a_loss_that_is_not_reached_is_not_extrapolated():
     assert learning.steps_to(5.0, learning.final_losses(curves)) is None
 
 
+@pytest.mark.slow
 def test_the_suite_trains_as_train_py_does(monkeypatch):
     def race(setups, *_):
         for setup in setups.values():

@@ -249,6 +249,7 @@ def test_a_run_resumes_bit_for_bit_with_its_own_vocabulary_and_refuses_other_pai
 
 
 @pytest.mark.parametrize("layout", [{"parallel": "ddp"}, {"parallel": "fsdp"}])
+@pytest.mark.slow
 def test_two_processes_train_as_one_does(layout):
     settings = SETTINGS | {"attn_mode": "local", "value_residual": True}
     alone = trained("alone", **settings | {"batch_size": 8})
@@ -259,6 +260,7 @@ def test_two_processes_train_as_one_does(layout):
         assert runs.column("two", key) == pytest.approx(runs.column(alone, key), rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_toy_language_is_learned_translated_and_scored(capsys):
     size = {"n_embd": 32, "n_head": 4, "tokens_per_step": 256, "batch_size": 16, "seed": 1}
     recipe = {"max_iters": 300, "lr_decay_iters": 300, "optimizer": "muon", "learning_rate": 0.02}

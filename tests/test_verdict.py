@@ -168,6 +168,7 @@ def test_bad_tuning_is_refused_before_any_trial(settings, message):
     assert not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_a_variant_that_is_better_per_step_but_slower_is_called_that(simulate, monkeypatch):
     def loss(s):
         worth = s.max_iters / (0.8 if s.attn_mode == "xsa" else 1)
