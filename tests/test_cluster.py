@@ -299,7 +299,8 @@ def test_two_nodes_with_their_own_caches_and_one_killed(hub):
 def test_the_readmes_command_trains_and_resumes_at_a_small_size(hub, vocabulary):
     hub.publish("HuggingFaceFW/fineweb", fineweb([parquet(runs.documents(300))]))
     small = """--n_layer=2 --n_embd=16 --n_head=2 --head_dim=8 --block_size=16 --tokens_per_step=128
-        --eval_tokens=128 --warmup_iters=1 --lr_decay_iters=20 --learning_rate=0.02 --device=cpu"""
+        --eval_tokens=128 --warmup_iters=1 --lr_decay_iters=20 --learning_rate=0.02 --device=cpu
+        --compile=False"""
     readme = [*command("train.py", 2), runs.ROOT / "config/xsa_1p4b.py", *small.split()]
     execute([*readme, "--max_iters=4"])
     assert "continuing out/xsa_1p4b from step 4" in execute([*readme, "--max_iters=8"])

@@ -29,8 +29,9 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, table
 from xsagpt.corpus.sources import ALIASES, stdlib_files
 from xsagpt.tokenizer import gpt2_vocabulary
+from xsagpt.training.memory import WORKSPACES
 
-EXCESS = 0.15  # of the estimate over the peak, in the project's own cases, give or take 0.1 GB
+EXCESS = 0.15  # of the estimate over the peak in our own cases, WORKSPACES aside
 
 # Importing torch and its compiler takes long. One process does it, and is copied for each case.
 FORKS = multiprocessing.get_context("forkserver")
@@ -88,7 +89,7 @@ def run(case, folder, scratch, hub_url, users_own):
         result = Result(faults=[f"{log}\nthe process ended with status {process.exitcode}"])
     else:
         result = Result(**json.loads((folder / "result.json").read_text()))
-    if not users_own and result.peak and result.estimate > (1 + EXCESS) * result.peak + 1e8:
+    if not users_own and result.peak and result.estimate > (1 + EXCESS) * result.peak + WORKSPACES:
         result.faults.append(f"the estimate is more than {EXCESS:.0%} above the peak")
     lines = [f"{case.name}: {outcome(case, result)}"]
     if users_own or outcome(case, result) == "FAILED":

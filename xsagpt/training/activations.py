@@ -20,6 +20,7 @@ from xsagpt.task import task_of
 
 # Operators that torch.compile neither fuses with their neighbours nor runs a second time.
 KERNELS = re.compile(r"mm$|conv|scaled_dot|linalg|solve|softmax|sort|cumsum|dropout|bernoulli")
+Storages = set[UntypedStorage]
 
 
 class Untraceable(Exception):
@@ -30,6 +31,10 @@ def storages(values: Any) -> list[UntypedStorage]:
     return [x.untyped_storage() for x in tree_leaves(values) if isinstance(x, Tensor)]
 
 
+def size(tensors: Storages) -> int:
+    return sum(tensor.nbytes() for tensor in tensors)
+
+
 class Ledger(TorchDispatchMode):
     """Notes what autograd saves, and what each tensor was computed from."""
 
@@ -38,8 +43,8 @@ class Ledger(TorchDispatchMode):
         self.weights = set(weights)
         self.saved: list[UntypedStorage] = []
         self.sources: dict[UntypedStorage, list[UntypedStorage]] = {}  # of cheap operators' results
-        self.combined: set[UntypedStorage] = set()  # made from several tensors of their own size
-        self.counted: set[UntypedStorage] = set()
+        self.combined: Storages = set()  # made from several tensors of their own size
+        self.counted: Storages = set()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
@@ -47,6 +52,8 @@ class Ledger(TorchDispatchMode):
             return result
         inputs = storages((args, kwargs))
         outputs = [output for output in storages(result) if output not in inputs]
+        if func is torch.ops.aten.native_layer_norm.default:  # the residual stream is recomputed
+            self.combined.difference_update(inputs)
         if func.namespace != "aten" or KERNELS.search(func.overloadpacket.__name__):
             self.must_exist(inputs)
         elif inputs and self.weights.issuperset(inputs):  # a weight, cast by autocast
@@ -66,28 +73,31 @@ class Ledger(TorchDispatchMode):
         for tensor in tensors:
             self.sources.pop(tensor, None)
 
-    def needed_to_recompute(self, tensor: UntypedStorage) -> set[UntypedStorage]:
+    def needed_to_recompute(self, tensor: UntypedStorage, kept: Storages) -> Storages:
         reached, waiting = set(), [tensor]
         while waiting:
-            if (next_one := waiting.pop()) not in reached and next_one not in self.counted:
+            if (next_one := waiting.pop()) not in reached and next_one not in kept:
                 reached.add(next_one)
                 waiting += self.sources.get(next_one, [])
         return reached - self.sources.keys() - self.weights
 
-    def close_block(self, compiled: bool) -> int:
-        """Bytes kept since the last call. A compiled block keeps the inputs and outputs of its
-        kernels, and recomputes the rest from those, or from whatever else is smaller. But it may
-        keep what combines several tensors."""
-
-        def size(tensors: set[UntypedStorage]) -> int:
-            return sum(tensor.nbytes() for tensor in tensors)
-
-        before = size(self.counted)
+    def kept_when_compiled(self, always_recompute: bool) -> Storages:
+        """The inputs and outputs of kernels. The rest is recomputed from those, unless it is
+        smaller than they are, or combines several tensors."""
+        kept = set(self.counted)
         for tensor in sorted(self.saved, key=lambda tensor: tensor in self.sources):
-            kept = {tensor} - self.weights - self.counted
-            if compiled and tensor not in self.combined:
-                kept = min(self.needed_to_recompute(tensor), kept, key=size)
-            self.counted |= kept
+            itself = {tensor} - self.weights - kept
+            sources = itself if tensor in self.combined else self.needed_to_recompute(tensor, kept)
+            kept |= sources if always_recompute else min(sources, itself, key=size)
+        return kept
+
+    def close_block(self, compiled: bool) -> int:
+        """Bytes kept since the last call."""
+        before = size(self.counted)
+        if compiled:  # a source that is too large for one tensor may pay if several share it
+            self.counted = min(map(self.kept_when_compiled, (False, True)), key=size)
+        else:
+            self.counted |= set(self.saved) - self.weights
         self.saved, self.sources = [], {}
         return size(self.counted) - before
 

@@ -18,6 +18,7 @@ from xsagpt.world import World
 
 RUNTIME = 0.5e9  # Python and torch, where they share their memory with the tensors
 CUDA_ITSELF = 2e9  # its context, its kernels and NCCL's buffers
+WORKSPACES = 0.15e9  # tensors that cuBLAS keeps, and that Inductor times its kernels with
 SAFETY = 1.02  # on a GPU, so that the estimate errs upwards
 MARGIN = 1.25  # the estimate's tolerance: only a run beyond it clearly cannot fit
 USABLE = 0.92  # of a GPU's memory. The rest is for the gaps that the allocator leaves.
@@ -83,12 +84,13 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
         "last block": moment(gradients * early, kept + max(blocks) / 2, gathered + head.nbytes),
         "tables": moment(gradients, 4 * stream, gathered + in_tables + head.nbytes * s.tie_head),
         "muon": moment(gradients, 0, min(by_muon, 4 * BATCH_NUMBERS) * 3),
-        "evaluation": moment(gradients * early, max(blocks), gathered + 10 * logits),
+        "evaluation": moment(gradients * early, max(blocks) / 2, gathered + 10 * logits),
         "sharding": {"weights, gradients and optimiser": weights + gradients, "activations": 0},
     }
     parts = max(moments.values(), key=lambda parts: sum(parts.values()))
     if device != "cuda":
         return parts | {"runtime": RUNTIME}
+    parts["working space"] = parts.get("working space", 0) + WORKSPACES
     return {name: SAFETY * size for name, size in parts.items()} | {"CUDA": CUDA_ITSELF}
 
 
