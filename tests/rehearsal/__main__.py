@@ -107,7 +107,7 @@ def outcome(case, result):
 
 def row(case, result):
     where = [case.name, f"{case.ranks} x {case.card}"]
-    if not result.peak:
+    if not result.estimate:  # it stopped on the way
         return [*where, *[""] * 6, round(result.seconds), outcome(case, result)]
     sizes = [f"{size / 1e9:.1f}" for size in (result.peak, result.estimate)]
     counts = [result.graph_breaks, result.reads, result.collectives, round(result.seconds)]
