@@ -10,7 +10,7 @@ from xsagpt.legacy import moved
 if TYPE_CHECKING:
     from xsagpt.model import GPT
 
-__version__ = "0.1.0"
+__version__ = "0.3.0"
 
 # In a clone, model.py and the scripts sit one folder up. A wheel has them in this folder.
 if not (Path(__file__).parent / "model.py").exists():
