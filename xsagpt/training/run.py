@@ -134,5 +134,7 @@ def launch(
                 stop.keep_catching()
         if not ranks.stopped:
             world.on_first(lambda: outcome.note_finished(folder, progress.step))
+            if s.model_check and sum(p.numel() for p in parts.model.parameters()) > 1e8:
+                metrics.say("saved. Checking the trained weights for leaks, which can take minutes")
             world.on_first(lambda: outcome.check_after_training(s, progress.step, doubt))
             metrics.say(f"{folder} is finished at step {progress.step}")
