@@ -22,7 +22,7 @@ from xsagpt.arguments import PRESETS
 from xsagpt.console import Diverged, SettingError, UserError
 from xsagpt.eval import report, similarity
 from xsagpt.measure.models import keep_with_run
-from xsagpt.study import figures, launch, stats
+from xsagpt.study import figures, launch, stats, worker
 from xsagpt.study.grid import expand, folder_name
 from xsagpt.study.stop_file import StopFile
 from xsagpt.weights.load import SavedModel
@@ -312,7 +312,7 @@ def test_a_cell_does_not_outlive_a_sweep_that_is_killed_as_it_starts():
         "--jobs=1",
     ]
     with runs.background(command) as process:
-        runs.wait_for(lambda: any("xsagpt.train" in p.cmdline() for p in runs.family(process)))
+        runs.wait_for(lambda: any(worker.__name__ in p.cmdline() for p in runs.family(process)))
         family = runs.family(process)
         process.kill()
         try:

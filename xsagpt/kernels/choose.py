@@ -70,6 +70,12 @@ def in_triton(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor
     return torch.cat(ys, dim=3) if len(ys) > 1 else ys[0]
 
 
+def in_float32(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
+    """On short sequences, a CPU's fused kernel is slower in bfloat16, even where that is native."""
+    with torch.autocast("cpu", enabled=False):
+        return ops.attention(ops.wide(q), ops.wide(k), ops.wide(v), *rest)
+
+
 class Trial:
     """A disturbed copy of one layer, and random input of the run's own length."""
 
@@ -212,6 +218,8 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
             layer.softmax_backend = chosen[type(layer)]
         if compiled and device.type == "cpu" and not model.config.dropout:
             fold_scores(model)
+    if device.type == "cpu" and dtype == torch.bfloat16 and model.config.block_size <= 256:
+        widen_short_attention(model)
 
 
 def foldable_layers(model: GPT, layers: list[Attention]) -> list[Attention]:
@@ -230,6 +238,12 @@ def foldable_layers(model: GPT, layers: list[Attention]) -> list[Attention]:
     with torch.no_grad():
         twin.hidden(torch.zeros(1, model.config.block_size, dtype=torch.long))
     return [layer for layer, found in answers.items() if found and all(found)]
+
+
+def widen_short_attention(model: GPT) -> None:
+    for layer in (block.attn for block in model.transformer.h):
+        if getattr(layer, "softmax_backend", None) is ops.attention:
+            layer.softmax_backend = in_float32
 
 
 def fold_scores(model: GPT) -> None:
