@@ -50,7 +50,7 @@ def test_every_mode_is_rounded_stays_causal_and_is_restored(variant):
     model, idx = lively(**WITH_EXAMPLES[variant], n_sink=1), tokens(1, 70)
     full = model(idx)[0]
     if not any(isinstance(block.attn, Attention) for block in model.transformer.h):
-        assert not quantise.measurable(model, idx[0])
+        assert not quantise.measurable(model, idx)
         return
     with quantise.quantised(model, 24):
         assert_close(model(idx)[0], full, atol=1e-4, rtol=0)

@@ -17,7 +17,6 @@ from scipy.stats import ttest_1samp
 from tests import runs
 from tests.models import lively, tokens
 from tests.test_study import DRAW, PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
-from xsagpt import model as network
 from xsagpt import plots, sweep
 from xsagpt import train as trainer
 from xsagpt.checks.check import Unsound
@@ -344,21 +343,15 @@ def test_the_options_of_a_verdict(capsys):
     assert not Path("out").exists()
 
 
-def test_the_controls_in_the_docs(monkeypatch):
+def test_the_controls_in_the_docs():
     page = (runs.ROOT / "docs/verdict.md").read_text()
-    added = {}
-    exec(
-        page.split("## Controls")[1].split("```python\n")[1].split("```")[0],
-        vars(network) | {"ATTENTION": added},
-    )
-    for name, variant in added.items():
-        monkeypatch.setitem(ATTENTION, name, variant)
+    Path("controls.py").write_text(page.split("```python\n")[1].split("```")[0])
     idx = tokens(2, 12)
-    sa, placebo = (lively(attn_mode=mode) for mode in ("sa", "placebo"))
+    sa, placebo = (lively(attn_mode=mode) for mode in ("sa", "controls.py:Placebo"))
     torch.testing.assert_close(placebo(idx)[0], sa(idx)[0], rtol=0, atol=1e-12)
     assert not placebo.float()(idx)[0].equal(sa.float()(idx)[0])
-    with pytest.raises(Unsound, match="attn_mode=leak sees the future"):
-        judge("leak", "--json=verdict.json")
+    with pytest.raises(Unsound, match="attn_mode=controls.py:Leak sees the future"):
+        judge("controls.py:Leak", "--json=verdict.json")
     assert not Path("out").exists()
     said = json.loads(Path("verdict.json").read_text())
     assert (said["verdict"], said["margin"]) == ("can't tell", None)
