@@ -72,3 +72,10 @@ def test_results_beside_the_inputs_can_be_written_again():
     check_outputs(["out"], SimpleNamespace(data="out", **outputs))
     with pytest.raises(UserError, match="both name"):
         check_outputs(["out"], SimpleNamespace(json="a.png", plot="./a.png"))
+
+
+def test_the_benchmark_spares_its_config_file():
+    Path("size.py").write_text("n_layer = 1\n")
+    with pytest.raises(UserError, match="would overwrite"):
+        import_module("xsagpt.bench").main(["size.py", "--json=size.py"])
+    assert Path("size.py").read_text() == "n_layer = 1\n"
