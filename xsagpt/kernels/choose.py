@@ -217,9 +217,11 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
         for layer in layers:  # only now, since a trial runs the layers before its own in float32
             layer.softmax_backend = chosen[type(layer)]
         if compiled and device.type == "cpu" and not model.config.dropout:
-            fold_scores(model)
+            fold_scores(model, layers)
     if device.type == "cpu" and dtype == torch.bfloat16 and model.config.block_size <= 256:
-        widen_short_attention(model)
+        for layer in layers:
+            if layer.softmax_backend is ops.attention:
+                layer.softmax_backend = in_float32
 
 
 def foldable_layers(model: GPT, layers: list[Attention]) -> list[Attention]:
@@ -240,14 +242,7 @@ def foldable_layers(model: GPT, layers: list[Attention]) -> list[Attention]:
     return [layer for layer, found in answers.items() if found and all(found)]
 
 
-def widen_short_attention(model: GPT) -> None:
-    for layer in (block.attn for block in model.transformer.h):
-        if getattr(layer, "softmax_backend", None) is ops.attention:
-            layer.softmax_backend = in_float32
-
-
-def fold_scores(model: GPT) -> None:
-    layers = [block.attn for block in model.transformer.h if isinstance(block.attn, Attention)]
+def fold_scores(model: GPT, layers: list[Attention]) -> None:
     layers = [layer for layer in layers if layer.softmax_backend is ops.attention]
     layers = [layer for layer in layers if type(layer).change_logits != Attention.change_logits]
     if not layers or model.config.block_size < 2:

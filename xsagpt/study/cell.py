@@ -47,10 +47,8 @@ class Cell:
         """It and all its peers, so that they can still be compared among themselves."""
         releases = set()
         for cell in (self, *self.peers):
-            if cell.state_alone() != UNSCORED and cell.state_alone()[0] not in (
-                "finished",
-                "diverged",
-            ):
+            state = cell.state_alone()
+            if state != UNSCORED and state[0] not in ("finished", "diverged"):
                 return False
             releases.add(comparable.older_release(read_config(cell.folder) or {}))
         return len(releases) == 1 and None not in releases

@@ -10,8 +10,7 @@ from torch import nn
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.networks import stand_in_for
-from xsagpt.training import memory, work
+from xsagpt.training import activations, memory, work
 
 
 @dataclass
@@ -30,9 +29,7 @@ class Size:
 
 
 def skeleton(s: Settings) -> GPT:
-    config = s.model_config()
-    with torch.device("meta"):
-        return stand_in_for(config)(config)
+    return activations.skeleton(s.model_config())
 
 
 def size_of(model: GPT) -> Size:

@@ -14,7 +14,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.networks import stand_in_for
+from xsagpt.training.activations import skeleton
 
 
 class CountedSoftmax:
@@ -36,8 +36,7 @@ class CountedSoftmax:
 @contextmanager
 def hollow(config: GPTConfig, softmax: CountedSoftmax) -> Iterator[tuple[GPT, Tensor]]:
     """The network, and one sequence of the full length."""
-    with torch.device("meta"):
-        model = stand_in_for(config)(config).eval()
+    model = skeleton(config).eval()
     for layer in model.modules():
         if hasattr(layer, "softmax_backend"):
             vars(layer)["softmax_backend"] = softmax
