@@ -89,7 +89,8 @@ def findings_on(config: GPTConfig, idle_parts: bool) -> list[str]:
     else:
         coarse = "does not run in float64, so a leak below 1e-4 would be missed"
         found = attempt("leaks", partial(check_leaks_and_tiles, config), if_float32=coarse)
-        found += attempt("its loss", partial(check_loss_and_cache, config), float64=False)
+        if not first_doubt(found):  # what hindered that, such as chance, would mislead this
+            found += attempt("its loss", partial(check_loss_and_cache, config), float64=False)
     if doubt := first_doubt(found):
         return [Unchecked(f"{doubt}, so its runs get no verdict")]
     found += attempt("ignored parts", partial(effects.refuse_bypass, config, network))

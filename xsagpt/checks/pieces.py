@@ -59,12 +59,12 @@ def loss_fault(model: GPT) -> str | None:
 
 def check_loss(model: GPT) -> list[str]:
     model.eval()
-    with torch.no_grad():
-        fault = loss_fault(model)
-        if fault and fault != loss_fault(model):
-            raise Inconclusive("the same tokens and seed give another loss each time")
-    if fault := fault or loss_fault(model):
-        raise Fault(f"gets {fault}")
+    for with_gradients in (False, True):
+        with torch.set_grad_enabled(with_gradients):
+            if fault := loss_fault(model):
+                if fault != loss_fault(model):
+                    raise Inconclusive("the same tokens and seed give another loss each time")
+                raise Fault(f"gets {fault}")
     if fault := loss_fault(model.train()):  # an extra term, say; val_loss is still right
         return [f"gets, in training only, {fault}"]
     return []
