@@ -12,6 +12,7 @@ from xsagpt import device as devices
 from xsagpt import model as network
 from xsagpt import ops
 from xsagpt.console import notice
+from xsagpt.kernels import cpu
 from xsagpt.kernels.folded import can_fold, folded
 from xsagpt.model import GPT, Attention, Context, rope_angles
 from xsagpt.rules import Rules
@@ -68,12 +69,6 @@ def in_triton(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor
         gaussian_attention(q, k, part, score.centre, score.width) for part in v.split(q.size(3), 3)
     ]
     return torch.cat(ys, dim=3) if len(ys) > 1 else ys[0]
-
-
-def in_float32(q: Tensor, k: Tensor, v: Tensor, *rest: Any) -> Tensor:
-    """On short sequences, a CPU's fused kernel is slower in bfloat16, even where that is native."""
-    with torch.autocast("cpu", enabled=False):
-        return ops.attention(ops.wide(q), ops.wide(k), ops.wide(v), *rest)
 
 
 class Trial:
@@ -217,11 +212,37 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
         for layer in layers:  # only now, since a trial runs the layers before its own in float32
             layer.softmax_backend = chosen[type(layer)]
         if compiled and device.type == "cpu" and not model.config.dropout:
+            use_cpu_kernel(model, layers)
             fold_scores(model, layers)
-    if device.type == "cpu" and dtype == torch.bfloat16 and model.config.block_size <= 256:
-        for layer in layers:
-            if layer.softmax_backend is ops.attention:
-                layer.softmax_backend = in_float32
+
+
+def use_cpu_kernel(model: GPT, layers: list[Attention]) -> None:
+    """It takes q, k and v as the hooks left them, so one test stands for every idea."""
+    config, layers = (
+        model.config,
+        [each for each in layers if each.softmax_backend is ops.attention],
+    )
+    T = config.n_sink + config.block_size
+    q, k, v, dy = torch.randn(4, 1, config.n_head, T, config.head_size, device="cpu").unbind()
+    if not (layers and T <= cpu.LONGEST and cpu.suits(q, k, v, Rules(), 0.0)):
+        return
+    try:
+        results, inputs = [], [t.requires_grad_() for t in (q, k, v)]
+        for backend in (cpu.attention, ops.attention):
+            y = backend(q, k, v, Rules(), 0.0)
+            results.append([y, *torch.autograd.grad(y, inputs, dy)])
+        if not all(torch.allclose(a, b, atol=1e-4) for a, b in zip(*results, strict=True)):
+            raise Unsuited("it differs from PyTorch's")
+    except Exception as failure:  # a compiler without GCC's vector types, say
+        say_not_used("the kernel for short sequences", failure)
+        return
+    for layer in layers:
+        layer.softmax_backend = cpu.attention
+
+
+def say_not_used(name: str, failure: Exception) -> None:
+    reason = str(failure).strip().split("\n")[0][:200] or type(failure).__name__
+    notice(f"{name} is not used ({reason}); attention is slower without it", True)
 
 
 def foldable_layers(model: GPT, layers: list[Attention]) -> list[Attention]:
@@ -243,19 +264,20 @@ def foldable_layers(model: GPT, layers: list[Attention]) -> list[Attention]:
 
 
 def fold_scores(model: GPT, layers: list[Attention]) -> None:
-    layers = [layer for layer in layers if layer.softmax_backend is ops.attention]
+    layers = [layer for layer in layers if layer.softmax_backend in (ops.attention, cpu.attention)]
     layers = [layer for layer in layers if type(layer).change_logits != Attention.change_logits]
     if not layers or model.config.block_size < 2:
         return
+    backend = partial(folded, own_kernel=layers[0].softmax_backend is cpu.attention)
     try:
         layers = foldable_layers(model, layers)
         for layer in {type(layer): layer for layer in reversed(layers)}.values():
-            Trial(model, layer).require_agreement(folded, torch.float32, compiled=False)
+            Trial(model, layer).require_agreement(backend, torch.float32, compiled=False)
     except Exception as failure:  # the user's code, which may raise anything
-        notice(f"the fused kernel is not used ({failure}); attention is slower without it", True)
+        say_not_used("the fused kernel", failure)
         return
     for layer in layers:
-        layer.softmax_backend = folded
+        layer.softmax_backend = backend
 
 
 def choose(model: GPT, layer: Attention, dtype: torch.dtype, compiled: bool) -> Backend:
@@ -266,6 +288,5 @@ def choose(model: GPT, layer: Attention, dtype: torch.dtype, compiled: bool) -> 
         try:
             return test()
         except Exception as failure:  # also no Triton, or a GPU with too little shared memory
-            reason = str(failure).strip().split("\n")[0][:200] or type(failure).__name__
-            notice(f"{name} is not used ({reason}); attention is slower without it", True)
+            say_not_used(name, failure)
     return ops.attention

@@ -1,7 +1,7 @@
 """Score functions that only add a term of the query and a term of the key, as forget's and ALiBi's.
 
-The softmax ignores the query's term. The key's becomes one more channel of the keys, against a 1
-in the queries, and PyTorch's fused kernel for CPUs does the rest.
+The softmax ignores the query's term. Our kernel for short sequences takes the key's as it is. For
+PyTorch's, it becomes one more channel of the keys, against a 1 in the queries.
 """
 
 import math
@@ -13,6 +13,7 @@ from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from xsagpt import ops
+from xsagpt.kernels import cpu
 from xsagpt.rules import Rules, Score
 
 aten = torch.ops.aten
@@ -74,13 +75,17 @@ def key_terms(score: Score, k: Tensor) -> Tensor:
     return terms
 
 
-def folded(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
+def folded(
+    q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, own_kernel: bool = False
+) -> Tensor:
     """A back end for training, in a layer whose score function `can_fold`."""
     if rules.score is None or rules.weigh or rules.kept_share or not torch.is_grad_enabled():
         return ops.attention(q, k, v, rules, p)
     rules.followed = True
     (B, H, T, D), (q, k, v) = q.shape, map(ops.wide, (q, k, v))
     with torch.autocast(q.device.type, enabled=False):
+        if own_kernel and cpu.suits(q, k, v, rules, p):
+            return cpu.with_bias(q, k, v, rules, key_terms(rules.score, k)[:, :, 0])
         rescale = math.sqrt(D + 1)  # the kernel divides by the root of its own width
         q = torch.cat([q * (rescale / math.sqrt(D)), q.new_full((B, H, T, 1), rescale)], dim=3)
         k = torch.cat([k, key_terms(rules.score, k).mT], dim=3)
