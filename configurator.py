@@ -26,12 +26,12 @@ class Settings(Architecture):
     """Names that nanoGPT also has keep its meanings."""
 
     # Data
-    dataset: Indirect[str] = "stdlib"  # a path, owner/name[:config], stdlib, fineweb10b, skill:NAME
+    dataset: Indirect[str] = "stdlib"  # a path, a name on the hub, or one in data/README.md
     dataset_revision: Indirect[str | None] = None  # on the hub; None: main as the run begins
     text_column: Indirect[str | None] = None  # None: found where there is one clear choice
     document_separator: Indirect[str | None] = None  # splits text files; None: one document each
     named_splits: Indirect[bool] = True  # files named val, dev or test are held out
-    tokenizer: str | None = None  # gpt2 (None), gpt2-4k, bytes, owner/name, a file or bpe-N
+    tokenizer: str | None = None  # gpt2 (None), gpt2-4k, python-1k, bytes, or a tokenizer.json
     val_fraction: float | None = None  # held out; None: 0.05%, raised to 2 MB but not past 10%
     shuffle_mb: float = 64.0  # text that is shuffled together
     cache_dir: Free[str | None] = None  # None: $XSAGPT_CACHE, else ~/.cache/xsagpt
@@ -72,6 +72,7 @@ class Settings(Architecture):
     eval_tokens: Recipe[int | None] = None  # tokens per evaluation; None: set by eval_iters
     final_eval_tokens: Recipe[int | None] = None  # at the last step; None: eval_tokens
     val_datasets: Free[tuple[str, ...]] = ()  # other corpora, scored at the last step
+    split_repeats: Free[bool] = False  # also give the last loss on repeated pairs of tokens apart
     eval_only: Free[bool] = False  # print the validation loss, write nothing
     log_interval: Free[int] = 10  # steps between printed lines; metrics.jsonl gets every step
     wandb_log: Free[bool] = False  # also log to Weights & Biases

@@ -1,5 +1,5 @@
-"""Text to token ids and back: GPT-2's BPE, its first 4,096 ranks, bytes, characters, or any
-tokenizer.json."""
+"""Text to token ids and back: GPT-2's BPE, its first 4,096 ranks, a small BPE of our own, bytes,
+characters, or any tokenizer.json."""
 
 import codecs
 import difflib
@@ -25,7 +25,10 @@ from xsagpt.console import SettingError, UserError
 from xsagpt.files import cache_root, write_atomic
 from xsagpt.tokenizer_files import Roles
 
-VOCAB_SIZES = {"gpt2": 50257, "gpt2-4k": 4096, "bytes": 257}  # the last id is end-of-text
+# The last id is end-of-text.
+VOCAB_SIZES = {"gpt2": 50257, "gpt2-4k": 4096, "python-1k": 1024, "bytes": 257}
+# python-1k's tokens after the 256 bytes, by rank: a BPE of Python 3.11's source and its English.
+PYTHON_1K = Path(__file__).with_name("vocabulary_1k.json")
 VOCAB_REPO = "openai-community/gpt2"
 VOCAB_URL = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/encoder.json"
 VOCAB_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
@@ -143,8 +146,11 @@ class Tokenizer:
     @cached_property
     def encoding(self) -> tiktoken.Encoding:
         ranks = {bytes([i]): i for i in range(256)}
-        if self.name != "bytes":
-            to_bytes = {char: byte for byte, char in byte_spelling().items()}
+        to_bytes = {char: byte for byte, char in byte_spelling().items()}
+        if self.name == "python-1k":
+            for token in json.loads(PYTHON_1K.read_bytes()):
+                ranks[token.translate(to_bytes).encode("latin-1")] = len(ranks)
+        elif self.name != "bytes":
             ranks = {
                 token.translate(to_bytes).encode("latin-1"): rank
                 for token, rank in json.loads(gpt2_vocabulary(self.cache_dir).read_bytes()).items()

@@ -1,4 +1,4 @@
-# The size of `make verdict`. Python's standard library is the text, so nothing is downloaded.
+# The size of a verdict with --recipe=modern or paper. Nothing is downloaded.
 extends = "laptop.py"
 dataset = "stdlib"
 max_iters = 400

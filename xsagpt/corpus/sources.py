@@ -2,12 +2,12 @@
 
 import glob
 import re
-import sysconfig
 from dataclasses import dataclass
 from pathlib import Path
 
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import KINDS, TABLE_KINDS, suffix
+from xsagpt.corpus.stdlib import prose_file, stdlib_files
 
 NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|meta\.pkl"
@@ -28,21 +28,6 @@ ALIASES = {
     "fineweb100b": HubName("HuggingFaceFW/fineweb", "sample-100BT", "sample/100BT/*.parquet"),
     "fineweb10b": HubName("HuggingFaceFW/fineweb", "sample-10BT", "sample/10BT/*.parquet"),
 }
-
-
-def stdlib_files() -> list[Path]:
-    """Python's own source, less the parts that differ most between installations."""
-    root = Path(sysconfig.get_path("stdlib"))
-    skip = re.compile(
-        r"(site|dist)-packages|tests?$|idle|tkinter|turtle|lib2to3|config-|_sysconfig|sitecustom"
-    )
-    tops = [path for path in root.iterdir() if not skip.match(path.name)]
-    files = [path for top in tops for path in (top.rglob("*.py") if top.is_dir() else [top])]
-    return sorted(
-        p
-        for p in files
-        if p.suffix == ".py" and not {"test", "tests"} & set(p.relative_to(root).parts)
-    )
 
 
 def size_of(paths: list[Path]) -> int:
@@ -74,6 +59,8 @@ def locate(dataset: str, quiet: bool = False, tables: bool = True) -> list[Path]
     """Local files in a fixed order, or a data set on the hub. Uses no network."""
     if dataset == "stdlib":
         return stdlib_files()
+    if dataset == "stdlib-prose":
+        return [prose_file()]
     if dataset in ALIASES:
         return ALIASES[dataset]
     for path in (Path(dataset).expanduser(), Path("data") / dataset):  # the second as in nanoGPT
@@ -88,7 +75,7 @@ def locate(dataset: str, quiet: bool = False, tables: bool = True) -> list[Path]
     if hub and suffix(hub[1]) not in KINDS | TABLE_KINDS:
         return HubName(hub[1], hub[2])
     raise UserError(
-        f"dataset={dataset} matches no file or folder, and is not stdlib, "
+        f"dataset={dataset} matches no file or folder, and is not stdlib, stdlib-prose, "
         f"{', '.join(ALIASES)} or a hub data set (owner/name or owner/name:config)"
     )
 

@@ -5,14 +5,15 @@ from functools import cache
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from xsagpt import ops
 from xsagpt.kernels.cpu_source import SOURCE
 from xsagpt.rules import Rules
 
-BLOCK = 32  # queries; the length must be a multiple
-LONGEST = 512  # beyond that, PyTorch's kernel is as fast
+BLOCK = 32  # queries
+LONGEST = 544  # beyond that, PyTorch's kernel is as fast
 
 
 @cache
@@ -58,7 +59,7 @@ forward.register_autograd(
 def suits(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> bool:
     """Whatever the score function. It takes no cache, no dropout and no gap among the keys."""
     mask, whole = rules.mask, q.shape == k.shape and q.shape[:3] == v.shape[:3]
-    fits = whole and not (q.size(2) % BLOCK or q.size(3) % 16 or v.size(3) % 16)
+    fits = whole and not (q.size(3) % 16 or v.size(3) % 16)
     one_range = not mask.rules and (mask.is_causal() or not mask.n_sink)
     return fits and one_range and not (p or rules.weigh or q.dtype == torch.float64)
 
@@ -66,11 +67,15 @@ def suits(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> bool:
 def with_bias(q: Tensor, k: Tensor, v: Tensor, rules: Rules, bias: Tensor) -> Tensor:
     """`bias` (B, H, S) is added to each key's logits, and stands for any score function."""
     rules.followed = True
-    B, _, T, _ = q.shape
+    B, T, pad = len(q), q.size(2), -q.size(2) % BLOCK
     first = rules.mask._replace(n_sink=0).first(slice(None), torch.arange(T)).expand(B, T)
-    q, k, v = (t.float().transpose(1, 2).contiguous() for t in (q, k, v))
-    y, log_sum = forward(q, k, v, bias.float(), first.int())
-    return ops.keep_share(y.transpose(1, 2), log_sum, rules)
+    q, k, v = (t.float().transpose(1, 2) for t in (q, k, v))
+    if pad:  # in front, where it costs least. Each of those positions sees only itself
+        first = torch.cat([torch.arange(pad).expand(B, pad), first + pad], dim=1)
+        q, k, v = (F.pad(t, (0, 0, 0, 0, pad, 0)) for t in (q, k, v))
+        bias = F.pad(bias, (pad, 0))
+    y, log_sum = forward(q.contiguous(), k.contiguous(), v.contiguous(), bias.float(), first.int())
+    return ops.keep_share(y[:, pad:].transpose(1, 2), log_sum[..., pad:], rules)
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *rest: Tensor) -> Tensor:

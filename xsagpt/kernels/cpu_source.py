@@ -52,7 +52,8 @@ static void matmul(const float* a, const float* b, float* c, int rows, int depth
               a[(row + i / N) * A_ROW + k * A_STEP] * at(b + k * B_ROW + column + i % N * LANES);
       }
 #pragma GCC unroll 16
-      for (int i = 0; i < ROWS * N; i++) at(out + i / N * C_ROW + i % N * LANES) = sum[i / N][i % N];
+      for (int i = 0; i < ROWS * N; i++)
+        at(out + i / N * C_ROW + i % N * LANES) = sum[i / N][i % N];
     }
 }
 
@@ -92,7 +93,8 @@ extern "C" void forward(int B, int T, int threads, const float* q, const float* 
 #pragma omp parallel for num_threads(threads)
   for (long n = 0; n < B * H; n++) {
     const long origin = n / H * T * H + n % H;
-    const Head head{q + origin * D, k + origin * D, v + origin * DV, bias + n * T, first + n / H * T};
+    const Head head{q + origin * D, k + origin * D, v + origin * DV, bias + n * T,
+                    first + n / H * T};
     std::vector<float> room(T * Q + 16);
     float* weights = aligned(room);
     for (long start = 0; start < T; start += Q) {
@@ -121,7 +123,8 @@ extern "C" void backward(int B, int T, int threads, const float* q, const float*
 #pragma omp parallel for num_threads(threads)
   for (long n = 0; n < B * H; n++) {
     const long origin = n / H * T * H + n % H;
-    const Head head{q + origin * D, k + origin * D, v + origin * DV, bias + n * T, first + n / H * T};
+    const Head head{q + origin * D, k + origin * D, v + origin * DV, bias + n * T,
+                    first + n / H * T};
     std::vector<float> room(T * (2 * Q + LANES) + 16);
     float* weights = aligned(room);
     float *dlogits = weights + T * Q, *dbias_by_lane = dlogits + T * Q;

@@ -9,6 +9,7 @@ from filelock import FileLock
 from xsagpt.files import digest, read_json, write_json
 
 Key = tuple[str, str]  # (what the report calls it, a digest of how it was taken)
+SPLIT = {"repeats_loss": "loss on repeats", "others_loss": "loss on other tokens"}
 
 
 def files(run: Path, name: str, step: int | None) -> list[Path]:
@@ -50,8 +51,8 @@ def task_scores(result: dict[str, Any], conditions: dict[str, Any]) -> dict[Key,
 
 
 def of_corpora(row: dict[str, Any]) -> dict[Key, float]:
-    """Bits per byte, and val_datasets, from a run's last row of metrics.jsonl."""
-    found = {}
+    """Bits per byte, split_repeats and val_datasets, from a run's last row of metrics.jsonl."""
+    found = {(label, row["val_hash"]): row[key] for key, label in SPLIT.items() if key in row}
     for key, value in row.items():
         kind, slash, corpus = key.partition("/")
         if kind == "val_bpb" or (kind == "val_loss" and corpus):

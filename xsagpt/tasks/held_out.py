@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 import xxhash
+from torch import Tensor
 
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
@@ -20,9 +22,10 @@ from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.splits import label, words_in
 from xsagpt.corpus.worker import get_hub, texts
 from xsagpt.files import cache_root
+from xsagpt.model import GPT
 from xsagpt.resolve import with_alphabet
 from xsagpt.runs.resume import open_data
-from xsagpt.task import Row, Score, task_name
+from xsagpt.task import SKIPPED, Row, Score, task_name
 from xsagpt.tokenizer import NEGLIGIBLE
 from xsagpt.world import World
 
@@ -96,6 +99,30 @@ def bytes_per_token(corpus: Corpus, sequences: np.ndarray) -> float | None:
     return float(np.average(sizes, weights=counts))
 
 
+def are_repeats(inputs: Tensor, targets: Tensor) -> Tensor:
+    """(B, T) whether each target has followed the same token before, in its own sequence."""
+    pairs, order = (inputs * 2**31 + targets).sort(stable=True)
+    return torch.zeros_like(pairs, dtype=torch.bool).scatter(1, order[:, 1:], pairs.diff() == 0)
+
+
+def loss_from_repeats(model: GPT, inputs: Tensor, targets: Tensor) -> Tensor:
+    """The part of the mean loss that they contribute."""
+    repeats = are_repeats(inputs, targets)
+    mean = model(inputs, targets.where(repeats, SKIPPED))[1]
+    return (mean * repeats.float().mean()).where(repeats.any(), 0)
+
+
+def split_by_repeats(sequences: np.ndarray, loss: float, score: Score) -> Row:
+    """A model that copies from its context gains on repeats, and on nothing else."""
+    tokens = torch.from_numpy(sequences.astype(np.int64))
+    share = are_repeats(tokens[:, :-1], tokens[:, 1:]).double().mean().item()
+    if not share:
+        return {}
+    part = score(sequences, measure=loss_from_repeats)
+    others = (loss - part) / (1 - share)
+    return {"repeats_share": share, "repeats_loss": part / share, "others_loss": others}
+
+
 class HeldOut:
     """The sequences of one corpus that are scored at the last step."""
 
@@ -141,6 +168,7 @@ class Validation:
         self.parts: list[np.ndarray] = []
         if self.differs or not s.eval_only:
             self.parts = world.together(lambda: stretches(corpus, len(self.final.sequences)))
+        self.split_repeats = s.split_repeats
         self.others = {name: other_corpus(name, tokens, s, world) for name in s.val_datasets}
 
     def describe(self) -> str:
@@ -159,6 +187,8 @@ class Validation:
                 row["curve_loss"] = loss  # on the text of the earlier steps, so that it has no jump
                 loss = float(np.average(losses, weights=[len(part) for part in self.parts]))
             row |= self.final.entries(loss) | {"val_parts": [round(each, 6) for each in losses]}
+            if self.split_repeats:
+                row |= split_by_repeats(self.final.sequences, loss, score)
         for name, text in self.others.items():
             if f"val_loss/{name}" not in row:
                 row |= text.entries(score(text.sequences), f"/{name}")

@@ -19,7 +19,7 @@ from xsagpt.world import World
 
 TEXT_SETTINGS = (
     *("text_column", "document_separator", "named_splits", "shuffle_mb"),
-    *("final_eval_tokens", "val_datasets"),
+    *("final_eval_tokens", "val_datasets", "split_repeats"),
 )
 
 

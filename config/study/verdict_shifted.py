@@ -1,0 +1,9 @@
+# The size of `make verdict`, over which base/shifted.py is laid. Nothing is downloaded.
+extends = "verdict.py"
+dataset = "stdlib-prose"
+tokenizer = "python-1k"  # few tokens, so that each is seen often enough to learn to copy it
+head_dim = 64  # as in large models
+warmup_iters = 20
+eval_interval = 100
+final_eval_tokens = 65_536
+split_repeats = True
