@@ -25,7 +25,7 @@ from xsagpt.resolve import settle
 from xsagpt.runs.saving import Saver, every
 from xsagpt.task import Measure, task_of
 from xsagpt.training import costs, memory
-from xsagpt.training.compile import accumulating, clear_gradients, evaluating
+from xsagpt.training.compile import accumulating, batch_stance, clear_gradients, evaluating
 from xsagpt.training.lockstep import Lockstep, Stopped, read_results
 from xsagpt.training.metrics import Metrics, evaluation_lines
 from xsagpt.training.optim import learning_rate
@@ -116,7 +116,8 @@ def evaluate(
             share = float(shares[rows].sum())
             if first >= len(tokens):  # under FSDP a rank with no rows left must still take part
                 rows = slice(1)
-            total += share * measure(model, world.send(inputs[rows]), world.send(targets[rows]))
+            with batch_stance(s, world, len(inputs[rows])):
+                total += share * measure(model, world.send(inputs[rows]), world.send(targets[rows]))
     mean = world.sum(total).item()
     if not math.isfinite(mean):
         raise Diverged(

@@ -9,6 +9,7 @@ ROOT = Path(__file__).parent.parent
 # From the top down. A name may import those in later lines, and no other in its own line.
 LAYERS = """
     __main__ sweep bench sample eval data modeling_xsagpt
+    verdict
     benchmark measure
     study legacy.backfill
     translation

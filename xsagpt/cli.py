@@ -16,7 +16,7 @@ COMMANDS = {
     "sample": ("xsagpt.sample", "text from a trained model"),
     "bench": ("xsagpt.bench", "measure speed and memory"),
     "sweep": ("xsagpt.sweep", "train a grid of paired runs"),
-    "verdict": ("xsagpt.study.verdict", "is this attention better? Tunes, trains, and says"),
+    "verdict": ("xsagpt.verdict.command", "is this attention better? Trains it, and says"),
     "report": ("xsagpt.eval.report", "compare the arms of a sweep, with error bars"),
     "tasks": ("xsagpt.eval.tasks", "lm-eval's tasks; by default the XSA paper's eight"),
     "similarity": ("xsagpt.eval.similarity", "the similarity bias, and what a variant learned"),
@@ -30,7 +30,7 @@ COMMANDS = {
     "translate": ("xsagpt.translation.translate", "translate a line or a file with one"),
     "bleu": ("xsagpt.eval.bleu", "its BLEU, n-gram precisions and learned windows"),
     "export": ("xsagpt.weights.export", "a folder that transformers loads"),
-    "fingerprint": ("xsagpt.legacy.backfill", "record what the code of a run of 0.1.0 computes"),
+    "fingerprint": ("xsagpt.legacy.backfill", "record what the code of an older run computes"),
     "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
 }
 

@@ -78,8 +78,8 @@ def key_terms(score: Score, k: Tensor) -> Tensor:
 def folded(
     q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, own_kernel: bool = False
 ) -> Tensor:
-    """A back end for training, in a layer whose score function `can_fold`."""
-    if rules.score is None or rules.weigh or rules.kept_share or not torch.is_grad_enabled():
+    """A back end for a layer whose score function `can_fold`. It takes no cache."""
+    if rules.score is None or rules.weigh or rules.kept_share or q.shape != k.shape:
         return ops.attention(q, k, v, rules, p)
     rules.followed = True
     (B, H, T, D), (q, k, v) = q.shape, map(ops.wide, (q, k, v))

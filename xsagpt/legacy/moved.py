@@ -15,6 +15,7 @@ MOVED = {
     "xsagpt.runs.resolve": "xsagpt.resolve",
     "xsagpt.study.progress": "xsagpt.study.status_line",
     "xsagpt.study.stop": "xsagpt.study.stop_file",
+    "xsagpt.study.verdict": "xsagpt.verdict.command",
     "xsagpt.training.check": "xsagpt.checks.check",
     "xsagpt.training.data": "xsagpt.tasks.text",
     "xsagpt.training.leaks": "xsagpt.checks.leaks",

@@ -32,6 +32,7 @@ class Report:
         ]
         self.series = find_series(self.comparisons)
         self.tables = tables.tables(self.comparisons, self.summaries)
+        self.pictures: list[str] = []  # drawn by others, and shown before its own
 
     @property
     def notes(self) -> list[str]:
@@ -70,7 +71,7 @@ class Report:
     ) -> list[Path]:
         """Returns the plots."""
         names = figures.draw(self.comparisons, self.series, folder)
-        images = "".join(f"\n![{name}]({name})\n" for name in names)
+        images = "".join(f"\n![{name}]({name})\n" for name in self.pictures + names)
         pages = {
             "report.md": f"# {literal(title)}\n\n{self.text(literal, paragraph)}\n{images}",
             "report.csv": tables.as_csv(self.comparisons, self.summaries),

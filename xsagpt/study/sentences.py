@@ -77,14 +77,16 @@ def tuned(c: Comparison) -> str:
     return f"{opening}: {c.arm} was best at {ours}, and {c.baseline} at {theirs}."
 
 
-def trained_on(c: Comparison, recipe: str) -> str:
-    run = c.pairs[0][1]
-    parameters, tokens = (count(run.used[name]) for name in ("parameters", "tokens"))
-    passes = f" ({run.passes} passes over it)" if run.passes > 1 else ""
+def trained_on(texts: list[Comparison], recipe: str) -> str:
+    runs = [c.pairs[0][1] for c in texts]
+    parameters, tokens = (count(runs[0].used[name]) for name in ("parameters", "tokens"))
+    data = [
+        run.settings["dataset"] + (f" ({run.passes} passes over it)" if run.passes > 1 else "")
+        for run in runs
+    ]
     return (
         f"The baseline has {parameters} non-embedding parameters, and was trained with {recipe} on "
-        f"{tokens} tokens of {run.settings['dataset']}{passes}. The result may not hold for larger "
-        "models."
+        f"{tokens} tokens of {' or of '.join(data)}."
     )
 
 

@@ -1,6 +1,7 @@
 """A sweep: its options, what it would cost, and tuning and training its cells."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, get_type_hints
@@ -76,7 +77,6 @@ class Sweep:
 
     def __init__(self, layers: list[Layer]) -> None:
         self.layers = layers
-        self.reasons: dict[str, str] = {}  # after `run`: by folder, why a cell is not finished
         given = merge(layers, get_type_hints(SweepSettings))
         ours = get_type_hints(SweepOptions)
         self.options = o = build(SweepOptions, {k: v for k, v in given.items() if k in ours})
@@ -106,39 +106,48 @@ class Sweep:
             trials = self.tuning.first_trials(self.cells) if self.tuning else []
             print(cost_table(self.cells, trials))
 
-    def run(self, number: int | None = None) -> int:
-        """Train every cell, or that one. Returns the exit status."""
-        if number is not None and number >= len(self.cells):
-            raise UserError(f"cell={number}, but the cells are 0 to {len(self.cells) - 1}")
+    def prepare(self, wanted: list[Cell]) -> None:
+        """The last checks, and the first changes to its folder."""
         for s in {cell.settings.dataset: cell.settings for cell in self.cells}.values():
             locate_data(s)
         check_unchanged(self.cells)
         warn_of_unlike_tests(self.cells)
         self.mention_idle_settings()
         register(self.cells)
-        wanted = self.cells if number is None else [self.cells[number]]
-        ready, stopped = wanted, 0
-        reasons: dict[str, str] = {}
         if self.first and any(cell.status() == "stale" for cell in wanted):
             old_reports.set_aside(self.root)
+
+    def tuned(
+        self, wanted: list[Cell], job: launch.Job, train_trials: Callable[..., int]
+    ) -> tuple[list[Cell], dict[str, str], int]:
+        """The cells with their best values; by folder, why others have none; and any signal."""
+        if not self.tuning:
+            return wanted, {}, 0
+        groups = tuning.by_condition(self.cells, wanted)
+        choices, stopped = self.tuning.run(groups, partial(train_trials, job=job), job.world)
+        if stopped:
+            if self.first:
+                print("Tuning was stopped.")
+            return [], {}, stopped
+        job.world.on_first(lambda: tuning.announce(choices, wanted))
+        return *tuning.apply(choices, wanted), 0
+
+    def run(self, number: int | None = None) -> int:
+        """Train every cell, or that one. Returns the exit status."""
+        if number is not None and number >= len(self.cells):
+            raise UserError(f"cell={number}, but the cells are 0 to {len(self.cells) - 1}")
+        wanted = self.cells if number is None else [self.cells[number]]
+        self.prepare(wanted)
         with launch.open_job(self.root, self.settings, train.train, self.options.jobs) as job:
-            if self.tuning:
-                run_trials = launch.train_cells if number is None else launch.train_with_others
-                groups = tuning.by_condition(self.cells, wanted)
-                choices, stopped = self.tuning.run(groups, partial(run_trials, job=job), job.world)
-                ready = []
-                if not stopped:
-                    job.world.on_first(lambda: tuning.announce(choices, wanted))
-                    ready, reasons = tuning.apply(choices, wanted)
-                elif self.first:
-                    print("Tuning was stopped.")
+            train_trials = launch.train_cells if number is None else launch.train_with_others
+            ready, reasons, stopped = self.tuned(wanted, job, train_trials)
             stopped = stopped or launch.train_cells(ready, job)
             states = job.world.on_first(lambda: {cell.folder.name: cell.state() for cell in ready})
         finished = [name for name, (status, _) in states.items() if status == "finished"]
-        self.reasons = reasons | {name: reason for name, (_, reason) in states.items() if reason}
+        reasons |= {name: reason for name, (_, reason) in states.items() if reason}
         if self.first:
             print(f"{len(finished)} of {len(wanted)} cell(s) are finished.")
-            for name, reason in self.reasons.items():
+            for name, reason in reasons.items():
                 print(f"  {name}: {reason}")
             if stopped:
                 print("The same command continues the sweep.")

@@ -131,12 +131,19 @@ def clear_gradients(net: nn.Module) -> None:
         net.zero_grad()
 
 
+def batch_stance(s: Settings, world: World, rows: int) -> AbstractContextManager[Any]:
+    """Evaluation is eager, so that any batch will do and nothing more is compiled. But in a small
+    run on a CPU it is a large share of the time, so there whole batches are compiled."""
+    tokens = s.final_eval_tokens or 0
+    pays = world.device.type == "cpu" and tokens >= 32 * s.batch_size * s.block_size
+    return torch.compiler.set_stance("default" if pays and rows == s.batch_size else "force_eager")
+
+
 @contextmanager
 def evaluating(model: GPT) -> Iterator[None]:
-    """Eager, so that no second set of graphs is compiled and any batch shape will do."""
     model.eval()
     try:
-        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
+        with torch.no_grad():
             yield
     finally:
         model.train()

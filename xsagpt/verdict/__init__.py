@@ -1,0 +1,1 @@
+"""One idea against one baseline, by a fixed protocol. docs/verdict.md describes it."""

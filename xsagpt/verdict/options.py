@@ -1,0 +1,83 @@
+"""What the user asks of a verdict."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_type_hints
+
+from xsagpt.arguments import build, declared_options, merge, show_help, split_arguments
+from xsagpt.console import SettingError
+from xsagpt.study.grid import KINDS
+
+NOT_TAKEN = {  # flags of train.py and sweep.py, and what to do instead
+    "seed": "It trains seeds 1 to N: give --seeds=N.",
+    "grid": "It compares one mode with one baseline (--against). For a grid, use sweep.py.",
+    "cell": "To train one cell of a grid, use sweep.py.",
+    "tune_extensions": "Give a wider range with --tune, or use sweep.py.",
+}
+
+
+@dataclass(kw_only=True)
+class Options:
+    against: str = "sa"  # the baseline, written as the mode is
+    recipe: Literal["shifted", "modern", "paper"] = "shifted"  # the others: one text, loss alone
+    second_dataset: str | None = None  # None: stdlib, or stdlib-prose beside that; off: one text
+    hours: float | None = None  # choose the seeds, the length and the size to fit so many hours
+    seeds: int = 8  # choose before you look: adding more until it tells gives false verdicts
+    ladder: bool = False  # at three sizes, which takes hours on a laptop
+    widths: tuple[int, ...] | None = None  # of the ladder; None: 48, 64 and 96
+    tune: dict[str, Any] = field(default_factory=dict)  # setting: values; each arm gets its best
+    tune_seeds: tuple[int, ...] | None = None  # tune learning_rate on these; none from 1 to `seeds`
+    jobs: int | None = None  # runs at a time; None: one for each GPU, or each core
+    out_dir: str = "out/verdict"  # holds a folder for each data set and recipe
+    json: str | None = None  # also write the verdict to this file, for a program to read
+
+    def check(self) -> None:
+        if self.seeds < 2:
+            raise ValueError(f"seeds={self.seeds} gives no interval: it must be 2 or more")
+        if self.widths is not None and len(set(self.widths)) < 3:
+            raise ValueError(f"widths={self.widths} must hold three sizes or more")
+        if self.hours is not None and not self.hours > 0:
+            raise ValueError(f"hours={self.hours} must be positive")
+        if self.second_dataset and self.recipe != "shifted":
+            raise ValueError(f"recipe={self.recipe} has one text, so it takes no second_dataset")
+
+
+class Request(NamedTuple):
+    mode: str
+    files: list[str]  # config files
+    flags: dict[str, Any]  # settings of train.py
+    options: Options
+    seeds_given: bool = False
+
+
+def read_arm(text: str) -> dict[str, str]:
+    """A mode, and after it any settings that only this arm has: xsa,xsa_gate=True."""
+    mode, *settings = re.split(r",(?=\w+=)", text)
+    return {"attn_mode": mode} | dict(setting.split("=", 1) for setting in settings)
+
+
+def with_options(arm: str, flags: dict[str, Any]) -> str:
+    """A flag for an idea's option joins that arm's name, so that the baseline's runs are reused."""
+    own = read_arm(arm)
+    names = sorted(flags.keys() & declared_options(own["attn_mode"]).keys() - own.keys())
+    return ",".join([arm, *(f"{name}={flags[name]}" for name in names)])
+
+
+def read_command(argv: Sequence[str], usage: str = "") -> Request:
+    show_help(Options, argv, f"{usage}It also takes the settings of train.py.\n")
+    own = get_type_hints(Options)
+    words, texts = split_arguments(argv, KINDS | own | dict.fromkeys(NOT_TAKEN, str))
+    if name := min(texts.keys() & NOT_TAKEN, default=""):
+        raise SettingError(f"verdict does not take --{name}. {NOT_TAKEN[name]}")
+    flags = merge([("", texts)], KINDS | own)
+    o = build(Options, {name: flags.pop(name) for name in own if name in flags})
+    words = [flags.pop("attn_mode"), *words] if "attn_mode" in flags else words
+    if not words or not words[0]:
+        raise SettingError(
+            "name the attention to judge: xsagpt verdict gate, or MODE=gate for make"
+        )
+    mode, o.against = (with_options(arm, flags) for arm in (words[0], o.against))
+    taken = read_arm(mode).keys() | read_arm(o.against).keys()
+    flags = {name: value for name, value in flags.items() if name in KINDS or name not in taken}
+    return Request(mode, words[1:], flags, o, "seeds" in texts)

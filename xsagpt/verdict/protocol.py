@@ -1,0 +1,234 @@
+"""From a request to the runs on text: the settings of both arms, and a sweep for each text."""
+
+import math
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, get_type_hints
+
+from xsagpt.arguments import PRESETS, Layer, build, find_config, merge, read_config
+from xsagpt.checks.effects import ignores_key_shift
+from xsagpt.checks.miniature import VOCABULARY
+from xsagpt.configurator import Settings, with_role
+from xsagpt.console import SettingError
+from xsagpt.corpus.sources import locate
+from xsagpt.files import digest
+from xsagpt.resolve import holds_ids
+from xsagpt.runs.record import locate_weights
+from xsagpt.study import ladder
+from xsagpt.study.cell import Cell
+from xsagpt.study.grid import KINDS, folder_name
+from xsagpt.study.sweeps import Sweep, SweepOptions
+from xsagpt.task import task_name
+from xsagpt.training import costs
+from xsagpt.verdict.options import Request, read_arm
+
+WIDTHS = (48, 64, 96)
+RATE_FOR_BYTES = 0.028  # on stdlib the modern recipe is best here, and not at its own rate
+TOKENS_PER_PARAMETER = 20  # Chinchilla's rule, here for the non-embedding parameters
+MOST_PASSES = 4  # over a text. After that a model gains more by memorising than by learning
+BYTES_PER_TOKEN = 2.5  # of python-1k
+OF_ONE_TEXT = (
+    *("dataset", "dataset_revision", "text_column", "document_separator", "named_splits"),
+    *("val_fraction", "val_datasets"),
+)
+
+
+@dataclass
+class Plan:
+    """Every idea that is tried with the same data and recipe has the same `root`."""
+
+    request: Request
+    root: Path
+    texts: list[Sweep]  # the user's own comes first
+    remarks: list[str]  # on where it departs from what was asked; they go into the paragraph
+
+    @property
+    def is_full(self) -> bool:
+        """With skills and costs. The other recipes judge the loss alone."""
+        return self.request.options.recipe == "shifted"
+
+    @property
+    def cells(self) -> list[Cell]:
+        return [cell for sweep in self.texts for cell in sweep.cells]
+
+    @property
+    def report_folder(self) -> Path:
+        arms = {"arm": self.request.mode, "against": self.request.options.against}
+        return self.root / "reports" / folder_name(arms)
+
+
+def largest_pair(cells: list[Cell]) -> list[Cell]:
+    """Of one text's cells: the baseline and the arm in the first seed, at the largest size."""
+    return [cell for cell in cells if cell.labels["seed"] == cells[0].labels["seed"]][-2:]
+
+
+def length_for_size(given: dict[str, Any], chosen: set[str]) -> dict[str, int]:
+    """The presets of the paper's sizes all train on 105B tokens, and a verdict takes many runs. So
+    their length follows the size here. `chosen` are the settings that the user has set."""
+    steps = given["max_iters"]
+    if "max_iters" not in chosen:
+        shape = ("n_layer", "n_embd", "n_head", "head_dim", "block_size", "batch_size")
+        batch = ("tokens_per_step", "gradient_accumulation_steps")
+        s = build(Settings, {name: given[name] for name in (*shape, *batch) if name in given})
+        parameters = costs.size_of(costs.skeleton(s)).non_embedding  # the same for every idea
+        steps = min(steps, math.ceil(TOKENS_PER_PARAMETER * parameters / s.step_tokens))
+    fitted = {
+        "max_iters": steps,
+        "warmup_iters": min(given["warmup_iters"], steps // 30),
+        "eval_interval": min(given["eval_interval"], max(1, steps // 8)),
+    }
+    return {name: value for name, value in fitted.items() if name not in chosen}
+
+
+def shared_settings(files: list[str], flags: dict[str, Any], recipe: str) -> dict[str, Any]:
+    """What both arms have."""
+    own = [layer for name in files for layer in read_config(find_config(name))]
+    size = "study/verdict_shifted" if recipe == "shifted" else "study/verdict"
+    layers = [*read_config(find_config(size)), *own]
+    layers += read_config(find_config(f"base/{recipe}")) if recipe != "paper" else []
+    of_a_sweep = [*get_type_hints(SweepOptions), "out_dir"]
+    layers = [(at, {k: v for k, v in layer.items() if k not in of_a_sweep}) for at, layer in layers]
+    given = merge([*layers, ("", flags)], KINDS)
+    (_, of_the_paper), *_ = read_config(PRESETS / "base/recipe.py")
+    chosen = set[str]()  # the settings whose last word is the user's
+    for _, layer in [*own, ("", flags)]:
+        chosen = chosen - layer.keys() if layer == of_the_paper else chosen | layer.keys()
+    if given.get("languages") and "final_eval_tokens" not in chosen:
+        raise SettingError("verdict judges language models. For translation, use sweep.py.")
+    if any(layer == of_the_paper for _, layer in own):
+        given |= length_for_size(given, chosen)
+    if "final_eval_tokens" not in chosen:  # never less text for the verdict than for the curves
+        per_batch = given["batch_size"] * given["block_size"]
+        for_curves = given.get("eval_tokens") or given.get("eval_iters", 0) * per_batch
+        given["final_eval_tokens"] = max(given["final_eval_tokens"], for_curves)
+    chose_tokenizer = "tokenizer" in flags or any("tokenizer" in layer for _, layer in own)
+    if task_name(given) == "skill":
+        raise SettingError("verdict needs text. To compare ideas on one skill, use sweep.py.")
+    if recipe == "shifted" and not chose_tokenizer and holds_ids(given["dataset"]):
+        given["tokenizer"] = "gpt2-4k"  # as under the other recipes
+    if recipe != "shifted" and given["dataset"] == "stdlib" and not chose_tokenizer:
+        given["tokenizer"] = "bytes"  # which needs no download
+        if recipe == "modern" and "learning_rate" not in flags:
+            given["learning_rate"] = RATE_FOR_BYTES
+    return given
+
+
+def rung(width: int, block_size: int, recipe: str) -> dict[str, int]:
+    """A size of the ladder. Under the shifted-key recipe, no head is narrower than 64."""
+    size = ladder.sizes([width], block_size)[width]
+    if recipe == "shifted" and size["head_dim"] < 64:
+        size |= {"n_head": 2 * math.ceil(size["n_head"] * size["head_dim"] / 128), "head_dim": 64}
+    return size
+
+
+def is_too_short(dataset: str, tokens: int) -> bool:
+    """By the size of its files. A data set on the hub is taken to be long enough."""
+    files = locate(dataset, quiet=True)
+    if not isinstance(files, list):
+        return False
+    return tokens > MOST_PASSES * sum(path.stat().st_size for path in files) / BYTES_PER_TOKEN
+
+
+def values_to_tune(request: Request, given: dict[str, Any]) -> dict[str, Any]:
+    """The shifted-key recipe tunes only when it is asked to."""
+    o = request.options
+    asked = o.tune_seeds is not None or "learning_rate" in request.flags
+    if o.tune or (o.recipe == "shifted" and not asked):
+        return o.tune
+    if given["learning_rate"] <= 0:
+        raise SettingError(f"learning_rate={given['learning_rate']} must be positive")
+    return {"learning_rate": [given["learning_rate"] * factor for factor in (0.5, 1, 2)]}
+
+
+def axes_of(request: Request, given: dict[str, Any], fixed: set[str]) -> dict[str, Any]:
+    """All but the seed. `fixed` are the settings that flags or tuning give to both arms."""
+    o, axes = request.options, dict[str, Any]()
+    if request.mode == o.against:
+        raise SettingError(f"{o.against} is the baseline. Name another mode, or give --against.")
+    if o.ladder or o.widths:
+        if shape := request.flags.keys() & {"n_embd", "n_layer", "n_head", "head_dim"}:
+            raise SettingError(
+                f"{min(shape)} is set by the ladder. Choose its sizes with --widths."
+            )
+        widths = sorted(o.widths or WIDTHS)
+        axes["width"] = {width: rung(width, given["block_size"], o.recipe) for width in widths}
+    axes["attn_mode"] = {name: read_arm(name) for name in (o.against, request.mode)}
+    of_one_arm = {name for arm in axes["attn_mode"].values() for name in arm}
+    if twice := of_one_arm & {*fixed, "seed"}:
+        raise SettingError(f"{min(twice)} is given for one arm, but also tuned or set for both")
+    if of_both := of_one_arm & {"out_dir", "dry_run"}:
+        raise SettingError(f"{min(of_both)} cannot be given for one arm. Give --{min(of_both)}.")
+    return axes
+
+
+def second_text(request: Request, s: Settings) -> tuple[str | None, list[str]]:
+    """Its name, if there is one; and any remark on why there is none."""
+    asked = request.options.second_dataset
+    if request.options.recipe != "shifted" or asked == "off":
+        return None, []
+    if asked and locate_weights(asked) == locate_weights(s.dataset):
+        raise SettingError(f"second_dataset={asked} is the first text. Give another, or off.")
+    usual = "stdlib-prose" if s.dataset == "stdlib" else "stdlib"
+    if not asked and is_too_short(usual, s.max_iters * s.step_tokens):
+        return None, [f"{usual} is too short to be a second text here: give --second_dataset."]
+    return asked or usual, []
+
+
+def with_texts(request: Request, sizes: dict[str, Any]) -> Plan:
+    o = request.options
+    given = shared_settings(request.files, sizes | request.flags, o.recipe)
+    tune, flags = values_to_tune(request, given), dict(request.flags)
+    if not o.tune:
+        flags.pop("learning_rate", None)  # it is the middle of the range instead
+    axes = axes_of(request, given, {*flags, *tune})
+
+    def sweep(dataset: str | None, folder: Path, seeds: range) -> Sweep:
+        """With a `dataset`, what the user has said of the first text is left out."""
+        layers: list[Layer] = [("", given), ("", flags)]
+        if dataset:
+            layers = [(at, {k: own[k] for k in own if k not in OF_ONE_TEXT}) for at, own in layers]
+            layers[0][1]["dataset"] = dataset
+        tune_seeds = SweepOptions.tune_seeds if o.tune_seeds is None else o.tune_seeds
+        options = {"grid": axes | {"seed": seeds}, "tune": tune, "tune_seeds": tune_seeds}
+        return Sweep([layers[0], ("", layers[1][1] | options | {"out_dir": str(folder)})])
+
+    data = locate_weights(given["dataset"])  # one spelling for a path
+    matters = {name: value for name, value in given.items() if name not in with_role("free")}
+    key = [matters | {"dataset": data}, repr(tune), list(axes)]
+    name = re.sub(r"[^\w.]+", "_", Path(data).name)[:40]
+    root = Path(o.out_dir, f"{o.recipe}-{name}-{digest(key)[:8]}")
+    alone = sweep(None, root, range(1, o.seeds + 1))
+    second, remarks = second_text(request, alone.cells[-2].settings)
+    if not second:
+        return Plan(request, root, [alone], remarks)
+    # The texts share the seeds, so that no two pairs start from the same weights.
+    root = root.with_name(f"{o.recipe}-{name}-{digest([key, locate_weights(second)])[:8]}")
+    first = sweep(None, root / "text-1", range(1, o.seeds + 1, 2))
+    return Plan(
+        request, root, [first, sweep(second, root / "text-2", range(2, o.seeds + 1, 2))], []
+    )
+
+
+def plan(request: Request, sizes: dict[str, Any] | None = None) -> Plan:
+    """`sizes` are what --hours has chosen."""
+    found = with_texts(request, sizes or {})
+    for cell in found.cells:
+        refuse_useless(cell.settings)
+    pair = largest_pair(found.texts[0].cells)
+    if found.is_full and all(cell.settings.key_shift for cell in pair):
+        configs = {c.labels["attn_mode"]: c.settings.model_config(VOCABULARY) for c in pair}
+        if arm := next((arm for arm in configs if ignores_key_shift(configs[arm])), None):
+            found = with_texts(request, (sizes or {}) | {"key_shift": False})
+            if any(cell.settings.key_shift for cell in found.cells):
+                raise SettingError(f"{arm} does not use key_shift, so it cannot be asked for")
+            found.remarks.append(f"Neither arm has key_shift, since {arm} does not use it.")
+    return found
+
+
+def refuse_useless(s: Settings) -> None:
+    """Settings that train.py takes, but with which no verdict could come of the runs."""
+    if not s.max_iters:
+        raise SettingError("max_iters=0 trains nothing: a verdict needs one step or more")
+    if s.init_from == "resume":
+        raise SettingError("init_from=resume cannot start the runs. The same command continues.")
