@@ -1,10 +1,11 @@
 """The verdict's track record: judge changes whose effect on large models is known, and keep score.
 
-    python scripts/known_answers.py               # about an hour and a half on two cores
-    python scripts/known_answers.py --jobs=8      # it takes the verdict's flags
+    python scripts/known_answers.py               # about two hours on two cores
+    python scripts/known_answers.py --seeds=4     # it takes the verdict's flags
 
-The same command continues. With the default protocol it writes docs/results/answers.json, the
-leaderboard, and the score that each verdict quotes. With any other, it only prints.
+The same command continues. With the default protocol, at any number of seeds, it writes
+docs/results/answers.json, the leaderboard, and the score that each verdict quotes. With any
+other, it only prints.
 """
 
 import sys
@@ -44,7 +45,7 @@ KNOWN = [
     ("twice the layers", "sa,n_layer=8", "better"),
     ("a placebo", "scripts/placebo.py", SAME),
 ]
-LEADERBOARD = ["xsa", "diff", "local", "gate", "sink_logit", "forget", "conv", "delta", "mla"]
+LEADERBOARD = ["xsa", "diff", "gate", "sink_logit", "forget", "conv", "delta", "mla", "local"]
 
 
 def mark(known: str, verdict: str) -> str:
@@ -55,7 +56,8 @@ def mark(known: str, verdict: str) -> str:
 
 def score(answers: list[dict[str, Any]]) -> dict[str, int]:
     marks = [mark(row["known"], row["verdict"]) for row in answers]
-    return {"cases": len(marks), "right": marks.count("right"), "opposite": marks.count("opposite")}
+    counts = {name: marks.count(name) for name in ("right", "opposite")}
+    return {"cases": len(marks), **counts, "seeds": min(row["seeds"] for row in answers)}
 
 
 def train_together(plans: list[protocol.Plan]) -> int:
@@ -80,7 +82,7 @@ def judged(plan: protocol.Plan) -> dict[str, Any]:
     f, _ = judging.read(plan, trained)
     if f.withheld:
         raise UserError(f"there is no verdict on {plan.request.mode}, because {f.withheld}")
-    found = {"verdict": f.verdict, "mode": plan.request.mode, "p": f.p}
+    found = {"verdict": f.verdict, "mode": plan.request.mode, "p": f.p, "seeds": len(f.pairs)}
     found |= {"margin": f.overall.mean, "half_width": f.overall.half_width}
     found["parameters"] = [run.used["parameters"] for run in f.pairs[0]]
     return found | words.details(f)

@@ -107,9 +107,9 @@ def check_data(plan: Plan) -> None:
 
 
 def departs_from_default(plan: Plan) -> bool:
-    """The track record is of the default protocol, on the default texts."""
+    """The track record is of the default protocol, on the default texts. It names its seeds."""
     _, files, flags, o, _ = plan.request
-    usual = Options(against=o.against, jobs=o.jobs, out_dir=o.out_dir, json=o.json)
+    usual = Options(against=o.against, seeds=o.seeds, jobs=o.jobs, out_dir=o.out_dir, json=o.json)
     return bool(files or flags.keys() - with_role("free") or o != usual or plan.remarks)
 
 

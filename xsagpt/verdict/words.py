@@ -90,7 +90,7 @@ def on_costs(f: Finding) -> list[str]:
             fate = fates.get(cost.verdict, "the gain may be gone")
         else:
             fate = {"better": "it is ahead", "worse": "it is behind"}.get(
-                cost.verdict, "it is level"
+                cost.verdict, "the two can't be told apart"
             )
         return f"at {EQUAL[name]} {fate} (about {signed(cost)})."
 
@@ -116,8 +116,8 @@ def track_record(plan: Plan, departs: bool) -> str:
     whose = "the default protocol, from which these runs differ," if departs else "this protocol"
     return (
         f"Of {record['cases']} changes whose effect on large models is known, {whose} got "
-        f"{record['right']} right and {record['opposite']} the wrong way round; it was chosen on "
-        "those same cases."
+        f"{record['right']} right and {record['opposite']} the wrong way round, with "
+        f"{record['seeds']} seeds each; it was chosen with those cases in view."
     )
 
 
