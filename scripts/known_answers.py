@@ -16,7 +16,7 @@ from typing import Any
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from xsagpt import cli, train
+from xsagpt import cli
 from xsagpt.console import UserError, table
 from xsagpt.files import write_json
 from xsagpt.study import launch
@@ -70,8 +70,7 @@ def train_together(plans: list[protocol.Plan]) -> int:
         tests = side_runs.skill_tests(pair, plan.root) if plan.is_full else []
         tries = [test.attempt(side, 0) for test in tests for side in (0, 1)]
         cells |= {cell.folder: cell for cell in [*plan.cells, *tries]}
-    root, s, jobs = plans[0].root, plans[0].texts[0].settings, plans[0].request.options.jobs
-    with launch.open_job(root, s, train.train, jobs) as job:
+    with judging.job_for(plans[0]) as job:
         return launch.train_cells(list(cells.values()), job)
 
 

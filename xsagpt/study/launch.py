@@ -44,6 +44,7 @@ class Job:
     stop: StopFile
     environment: dict[str, str]  # of a cell's process, which imports the snapshot
     idle: list[tuple[str, Worker]] = field(default_factory=list)  # each with what it was made for
+    slots: list[dict[str, str]] = field(default_factory=list)  # those of its last cells
 
 
 @contextmanager
@@ -172,6 +173,15 @@ def kind_of(cell: Cell, slot: dict[str, str]) -> str:
     return repr((s.model_config(), s.batch_size, machine, slot))
 
 
+def slots_in(job: Job, cells: list[Cell]) -> list[dict[str, str]]:
+    """A few last cells keep idle workers' slots. With more threads they would compile anew."""
+    idle = dict(job.idle)
+    suited = all(any(kind_of(cell, slot) in idle for slot in job.slots) for cell in cells)
+    if len(cells) > len(job.slots) or not suited:
+        job.slots = slots(cells, job.at_a_time)
+    return list(job.slots)
+
+
 def next_cell(waiting: list[Cell], slot: dict[str, str], busy: list[Cell], job: Job) -> Cell:
     """One that an idle worker suits, else one that no busy worker would come to, else the first."""
     ready, coming = dict(job.idle), {kind_of(cell, slot) for cell in busy}
@@ -210,7 +220,7 @@ def conclude(cell: Cell, status: int, stopping: bool) -> str:
 
 def side_by_side(cells: list[Cell], job: Job) -> int:
     """Returns the signal that stopped the sweep, or 0. A signal makes every running cell save."""
-    waiting, free, received = list(cells), slots(cells, job.at_a_time), 0
+    waiting, free, received = list(cells), slots_in(job, cells), 0
     running: dict[Worker, tuple[Cell, dict[str, str]]] = {}
 
     def forward(number: int, _: Any) -> None:

@@ -100,11 +100,13 @@ class Sweep:
         for said in idle_settings.notices(self.cells):
             notice(said)
 
+    def costs(self) -> str:
+        return cost_table(self.cells, self.tuning.first_trials(self.cells) if self.tuning else [])
+
     def show_costs(self) -> None:
         self.mention_idle_settings()
         if self.first:
-            trials = self.tuning.first_trials(self.cells) if self.tuning else []
-            print(cost_table(self.cells, trials))
+            print(self.costs())
 
     def prepare(self, wanted: list[Cell]) -> None:
         """The last checks, and the first changes to its folder."""

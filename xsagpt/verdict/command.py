@@ -82,11 +82,10 @@ def say_hours(plan: Plan, paces: dict[str, float] | None) -> None:
 
 
 def dry_run(plan: Plan, paces: dict[str, float] | None) -> None:
-    for sweep in plan.texts:
-        if sweep.first:
-            print(f"On {sweep.settings.dataset}:")
-        sweep.show_costs()
+    plan.texts[0].mention_idle_settings()
     if plan.texts[0].first:
+        for sweep in plan.texts:
+            print(f"On {sweep.settings.dataset}:\n{sweep.costs()}")
         if beside := [cell for cell in pace.expected_cells(plan) if "run" in cell.labels]:
             print(f"For the skills and the costs:\n{cost_table(beside, [])}")
         say_hours(plan, paces)

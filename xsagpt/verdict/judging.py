@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -43,15 +45,25 @@ class Trained:
                 self.note(cell, state[1] or "it has not finished")
 
 
+@contextmanager
+def job_for(plan: Plan) -> Iterator[launch.Job]:
+    """Its runs lie in several folders, but are one group in wandb."""
+    group, s = os.environ.get("WANDB_RUN_GROUP"), plan.texts[0].settings
+    os.environ["WANDB_RUN_GROUP"] = group or plan.root.name
+    try:
+        with launch.open_job(plan.root, s, trainer.train, plan.request.options.jobs) as job:
+            yield job
+    finally:
+        if not group:
+            del os.environ["WANDB_RUN_GROUP"]
+
+
 def train(plan: Plan, with_costs: bool = True) -> Trained:
     """All that is known to be needed is trained together, so that no core waits."""
-    result, cells, first = Trained(), list[Cell](), plan.texts[0]
-    os.environ.setdefault("WANDB_RUN_GROUP", plan.root.name)
+    result, cells = Trained(), list[Cell]()
     for sweep in plan.texts:
         sweep.prepare(sweep.cells)
-    with launch.open_job(
-        plan.root, first.settings, trainer.train, plan.request.options.jobs
-    ) as job:
+    with job_for(plan) as job:
         pairs = []
         for sweep in plan.texts:
             ready, reasons, result.stopped = sweep.tuned(sweep.cells, job, launch.train_cells)

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from xsagpt.arguments import PRESETS, Layer, build, find_config, merge, read_config
+from xsagpt.arguments import PRESETS, build, find_config, merge, read_config
 from xsagpt.checks.effects import ignores_key_shift
 from xsagpt.checks.miniature import VOCABULARY
 from xsagpt.configurator import Settings, with_role
@@ -185,13 +185,12 @@ def with_texts(request: Request, sizes: dict[str, Any]) -> Plan:
 
     def sweep(dataset: str | None, folder: Path, seeds: range) -> Sweep:
         """With a `dataset`, what the user has said of the first text is left out."""
-        layers: list[Layer] = [("", given), ("", flags)]
-        if dataset:
-            layers = [(at, {k: own[k] for k in own if k not in OF_ONE_TEXT}) for at, own in layers]
-            layers[0][1]["dataset"] = dataset
+        left_out = OF_ONE_TEXT if dataset else ()
+        shared, fixed = ({k: own[k] for k in own if k not in left_out} for own in (given, flags))
+        shared["dataset"] = dataset or given["dataset"]
         tune_seeds = SweepOptions.tune_seeds if o.tune_seeds is None else o.tune_seeds
         options = {"grid": axes | {"seed": seeds}, "tune": tune, "tune_seeds": tune_seeds}
-        return Sweep([layers[0], ("", layers[1][1] | options | {"out_dir": str(folder)})])
+        return Sweep([("", shared), ("", fixed | options | {"out_dir": str(folder)})])
 
     data = locate_weights(given["dataset"])  # one spelling for a path
     matters = {name: value for name, value in given.items() if name not in with_role("free")}
