@@ -2,5 +2,5 @@
 # It is the baseline of `make verdict`. docs/verdict.md gives the reasons.
 extends = "modern.py"
 key_shift = True  # one layer can then copy from the context, which small models never learn unaided
-bigram_rows = 0  # in a small model that table does the work that is attention's in a large one
+n_sink = 1  # somewhere for a head to look when it has nothing to say; large models learn their own
 learning_rate = 0.014

@@ -45,6 +45,7 @@ class Job:
     environment: dict[str, str]  # of a cell's process, which imports the snapshot
     idle: list[tuple[str, Worker]] = field(default_factory=list)  # each with what it was made for
     slots: list[dict[str, str]] = field(default_factory=list)  # those of its last cells
+    compiled: set[str] = field(default_factory=set)  # the kinds that it has started
 
 
 @contextmanager
@@ -174,10 +175,9 @@ def kind_of(cell: Cell, slot: dict[str, str]) -> str:
 
 
 def slots_in(job: Job, cells: list[Cell]) -> list[dict[str, str]]:
-    """A few last cells keep idle workers' slots. With more threads they would compile anew."""
-    idle = dict(job.idle)
-    suited = all(any(kind_of(cell, slot) in idle for slot in job.slots) for cell in cells)
-    if len(cells) > len(job.slots) or not suited:
+    """A few last cells keep the slots that they had. With more threads they would compile anew."""
+    known = all(any(kind_of(cell, slot) in job.compiled for slot in job.slots) for cell in cells)
+    if len(cells) > len(job.slots) or not known:
         job.slots = slots(cells, job.at_a_time)
     return list(job.slots)
 
@@ -198,6 +198,7 @@ def start(cell: Cell, slot: dict[str, str], room: int, job: Job) -> Worker:
     cell.folder.mkdir(parents=True, exist_ok=True)
     (cell.folder / "failure.json").unlink(missing_ok=True)
     kind, log = kind_of(cell, slot), cell.folder / "log.txt"
+    job.compiled.add(kind)
     worker = next((w for own, w in job.idle if own == kind and w.process.poll() is None), None)
     job.idle = [(own, other) for own, other in job.idle if other is not worker]
     while len(job.idle) > room:

@@ -11,6 +11,14 @@ from xsagpt.study.error import Estimate, combine
 from xsagpt.study.results import Run
 
 OPPOSITE = {"better": "worse", "worse": "better"}
+# Incidental choices in a small model's recipe, such as a sink token or a table of bigrams, move an
+# idea's margin by about this much. So a smaller margin says nothing of a large model.
+SMALLEST_MARGIN, AT_PARAMETERS = 0.02, 262_144
+
+
+def smallest_margin(parameters: float) -> float:
+    """Larger models are trusted more. That it goes as the root of their size is an assumption."""
+    return SMALLEST_MARGIN * min(1.0, math.sqrt(AT_PARAMETERS / parameters))
 
 
 @dataclass
@@ -58,6 +66,7 @@ class Finding:
     skills: list[SkillScore] = field(default_factory=list)
     costs: dict[str, Adjusted] = field(default_factory=dict)  # at equal seconds and parameters
     doubt: str = ""  # about a run on a skill
+    smallest: float = 0.0  # margin that gets a verdict
 
     @property
     def pairs(self) -> list[tuple[Run, Run]]:
@@ -78,10 +87,17 @@ class Finding:
         return self.overall.p if only is None else only
 
     @property
+    def too_small(self) -> bool:
+        return self.p < stats.ALPHA and abs(self.overall.mean) < self.smallest
+
+    @property
     def on_loss(self) -> str:
         said = {c.verdict for c in self.texts} & OPPOSITE.keys()
-        if self.p >= stats.ALPHA:
-            return "depends" if len(said) == 2 else "can't tell"
+        clear = {c.verdict for c in self.texts if abs(c.difference.mean) >= self.smallest} & said
+        if len(said) == 2 and clear:
+            return "depends"
+        if self.p >= stats.ALPHA or self.too_small:
+            return "can't tell"
         together = "better" if self.overall.mean < 0 else "worse"
         return "depends" if OPPOSITE[together] in said else together
 

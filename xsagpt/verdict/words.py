@@ -62,10 +62,13 @@ def opening(f: Finding) -> str:
     if f.verdict != "can't tell":
         return f"The verdict is that {arm} is {f.verdict} than {base}: its {loss}"
     gain, harm = (rounded_up(found.half_width + sign * found.mean) for sign in (-1, 1))
-    return (
-        f"These runs can't tell whether {arm} is better or worse than {base}: its {loss} A gain "
-        f"above {gain} and harm above {harm} are ruled out."
-    )
+    why = f"A gain above {gain} and harm above {harm} are ruled out."
+    if f.too_small:
+        why = (
+            f"That is not noise, but at this size a difference below {f.smallest:.2g} does not "
+            "show which is better in a large model."
+        )
+    return f"These runs can't tell whether {arm} is better or worse than {base}: its {loss} {why}"
 
 
 def on_loss(f: Finding) -> list[str]:
