@@ -5,11 +5,11 @@ INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint co
 .PHONY: demo verdict test test-all gpu-check rehearse can-rehearse lint
 
 demo: .venv/has-base
-	$(BIN)/python sweep.py config/study/demo_modern.py
-	$(BIN)/python sample.py out/demo_modern/attn_mode=xsa,seed=1 --start="def " --max_new_tokens=300 --temperature=0.6
-	$(BIN)/python eval/report.py out/demo_modern
+	$(BIN)/python sweep.py config/study/demo_shifted.py
+	$(BIN)/python sample.py out/demo_shifted/attn_mode=xsa,seed=2 --start="def " --max_new_tokens=120 --temperature=0.6
+	$(BIN)/python eval/report.py out/demo_shifted
 
-# make verdict MODE=gate [DATA=my_text/] [ARGS="--recipe=paper --ladder"]
+# make verdict MODE=gate [DATA=my_text/] [ARGS="--hours=8"]
 verdict: .venv/has-base
 	$(BIN)/python -m xsagpt verdict "$$MODE" $(if $(DATA),--dataset="$$DATA") $(ARGS)
 

@@ -17,7 +17,7 @@ from xsagpt.tokenizer import vocab_size as size_of
 
 T = TypeVar("T")
 Recipe = Annotated[T, "recipe"]  # moves the curve; a run may change it halfway, and records that
-Indirect = Annotated[T, "indirect"]  # judged by what it led to: the data read, the steps trained
+Indirect = Annotated[T, "indirect"]  # runs are compared by its effect, such as the data read
 Free = Annotated[T, "free"]  # moves no result, beyond rounding and dropout's draws
 
 
@@ -72,7 +72,7 @@ class Settings(Architecture):
     eval_tokens: Recipe[int | None] = None  # tokens per evaluation; None: set by eval_iters
     final_eval_tokens: Recipe[int | None] = None  # at the last step; None: eval_tokens
     val_datasets: Free[tuple[str, ...]] = ()  # other corpora, scored at the last step
-    split_repeats: Free[bool] = False  # also give the last loss on repeated pairs of tokens apart
+    split_repeats: Free[bool] = False  # at the end, also score tokens that could be copied apart
     eval_only: Free[bool] = False  # print the validation loss, write nothing
     log_interval: Free[int] = 10  # steps between printed lines; metrics.jsonl gets every step
     wandb_log: Free[bool] = False  # also log to Weights & Biases

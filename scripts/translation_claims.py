@@ -1,11 +1,19 @@
-"""The tables of the localness paper's claims in docs/translation.md, for draw_results.py."""
+"""Print the tables of the localness paper's claims. docs/translation.md says what comes first.
 
-from collections.abc import Callable
+python scripts/translation_claims.py out/multi30k_claims
+"""
+
+import sys
+from collections.abc import Callable, Sequence
 from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+if not __package__:  # run by path: use this clone, not an installed copy
+    sys.path[0] = str(Path(__file__).resolve().parent.parent)
+
+from xsagpt import cli
 from xsagpt.console import UserError, table
 from xsagpt.files import read_json
 from xsagpt.study import scores, stats
@@ -84,5 +92,13 @@ def windows(arms: Arms) -> str:
     return table(["layer", *runs[0], f"{len(means) - 1} minus 1"], [row])
 
 
-def tables(arms: Arms) -> dict[str, str]:
-    return {"contrasts": contrasts(arms), "orders": orders(arms), "windows": windows(arms)}
+def main(argv: Sequence[str]) -> None:
+    if len(argv) != 1 or argv[0].startswith("-"):
+        raise UserError("give the out_dir of config/study/multi30k_claims.py")
+    arms = collect(Path(argv[0]))
+    print("± is a 95% interval over the seeds. Bold is significant after Holm's correction.")
+    print(contrasts(arms), orders(arms), windows(arms), sep="\n\n")
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -11,8 +11,9 @@ from xsagpt.checks import effects
 from xsagpt.checks.check import Unchecked, Unsound, check_model
 from xsagpt.checks.miniature import in_float64
 from xsagpt.model import ATTENTION, GPT, GPTConfig
-from xsagpt.study import idle_settings, verdict
+from xsagpt.study import idle_settings
 from xsagpt.study.grid import expand
+from xsagpt.verdict import command as verdict
 
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16, "vocab_size": 100}
 MODERN = {"qk_norm": True, "value_residual": True, "tie_head": False, "init": "fan_in"}
@@ -134,7 +135,8 @@ def test_a_training_setting_that_changes_no_loss_is_named(both, one, idle_one):
     assert said == ([f"arm=new has {idle_one}"] if idle_one else [])
 
 
-def test_a_verdict_says_which_settings_of_an_arm_it_cannot_test(capsys):
+def test_a_verdict_says_which_settings_of_an_arm_it_cannot_test(capsys, monkeypatch):
+    monkeypatch.setattr(verdict, "say_hours", lambda *_: None)
     verdict.main(["xsa,qk_norm=True,xsa_gate=True,decay_lr=False,min_lr=0.001", "--dry_run"])
     said = capsys.readouterr().err
     assert "qk_norm=True is given for one arm, but both have it" in said

@@ -63,4 +63,5 @@ def test_an_idea_gets_it_unasked(mode, backend):
     config = GPTConfig(attn_mode=mode, n_layer=2, n_embd=16, n_head=2, block_size=24, vocab_size=9)
     model = GPT(config, 0)
     choose_backends(model, torch.float32, compiled=True)
-    assert [block.attn.softmax_backend for block in model.transformer.h] == [backend] * 2
+    chosen = [block.attn.softmax_backend for block in model.transformer.h]
+    assert [getattr(each, "func", each) for each in chosen] == [backend] * 2

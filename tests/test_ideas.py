@@ -24,9 +24,10 @@ from xsagpt.console import SettingError, UserError
 from xsagpt.eval import similarity
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig, Mixer
 from xsagpt.modes import parts_of
-from xsagpt.study import verdict
 from xsagpt.training import work
 from xsagpt.training.optim import kind_of
+from xsagpt.verdict import protocol
+from xsagpt.verdict.options import read_command
 from xsagpt.weights import export
 
 ALIBI = PAGE.split("```python\n")[1].split("```")[0]
@@ -158,7 +159,7 @@ def test_an_option_is_an_axis_and_goes_to_the_arms_that_have_it(in_process):  # 
 
 def test_a_verdicts_baseline_is_shared_whatever_the_option():
     def planned(*flags):
-        return verdict.plan(*verdict.read_command(["alibi.py", *flags]))
+        return protocol.plan(read_command(["alibi.py", *flags]))
 
     plain, steeper = planned(), planned("--flattest", "2")
     assert plain.cells[0].folder == steeper.cells[0].folder

@@ -198,7 +198,7 @@ def test_an_export_that_transformers_saved_again_loads(exported, shard):
     assert xsagpt.load("again")(idx)[0].equal(xsagpt.load("out")(idx)[0])
 
 
-@pytest.mark.parametrize("name", ["bytes", "gpt2-4k", "gpt2"])
+@pytest.mark.parametrize("name", ["bytes", "python-1k", "gpt2-4k", "gpt2"])
 def test_an_exported_tokenizer_gives_the_same_ids(name, vocabulary):
     export.main([str(train(tokenizer=name, max_iters=1)), "exported"])
     theirs = transformers.AutoTokenizer.from_pretrained("exported", trust_remote_code=True)

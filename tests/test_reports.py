@@ -14,16 +14,18 @@ from scipy import stats
 
 from tests import false_verdicts
 from tests.test_study import DRAW, PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
-from tests.test_verdict import SMALL, bowl, judge, simulate  # noqa: F401
+from tests.test_verdict import SMALL, bowl, judge, simulate, sweep_of  # noqa: F401
 from xsagpt import plots
 from xsagpt.console import UserError
 from xsagpt.eval import report
 from xsagpt.model import ATTENTION
 from xsagpt.runs import identity
-from xsagpt.study import figures, sentences, verdict
+from xsagpt.study import figures, sentences
 from xsagpt.study.comparison import Comparison, decide
 from xsagpt.study.error import combine
 from xsagpt.training import wandb_log, work
+from xsagpt.verdict import command as verdict
+from xsagpt.verdict import pace
 
 pytestmark = pytest.mark.usefixtures("in_process")
 QUICK = "--tune_seeds=101"
@@ -79,9 +81,11 @@ def test_few_verdicts_are_false_and_a_real_effect_is_found(seeds):
         assert false_verdicts.share_with_a_verdict(study, seeds, 50, effect) > 0.9
 
 
-def test_scoring_and_length_suit_the_size(capsys):
+def test_scoring_and_length_suit_the_size(capsys, monkeypatch):
+    monkeypatch.setattr(pace, "can_be_timed", lambda pair: False)
+
     def planned(*files, **flags):
-        return verdict.plan("xsa", list(files), flags, verdict.Options(seeds=2)).settings
+        return sweep_of("xsa", list(files), flags, seeds=2).settings
 
     s = planned("base/124m")
     assert s.max_iters * s.step_tokens == pytest.approx(20 * 12 * 12 * 768**2, rel=1e-3)
@@ -149,7 +153,7 @@ def test_a_verdicts_page_plot_and_json_stand_alone_and_agree(simulate, drawn, mo
     wandb = SimpleNamespace(init=lambda **options: started.append(options), teardown=bool)
     monkeypatch.setitem(sys.modules, "wandb", wandb)
     monkeypatch.setattr(wandb_log, "in_background", bool)
-    s = verdict.plan("gate", [], {}, verdict.Options(seeds=2)).settings
+    s = sweep_of("gate", [], {}, seeds=2).settings
     for folder in (trained[0], trained[-1], "alone"):
         wandb_log.WandbLog(replace(s, out_dir=str(folder)), {"run_id": "1", "settings": {}})
     group = trained[-1].parent.name

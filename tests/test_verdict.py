@@ -24,7 +24,10 @@ from xsagpt.console import Diverged, SettingError, UserError
 from xsagpt.eval import positions, similarity, tasks
 from xsagpt.files import digest
 from xsagpt.model import ATTENTION
-from xsagpt.study import figures, launch, sentences, verdict
+from xsagpt.study import figures, launch, sentences
+from xsagpt.verdict import command as verdict
+from xsagpt.verdict import protocol
+from xsagpt.verdict.options import Options, Request
 
 pytestmark = pytest.mark.usefixtures("in_process")
 RATES = {"learning_rate": [0.01, 0.02, 0.04]}
@@ -287,9 +290,15 @@ def test_measuring_past_block_size(monkeypatch):
             losses(run, "--block_size=40")
 
 
+def sweep_of(mode, files, flags, **options):
+    """Under d304193's protocol, as is `judge`."""
+    request = Request(mode, files, flags, Options(**{"recipe": "modern"} | options))
+    return protocol.plan(request).texts[0]
+
+
 def judge(mode, *flags):
     small = runs.flags(**SMALL, learning_rate=0.02, final_eval_tokens=32)
-    return verdict.main([mode, *small, "--seeds=2", *flags])
+    return verdict.main([mode, *small, "--seeds=2", "--recipe=modern", *flags])
 
 
 def test_the_next_idea_reuses_the_baseline(simulate, capsys, monkeypatch):
@@ -313,7 +322,7 @@ def test_the_next_idea_reuses_the_baseline(simulate, capsys, monkeypatch):
 
 
 def test_the_options_of_a_verdict(capsys):
-    paper = verdict.plan("xsa", [], {}, verdict.Options(recipe="paper", ladder=True))
+    paper = sweep_of("xsa", [], {}, recipe="paper", ladder=True)
     assert {(c.settings.optimizer, c.settings.tokenizer) for c in paper.cells} == {
         ("adamw", "bytes")
     }
@@ -343,11 +352,13 @@ def test_the_options_of_a_verdict(capsys):
     assert not Path("out").exists()
 
 
-def test_the_controls_in_the_docs():
-    page = (runs.ROOT / "docs/verdict.md").read_text()
-    Path("controls.py").write_text(page.split("```python\n")[1].split("```")[0])
+def test_a_placebo_only_rounds_and_a_leak_is_refused():
+    Path("controls.py").write_text(
+        "from xsagpt.model import Attention\nclass Leak(Attention):\n"
+        "    def change_qkv(self, q, k, v, inputs): return q, k, v + v.mean(1, keepdim=True)\n"
+    )
     idx = tokens(2, 12)
-    sa, placebo = (lively(attn_mode=mode) for mode in ("sa", "controls.py:Placebo"))
+    sa, placebo = (lively(attn_mode=m) for m in ("sa", str(runs.ROOT / "scripts/placebo.py")))
     torch.testing.assert_close(placebo(idx)[0], sa(idx)[0], rtol=0, atol=1e-12)
     assert not placebo.float()(idx)[0].equal(sa.float()(idx)[0])
     with pytest.raises(Unsound, match="attn_mode=controls.py:Leak sees the future"):

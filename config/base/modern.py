@@ -1,5 +1,5 @@
 # A strong baseline, laid over any size: python train.py config/xsa_124m.py config/base/modern.py
-# docs/recipe.md says what each line is worth.
+# docs/variants.md explains it.
 
 # The network
 qk_norm = True

@@ -1,4 +1,4 @@
-# What `make demo` trains.
+# A first comparison, on the modern recipe.
 extends = ["../demo.py", "../base/modern.py"]
 final_eval_tokens = 65_536
 grid = {"attn_mode": ["sa", "xsa"], "seed": [1, 2, 3]}

@@ -1,4 +1,4 @@
-"""Take train.py through its CUDA path on a card that computes nothing. See docs/performance.md.
+"""Take train.py through its CUDA path on a card that computes nothing. See docs/cluster.md.
 
 make rehearse                                                 # the project's own set
 make rehearse ARGS="--only=shaw"                              # those with this in their name

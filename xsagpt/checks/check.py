@@ -1,4 +1,4 @@
-"""The check of a network, before training and after it. docs/model-check.md describes it.
+"""The check of a network, before training and after it. docs/new-variant.md describes it.
 
 What would make the losses wrong is refused. What leaves them right gets a notice. What cannot be
 judged may be trained, but gets no verdict.

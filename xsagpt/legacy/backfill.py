@@ -1,4 +1,4 @@
-"""Give runs of version 0.1.0 the fingerprint that later runs take as they start.
+"""Give runs of the first release the fingerprint that later runs take as they start.
 
 python -m xsagpt fingerprint out/study/*/
 

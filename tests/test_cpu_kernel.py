@@ -1,0 +1,90 @@
+"""The CPU's kernel for short sequences, against the dense formula in float64."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from xsagpt import ops
+from xsagpt.kernels import cpu
+from xsagpt.kernels.choose import choose_backends
+from xsagpt.model import GPT, GPTConfig
+from xsagpt.rules import Mask, Rules
+
+B, H, D = 2, 2, 16
+
+
+def share(log_sum):
+    return (log_sum - 1).sigmoid()
+
+
+@settings(max_examples=30)
+@given(
+    T=st.integers(1, 100),
+    window=st.none() | st.integers(1, 70),
+    documents=st.booleans(),
+    sink=st.booleans(),
+    wide=st.booleans(),
+    sharpness=st.sampled_from([1.0, 30.0]),
+)
+def test_outputs_and_gradients_are_the_dense_formulas(T, window, documents, sink, wide, sharpness):
+    torch.manual_seed(T)
+    q, k = torch.randn(2, B, H, T, D, dtype=torch.float64).requires_grad_()
+    v, dy = torch.randn(2, B, H, T, D * (1 + wide), dtype=torch.float64).requires_grad_()
+    bias = torch.randn(B, H, T, dtype=torch.float64, requires_grad=True)
+    begins = (torch.rand(B, T) < 0.05) & documents
+    starts = (torch.arange(T) * begins).cummax(1).values
+    rules = Rules(
+        Mask(window, 0, starts if documents else None), None, None, (sink and share) or None
+    )
+    found = cpu.with_bias(sharpness * q, k, v, rules, bias).double()
+
+    i, j = torch.arange(T)[:, None], torch.arange(T)
+    seen = (j <= i) & (i - j < (window or T)) & (j >= starts[:, None, :, None])
+    logits = (sharpness * q @ k.mT / D**0.5 + bias[:, :, None]).where(seen, -torch.inf)
+    dense = logits.softmax(-1) @ v * (share(logits.logsumexp(-1))[..., None] if sink else 1)
+    ours, theirs = ([y, *torch.autograd.grad(y, [q, k, v, bias], dy)] for y in (found, dense))
+    torch.testing.assert_close(ours, theirs, atol=3e-5 * sharpness**1.5, rtol=1e-4)
+
+
+def test_it_is_causal_to_the_last_bit_and_keeps_nan():
+    q, k, v = torch.randn(3, B, H, 50, D)
+    before = cpu.attention(q, k, v, Rules(), 0.0)
+    k[:, :, 40:], v[:, :, 40:] = torch.nan, 7.0
+    after = cpu.attention(q, k, v, Rules(), 0.0)
+    assert after[:, :, :40].equal(before[:, :, :40]) and after[:, :, 40:].isnan().all()
+
+
+@pytest.mark.parametrize(
+    ("rules", "queries"),
+    [
+        (Rules(Mask(window=4, n_sink=1)), 40),
+        (Rules(Mask().narrowed(rule=lambda b, h, i, j: j != 3)), 40),
+        (Rules(None, lambda z, b, h, i, j: z.tanh()), 40),
+        (Rules(None, None, torch.sigmoid), 40),
+        (Rules(), 3),
+    ],
+)
+def test_what_it_cannot_do_is_left_to_the_other_back_ends(rules, queries):
+    q, k, v = torch.randn(3, B, H, 40, D)
+    found, expected = (
+        f(q[:, :, -queries:], k, v, rules, 0.0) for f in (cpu.attention, ops.attention)
+    )
+    assert found.equal(expected)
+
+
+def backends(**changes):
+    shape = {"n_layer": 1, "n_embd": H * D, "n_head": H, "block_size": 24, "vocab_size": 9}
+    model = GPT(GPTConfig(**shape | changes), 0)
+    choose_backends(model, torch.float32, compiled=True)
+    return model.transformer.h[0].attn.softmax_backend
+
+
+def test_an_idea_gets_it_unasked_and_only_while_it_agrees(monkeypatch, capsys):
+    assert backends(attn_mode="xsa+gate") is cpu.attention
+    assert backends(attn_mode="forget").keywords == {"own_kernel": True}
+    assert backends(block_size=1024) is backends(dropout=0.1) is ops.attention
+    right = cpu.with_bias
+    monkeypatch.setattr(cpu, "with_bias", lambda q, *rest: right(1.01 * q, *rest))
+    assert backends() is ops.attention
+    assert "short sequences is not used (it differs" in capsys.readouterr().err
