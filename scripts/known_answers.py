@@ -62,16 +62,20 @@ def score(answers: list[dict[str, Any]]) -> dict[str, int]:
 
 def train_together(plans: list[protocol.Plan]) -> int:
     """Quicker than one verdict after another, since each network is then compiled once."""
-    cells: dict[Path, Cell] = {}
+    cells, tests = list[Cell](), list[side_runs.SkillTest]()
     for plan in (plan for plan in plans if not plan.texts[0].tuning):
         for sweep in plan.texts:
             sweep.prepare(sweep.cells)
-        pair = protocol.largest_pair(plan.texts[0].cells)
-        tests = side_runs.skill_tests(pair, plan.root) if plan.is_full else []
-        tries = [test.attempt(side, 0) for test in tests for side in (0, 1)]
-        cells |= {cell.folder: cell for cell in [*plan.cells, *tries]}
+        cells += plan.cells
+        if plan.is_full:
+            tests += side_runs.skill_tests(protocol.largest_pair(plan.texts[0].cells), plan.root)
+    cells += [test.attempt(side, 0) for test in tests for side in (0, 1)]
     with judging.job_for(plans[0]) as job:
-        return launch.train_cells(list(cells.values()), job)
+        for _ in range(2):  # and then the second tries at a skill
+            if stopped := launch.train_cells(list({c.folder: c for c in cells}.values()), job):
+                return stopped
+            cells = [cell for test in tests for cell in test.next_tries()]
+    return 0
 
 
 def judged(plan: protocol.Plan) -> dict[str, Any]:
