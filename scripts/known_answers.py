@@ -69,9 +69,8 @@ def train_together(plans: list[protocol.Plan]) -> int:
         cells += plan.cells
         if plan.is_full:
             tests += side_runs.skill_tests(protocol.largest_pair(plan.texts[0].cells), plan.root)
-    cells += [test.attempt(side, 0) for test in tests for side in (0, 1)]
     with judging.job_for(plans[0]) as job:
-        for _ in range(2):  # and then the second tries at a skill
+        for _ in range(3):  # text, and then two tries at each skill
             if stopped := launch.train_cells(list({c.folder: c for c in cells}.values()), job):
                 return stopped
             cells = [cell for test in tests for cell in test.next_tries()]
@@ -113,7 +112,8 @@ def main(argv: Sequence[str]) -> None:
     if is_default:
         write_json(ROOT / "docs/results/answers.json", answers)
         write_json(words.TRACK_RECORD, score(answers))
-        found |= judge_all([mode for mode in LEADERBOARD if mode not in found], argv)[0]
+        if others := [mode for mode in LEADERBOARD if mode not in found]:
+            found |= judge_all(others, argv)[0]
         write_json(ROOT / "docs/results/leaderboard.json", [found[mode] for mode in LEADERBOARD])
 
 

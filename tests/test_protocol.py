@@ -163,6 +163,9 @@ def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys):  # noqa: F81
     for words_in_it in ("at equal time the gain is gone", "parameters the gain is still there"):
         assert words_in_it in said["paragraph"]
     assert "from which these runs differ" in said["paragraph"].rpartition(". ")[2]
+    (on_skill,) = (folder for folder in trained if "gate,run=copy" in folder.name)
+    start = read_json(on_skill / "config.json")["settings"]["init_from"]
+    assert start.endswith("text-1/attn_mode=gate,seed=1")
     page = Path(said["report"]).read_text()
     assert "## Skills" in page and "(verdict.png)" in page
     ((low, _), (high, _)) = drawn["verdict.png"][0].containers[0].lines[2][0].get_segments()[0]

@@ -59,7 +59,7 @@ def job_for(plan: Plan) -> Iterator[launch.Job]:
 
 
 def train(plan: Plan, with_costs: bool = True) -> Trained:
-    """All that is known to be needed is trained together, so that no core waits."""
+    """The runs on text go together, so that no core waits. The skills start from their weights."""
     result, cells = Trained(), list[Cell]()
     for sweep in plan.texts:
         sweep.prepare(sweep.cells)
@@ -77,8 +77,7 @@ def train(plan: Plan, with_costs: bool = True) -> Trained:
             result.skills = side_runs.skill_tests(pairs[0], plan.root)
             result.yardsticks = [side_runs.yardsticks(p, plan.root) for p in pairs if with_costs]
         beside = [cell for each in result.yardsticks for cell in each.values()]
-        tries = [test.attempt(side, 0) for test in result.skills for side in (0, 1)]
-        cells = [*beside, *cells, *tries]  # the longest first
+        cells = [*beside, *cells]  # the longest first
         while cells:
             job.world.on_first(partial(check_unchanged, [c for c in cells if "run" in c.labels]))
             result.stopped = launch.train_cells(cells, job)

@@ -83,7 +83,7 @@ def expected_cells(plan: Plan) -> list[Cell]:
         pairs = [largest_pair(sweep.cells) for sweep in plan.texts]
         cells += [c for pair in pairs for c in side_runs.yardsticks(pair, plan.root).values()]
         tests = side_runs.skill_tests(pairs[0], plan.root)
-        cells += [test.attempt(side, 0) for test in tests for side in (0, 1)]
+        cells += [test.attempt(side, 0, only_planned=True) for test in tests for side in (0, 1)]
     return cells
 
 

@@ -12,8 +12,8 @@ from xsagpt.training import costs
 from xsagpt.verdict.protocol import OF_ONE_TEXT
 
 SKILLS = ("recall", "copy")  # hops takes the baseline too long to learn
-FIRST_STEPS = 150  # the baseline learns each in about 100
-LATER = 3  # each further try is so many times as long
+FIRST_STEPS = 50
+LATER = 5  # each further try is so many times as long
 LEARNED = 0.9  # of the answers right
 LOST = 0.3
 LONGER = 1.5  # times the baseline's steps
@@ -31,19 +31,22 @@ def side_run(cell: Cell, folder: Path, label: str, changes: dict[str, Any]) -> C
 
 @dataclass
 class SkillTest:
-    """A skill comes in a sudden jump, sooner or later. So an arm is said to lack it only after
-    training several times as long as the other arm needed."""
+    """Each arm goes on from its weights on text. From scratch, a model that starts out looking
+    nearby may never find the skill, though text would have taught it. A skill comes in a sudden
+    jump, so an arm lacks it only after training several times as long as the other needed."""
 
     name: str
     pair: list[Cell]  # the baseline and the arm, on text
     root: Path
 
-    def attempt(self, side: int, number: int) -> Cell:
+    def attempt(self, side: int, number: int, only_planned: bool = False) -> Cell:
+        """The runs on text must have finished, unless this one is `only_planned`."""
         length = self.pair[0].settings.max_iters
-        steps = min(length, max(FIRST_STEPS, min(length // 3, 1000))) * LATER**number
+        steps = min(length, max(FIRST_STEPS, min(length // 8, 1000))) * LATER**number
         changes: dict[str, Any] = dict.fromkeys([*Skill.unused, *OF_ONE_TEXT, "lr_decay_iters"])
         changes |= {"dataset": f"skill:{self.name}", "max_iters": steps, "eval_interval": steps}
-        changes["warmup_iters"] = steps // 10
+        changes |= {"warmup_iters": steps // 10, "document_mask": False}
+        changes["init_from"] = None if only_planned else str(self.pair[side].folder)
         return side_run(self.pair[side], self.root / "skills", f"{self.name}-{steps}", changes)
 
     def finished(self, side: int) -> list[Cell]:
