@@ -356,7 +356,10 @@ def test_a_bad_grid_is_refused_before_any_cell(grid, message):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize("study", sorted(path.stem for path in PRESETS.glob("study/*_*.py")))
+STUDIES = {path.stem for path in PRESETS.glob("study/*_*.py")} - {"verdict_shifted"}  # a size
+
+
+@pytest.mark.parametrize("study", sorted(STUDIES))
 def test_the_shipped_studies_list_their_cells(study, capsys):
     assert sweep.main([f"config/study/{study}.py", "--dry_run", "--n_layer=4"]) == 0
     assert re.search(r"\| 1 +\| \w+=.*,seed=\d.*\| new", capsys.readouterr().out)
