@@ -218,13 +218,13 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
 
 def use_cpu_kernel(model: GPT, layers: list[Attention]) -> None:
     """It takes q, k and v as the hooks left them, so one test stands for every idea."""
-    config, layers = (
-        model.config,
-        [each for each in layers if each.softmax_backend is ops.attention],
-    )
+    layers = [layer for layer in layers if layer.softmax_backend is ops.attention]
+    config = model.config
     T = config.n_sink + config.block_size
+    if not layers or T > cpu.LONGEST:
+        return
     q, k, v, dy = torch.randn(4, 1, config.n_head, T, config.head_size, device="cpu").unbind()
-    if not (layers and T <= cpu.LONGEST and cpu.suits(q, k, v, Rules(), 0.0)):
+    if not cpu.suits(q, k, v, Rules(), 0.0):
         return
     try:
         results, inputs = [], [t.requires_grad_() for t in (q, k, v)]
