@@ -32,8 +32,8 @@ def race(other: str | None, rounds: int, flags: list[str]) -> dict[str, Result]:
     """This code, and that of another checkout. Each first fills the caches with a short sweep."""
     checkouts = {other: Path(other).expanduser().resolve()} if other else {}
     checkouts["this code"] = Path(xsagpt.__path__[0]).parent
-    for checkout in checkouts.values():
-        seconds_for(checkout, [*flags, "--max_iters=2", "--final_eval_tokens=8192"])
+    for checkout in checkouts.values():  # with any less text, evaluation would not be compiled
+        seconds_for(checkout, [*flags, "--max_iters=2", "--final_eval_tokens=65536"])
     results = {name: Result() for name in checkouts}
     for turn in range(rounds):
         for name in list(checkouts)[:: -1 if turn % 2 else 1]:  # neither always runs first
