@@ -72,7 +72,7 @@ class Settings(Architecture):
     eval_tokens: Recipe[int | None] = None  # tokens per evaluation; None: set by eval_iters
     final_eval_tokens: Recipe[int | None] = None  # at the last step; None: eval_tokens
     val_datasets: Free[tuple[str, ...]] = ()  # other corpora, scored at the last step
-    split_repeats: Free[bool] = False  # at the end, also score tokens that could be copied apart
+    split_repeats: Free[bool] = False  # at the end, split the loss: copying, and new tokens
     eval_only: Free[bool] = False  # print the validation loss, write nothing
     log_interval: Free[int] = 10  # steps between printed lines; metrics.jsonl gets every step
     wandb_log: Free[bool] = False  # also log to Weights & Biases

@@ -22,7 +22,7 @@ from xsagpt.files import write_json
 from xsagpt.study import launch
 from xsagpt.study.cell import Cell
 from xsagpt.verdict import command, judging, protocol, side_runs, words
-from xsagpt.verdict.finding import OPPOSITE
+from xsagpt.verdict.margin import OPPOSITE
 from xsagpt.verdict.options import read_command
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -84,8 +84,8 @@ def judged(plan: protocol.Plan) -> dict[str, Any]:
     f, _ = judging.read(plan, trained)
     if f.withheld:
         raise UserError(f"there is no verdict on {plan.request.mode}, because {f.withheld}")
-    found = {"verdict": f.verdict, "mode": plan.request.mode, "p": f.p, "seeds": len(f.pairs)}
-    found |= {"margin": f.overall.mean, "half_width": f.overall.half_width}
+    found = {"verdict": f.verdict, "mode": plan.request.mode, "seeds": len(f.pairs)}
+    found |= {"margin": f.whole.overall.mean, "half_width": f.whole.overall.half_width}
     found["parameters"] = [run.used["parameters"] for run in f.pairs[0]]
     return found | words.details(f)
 

@@ -2,15 +2,12 @@
 
 import json
 import math
-from itertools import pairwise
+from itertools import repeat
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import stats
 
 from scripts import known_answers
@@ -22,12 +19,11 @@ from xsagpt.console import SettingError
 from xsagpt.corpus import stdlib
 from xsagpt.files import read_json
 from xsagpt.study.comparison import Comparison, decide
-from xsagpt.tasks.held_out import are_repeats
+from xsagpt.study.results import Run
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.verdict import command, hours, pace, protocol, side_runs, words
-from xsagpt.verdict.finding import Finding, SkillScore, smallest_margin
+from xsagpt.verdict.finding import Finding, SkillScore
 from xsagpt.verdict.options import read_command
-from xsagpt.weights.load import load_model
 
 SMALL = runs.flags(n_layer=1, n_embd=8, head_dim=4, max_iters=2, tokens_per_step=32, eval_tokens=32)
 SMALL += ["--final_eval_tokens=64", "--second_dataset=other.jsonl", "--seeds=4"]
@@ -38,18 +34,24 @@ def planned(*argv):
     return protocol.plan(read_command(argv))
 
 
-def finding(*texts, skills=()):
-    """Each text is a list of differences, one for each seed."""
+def finding(*texts, skills=(), copying=None, parameters=None):
+    """Each text is a list of differences on new tokens, one for each seed. `copying` holds the
+    differences in the rest of the loss, in the same way."""
 
-    def run(seed, loss):
-        return SimpleNamespace(labels={"seed": seed}, final=loss, parts=[], scored="", tuning=None)
+    class Scored(SimpleNamespace):
+        final, parts, scored, tuning = Run.final, Run.parts, "", None
 
-    comparisons = [
-        Comparison("arm", "sa", {}, [(run(n, 3 + d), run(n, 3.0)) for n, d in enumerate(each)])
-        for each in texts
-    ]
+    def run(seed, new=0.0, copied=0.0):
+        last = {"new_tokens_loss": 2 + new, "new_tokens_parts": [], "copying_loss": 1 + copied}
+        return Scored(labels={"seed": seed}, last=last | {"val_loss": 3 + new + copied})
+
+    def pairs(text):
+        both = zip(texts[text], copying[text] if copying else repeat(0.0), strict=False)
+        return [(run(seed, *differences), run(seed)) for seed, differences in enumerate(both)]
+
+    comparisons = [Comparison("arm", "sa", {}, pairs(text)) for text in range(len(texts))]
     decide(comparisons)
-    return Finding(comparisons, list(skills))
+    return Finding(comparisons, list(skills), parameters=parameters)
 
 
 GAIN, HARM, NOISE = [-0.05, -0.051, -0.049, -0.052], [0.01, 0.011, 0.009, 0.01], [0.01, -0.01] * 2
@@ -74,25 +76,48 @@ def test_the_verdict_follows_the_texts_and_the_skills(texts, lost_by, verdict):
 
 
 def test_a_small_models_small_margin_gets_no_verdict_however_precise():
-    f = finding(HARM, HARM)
-    f.smallest = smallest_margin(1000)
-    assert (f.smallest, f.verdict) == (0.02, "can't tell") and "not noise" in words.opening(f)
-    f.smallest = smallest_margin(100 * 262_144)
-    assert (f.smallest, f.verdict) == (pytest.approx(0.002), "worse")
+    slight = [each / 5 for each in HARM]
+    f = finding(slight, slight, parameters=1000)
+    assert f.verdict == "can't tell" and "not noise" in words.opening(f)
+    assert finding(slight, slight, parameters=100 * 262_144).verdict == "worse"
+
+
+@pytest.mark.parametrize(
+    ("new", "copying", "verdict", "decided_by"),
+    [
+        (GAIN, [0.2, -0.2] * 2, "better", "new_tokens_loss"),  # noise in copying hides nothing
+        (GAIN, [0.03] * 4, "better", "new_tokens_loss"),
+        (GAIN, [0.08] * 4, "depends", "new_tokens_loss"),  # never better with a higher loss
+        (HARM, [-0.08] * 4, "depends", "new_tokens_loss"),
+        (GAIN, [0.3] * 4, "worse", "val_loss"),
+        (NOISE, [0.05] * 4, "can't tell", "new_tokens_loss"),
+        (NOISE, [-0.3] * 4, "better", "val_loss"),
+    ],
+)
+def test_new_tokens_decide_unless_the_whole_loss_differs_by_much(new, copying, verdict, decided_by):
+    f = finding(new, new, copying=[copying] * 2, parameters=1000)
+    assert (f.verdict, f.deciding.key) == (verdict, decided_by)
+    assert f.new_tokens.overall.mean == pytest.approx(np.mean(new))
+    assert f.whole.overall.mean == pytest.approx(np.mean(new) + f.copying.mean)
+    assert ("how much copying matters" in words.opening(f)) == (verdict == "depends")
+
+
+def test_the_other_recipes_go_by_the_whole_loss():
+    assert finding(GAIN, copying=[[0.08] * 4]).verdict == "worse"
 
 
 def test_two_texts_are_pooled_by_a_t_test():
-    found, test = finding(GAIN, NOISE).overall, stats.ttest_1samp(GAIN + NOISE, 0)
+    found, test = finding(GAIN, NOISE).whole.overall, stats.ttest_1samp(GAIN + NOISE, 0)
     low, high = test.confidence_interval()
     expected = (low + high) / 2, (high - low) / 2, test.pvalue
     assert (found.mean, found.half_width, found.p) == pytest.approx(expected)
 
 
-@pytest.mark.parametrize(("seeds", "noisier"), [(2, 1), (4, 1), (8, 1), (8, 5)])
+@pytest.mark.parametrize(("seeds", "noisier"), [(2, 1), (4, 1), (6, 1), (6, 5)])
 def test_an_idea_that_does_nothing_gets_a_verdict_once_in_twenty(seeds, noisier):
-    draws = np.random.default_rng(seeds).normal(0, 0.01, (1500, 2, seeds // 2))
-    said = [finding(a, noisier * b).verdict for a, b in draws]
-    assert 0.02 < np.mean([word != "can't tell" for word in said]) < 0.06
+    draws = np.random.default_rng(seeds).normal(0, 0.01, (1500, 4, seeds // 2))
+    said = [finding(a, noisier * b, copying=c, parameters=1e12).verdict for a, b, *c in draws]
+    assert 0.02 < np.mean([word != "can't tell" for word in said]) < 0.07
 
 
 @pytest.mark.parametrize(
@@ -140,6 +165,7 @@ def trained(monkeypatch, in_process):  # noqa: F811
         loss = 3 - 0.1 * math.log(s.max_iters * (s.mlp_width or 32) / 32)
         loss -= (0.02 + 1e-4 * s.seed) * (s.attn_mode == "gate" or bool(s.window))
         last |= {"val_loss": loss, "val_parts": [loss] * 2, "val_accuracy": 0.1 if s.window else 1}
+        last |= {"new_tokens_loss": loss - 1, "new_tokens_parts": [loss - 1] * 2, "copying_loss": 1}
         path.write_text("".join(json.dumps(row) + "\n" for row in [*rows, last]))
         return status
 
@@ -153,6 +179,7 @@ def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys):  # noqa: F81
     said = read_json(Path("v.json"))
     assert capsys.readouterr().out.splitlines()[-1] == said["paragraph"]
     assert (said["verdict"], said["seeds"]) == ("better", 4)
+    assert said["decided_by"] == "new_tokens_loss"
     assert said["margin"] == pytest.approx(-0.02025)
     seeds = {text["dataset"]: list(text["by_seed"]) for text in said["texts"]}
     assert seeds == {"corpus.jsonl": ["1", "3"], "other.jsonl": ["2", "4"]}
@@ -197,6 +224,7 @@ def test_the_users_text_comes_first_and_keeps_its_own_settings():
         (["--dataset=stdlib", "--second_dataset=stdlib"], "is the first text"),
         (["--recipe=modern", "--second_dataset=stdlib"], "has one text"),
         (["--dataset=skill:copy"], "needs text"),
+        (["--split_repeats=False"], "needs the loss on new tokens"),
         (["--hours=0"], "must be positive"),
     ):
         with pytest.raises(SettingError, match=message):
@@ -261,24 +289,6 @@ def test_a_dry_run_says_the_hours_and_writes_nothing(paces, capsys):
     assert command.main(["gate", "--dry_run", "--hours=0.3"]) == 0
     last = capsys.readouterr().out.splitlines()[-1]
     assert 0.2 < float(last.split("about ")[1].split()[0]) <= 0.3 and not Path("out").exists()
-
-
-@given(st.lists(st.integers(0, 3), min_size=2, max_size=30))
-def test_a_repeat_completes_a_pair_that_came_before(tokens):
-    pairs, row = list(pairwise(tokens)), torch.tensor([tokens])
-    expected = [pair in pairs[:i] for i, pair in enumerate(pairs)]
-    assert are_repeats(row[:, :-1], row[:, 1:])[0].tolist() == expected
-
-
-def test_the_loss_is_split_between_repeats_and_other_tokens():
-    runs.train("run", split_repeats=True, block_size=64, eval_tokens=256)
-    with runs.corpus(block_size=64) as corpus:
-        tokens = torch.tensor(corpus.validation(256).astype(int))
-    logits = load_model("run", "cpu")[0](tokens[:, :-1])[0].double().detach()
-    losses = -logits.log_softmax(-1).gather(2, tokens[:, 1:, None])[..., 0]
-    repeats = are_repeats(tokens[:, :-1], tokens[:, 1:])
-    found = [runs.column("run", key)[-1] for key in ("repeats_loss", "others_loss")]
-    assert found == pytest.approx([losses[m].mean().item() for m in (repeats, ~repeats)], abs=1e-4)
 
 
 def test_the_installed_prose_is_english_and_never_repeats_a_paragraph():

@@ -9,7 +9,7 @@ from filelock import FileLock
 from xsagpt.files import digest, read_json, write_json
 
 Key = tuple[str, str]  # (what the report calls it, a digest of how it was taken)
-SPLIT = {"repeats_loss": "loss on repeats", "others_loss": "loss on other tokens"}
+SPLIT = {"copying_loss": "loss from copying", "new_tokens_loss": "loss on new tokens"}
 
 
 def files(run: Path, name: str, step: int | None) -> list[Path]:

@@ -9,9 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 import xxhash
-from torch import Tensor
 
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
@@ -22,10 +20,10 @@ from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.splits import label, words_in
 from xsagpt.corpus.worker import get_hub, texts
 from xsagpt.files import cache_root
-from xsagpt.model import GPT
 from xsagpt.resolve import with_alphabet
 from xsagpt.runs.resume import open_data
-from xsagpt.task import SKIPPED, Row, Score, task_name
+from xsagpt.task import Row, Score, task_name
+from xsagpt.tasks.copying import loss_on_new_tokens
 from xsagpt.tokenizer import NEGLIGIBLE
 from xsagpt.world import World
 
@@ -99,30 +97,6 @@ def bytes_per_token(corpus: Corpus, sequences: np.ndarray) -> float | None:
     return float(np.average(sizes, weights=counts))
 
 
-def are_repeats(inputs: Tensor, targets: Tensor) -> Tensor:
-    """(B, T) whether each target has followed the same token before, in its own sequence."""
-    pairs, order = (inputs * 2**31 + targets).sort(stable=True)
-    return torch.zeros_like(pairs, dtype=torch.bool).scatter(1, order[:, 1:], pairs.diff() == 0)
-
-
-def loss_from_repeats(model: GPT, inputs: Tensor, targets: Tensor) -> Tensor:
-    """The part of the mean loss that they contribute."""
-    repeats = are_repeats(inputs, targets)
-    mean = model(inputs, targets.where(repeats, SKIPPED))[1]
-    return (mean * repeats.float().mean()).where(repeats.any(), 0)
-
-
-def split_by_repeats(sequences: np.ndarray, loss: float, score: Score) -> Row:
-    """A model that copies from its context gains on repeats, and on nothing else."""
-    tokens = torch.from_numpy(sequences.astype(np.int64))
-    share = are_repeats(tokens[:, :-1], tokens[:, 1:]).double().mean().item()
-    if not share:
-        return {}
-    part = score(sequences, measure=loss_from_repeats)
-    others = (loss - part) / (1 - share)
-    return {"repeats_share": share, "repeats_loss": part / share, "others_loss": others}
-
-
 class HeldOut:
     """The sequences of one corpus that are scored at the last step."""
 
@@ -178,6 +152,14 @@ class Validation:
     def on_the_way(self, score: Score) -> Row:
         return {"val_loss": score(self.regular), **describe(self.regular)}
 
+    def split(self, loss: float, score: Score) -> Row:
+        sequences = self.final.sequences
+        parts = [sequences[part] for part in self.parts] or [sequences]
+        losses = [score(part, measure=loss_on_new_tokens) for part in parts]
+        new = float(np.average(losses, weights=[len(part) for part in parts]))
+        row: Row = {"copying_loss": loss - new, "new_tokens_loss": new}
+        return row | {"new_tokens_parts": [round(each, 6) for each in losses]}
+
     def last(self, score: Score, known: Row | None) -> Row:
         row = dict(known or {})
         if not known:
@@ -188,7 +170,7 @@ class Validation:
                 loss = float(np.average(losses, weights=[len(part) for part in self.parts]))
             row |= self.final.entries(loss) | {"val_parts": [round(each, 6) for each in losses]}
             if self.split_repeats:
-                row |= split_by_repeats(self.final.sequences, loss, score)
+                row |= self.split(loss, score)
         for name, text in self.others.items():
             if f"val_loss/{name}" not in row:
                 row |= text.entries(score(text.sequences), f"/{name}")

@@ -116,7 +116,7 @@ def write_json(plan: Plan, said: str, f: Finding | None = None) -> None:
     """For --json. Without `f`, or if its verdict is withheld, the figures are null."""
     mode, o = plan.request.mode, plan.request.options
     judged = f if f and not f.withheld else None
-    found = judged and judged.overall
+    found = judged and judged.whole.overall
     planned = [asdict(cell.settings) for cell in largest_pair(plan.texts[0].cells)[::-1]]
     ran = [run.settings for run in f.pairs[0]] if f and f.pairs else planned
     result = {
@@ -126,7 +126,7 @@ def write_json(plan: Plan, said: str, f: Finding | None = None) -> None:
         "baseline": o.against,
         "margin": found and found.mean,
         "interval": found and [found.mean - found.half_width, found.mean + found.half_width],
-        "p": judged and judged.p,
+        "p": judged and judged.whole.p,
         "seeds": len(f.pairs) if f else 0,
         "recipe": o.recipe,
         **words.details(judged),

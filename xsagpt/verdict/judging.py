@@ -16,7 +16,7 @@ from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.report import Report
 from xsagpt.study.results import Run, read_runs
 from xsagpt.verdict import pace, side_runs
-from xsagpt.verdict.finding import Finding, SkillScore, smallest_margin
+from xsagpt.verdict.finding import Finding, SkillScore
 from xsagpt.verdict.protocol import Plan, largest_pair
 
 ROUNDS = 10  # of timing, a second for each arm
@@ -100,7 +100,7 @@ def read(plan: Plan, trained: Trained) -> tuple[Finding, Report]:
     report = Report(runs, "attn_mode", plan.request.options.against)
     finding = Finding(list({c.condition.get("text"): c for c in report.comparisons}.values()))
     if plan.is_full and not finding.withheld:
-        finding.smallest = smallest_margin(finding.pairs[0][1].used["parameters"])
+        finding.parameters = finding.pairs[0][1].used["parameters"]
     for test in trained.skills:
         loser = "arm" if test.lost_by(1) else "baseline" if test.lost_by(0) else None
         finding.skills.append(SkillScore(test.name, test.accuracy(1), test.accuracy(0), loser))

@@ -5,25 +5,29 @@ from typing import Any
 
 from xsagpt import plots
 from xsagpt.verdict.finding import Finding
-from xsagpt.verdict.words import EQUAL, PARTS, text_of
+from xsagpt.verdict.words import EQUAL, parts, text_of
 
 BASELINE, ARM = plots.colour(0), plots.colour(1)
 
 
 def rows(ax: Any, labels: list[str]) -> None:
-    ax.set_yticks(range(len(labels)), [plots.fitted(label, 18) for label in labels])
+    ax.set_yticks(range(len(labels)), [plots.fitted(label, 20) for label in labels])
     ax.set(ylim=(len(labels) - 0.5, -0.5))
     ax.locator_params(axis="x", nbins=4)
 
 
 def loss(ax: Any, f: Finding) -> None:
-    found: list[tuple[str, Any]] = [("all the seeds", f.overall)]
-    for c in f.texts:
+    """What decides, then its figure for each text and cost, and last the other measures."""
+    first, *others = parts(f)
+    found = [first]
+    for c in f.deciding.texts:
         each = [a.final - b.final for a, b in c.pairs]
         ax.plot(each, [len(found) - 0.25] * len(each), ".", color=ARM, ms=4)
-        found.append((text_of(c), c.overall or c.difference))
-    found += [(name, part) for key, name in PARTS.items() if (part := f.on_part(key))]
-    found += [(EQUAL[name], cost) for name, cost in f.costs.items()]
+        found.append((f"on {text_of(c)}", c.overall or c.difference))
+    found += [(f"at {EQUAL[name]}", cost) for name, cost in f.costs.items()]
+    if others:
+        ax.axhline(len(found) - 0.5, color="grey", lw=0.8, ls=":")
+    found += others
     for y, (_, each) in enumerate(found):
         colour = ARM if y else "black"
         ax.errorbar(each.mean, y, xerr=each.half_width or 0, color=colour, fmt="o", capsize=3)

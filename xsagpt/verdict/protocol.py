@@ -214,6 +214,10 @@ def plan(request: Request, sizes: dict[str, Any] | None = None) -> Plan:
     found = with_texts(request, sizes or {})
     for cell in found.cells:
         refuse_useless(cell.settings)
+        if found.is_full and not cell.settings.split_repeats:
+            raise SettingError(
+                "split_repeats must be True: the verdict needs the loss on new tokens"
+            )
     pair = largest_pair(found.texts[0].cells)
     if found.is_full and all(cell.settings.key_shift for cell in pair):
         configs = {c.labels["attn_mode"]: c.settings.model_config(VOCABULARY) for c in pair}

@@ -10,6 +10,7 @@ from xsagpt.study.comparison import Comparison, rounded_up
 from xsagpt.study.report import Report
 from xsagpt.study.tables import DIFFERENCE, Section
 from xsagpt.verdict.finding import Finding
+from xsagpt.verdict.margin import Margin
 from xsagpt.verdict.protocol import Plan
 from xsagpt.verdict.side_runs import LEARNED
 
@@ -19,7 +20,7 @@ RECIPES = {
     "paper": "the XSA paper's recipe",
 }
 TRACK_RECORD = Path(__file__).with_name("track_record.json")  # scripts/known_answers.py writes it
-PARTS = {"repeats_loss": "repeats", "others_loss": "other tokens"}
+LOSSES = {"val_loss": "validation loss", "new_tokens_loss": "loss on new tokens"}
 EQUAL = {"seconds": "equal time", "parameters": "equal parameters"}
 
 
@@ -46,10 +47,10 @@ def on_skills(f: Finding) -> str:
 
 
 def opening(f: Finding) -> str:
-    arm, base, found = f.texts[0].arm, f.texts[0].baseline, f.overall
+    arm, base, found = f.texts[0].arm, f.texts[0].baseline, f.deciding.overall
     loss = (
-        f"validation loss differs by {signed(found)} (a 95% interval, from {len(f.pairs)} seeds "
-        "of each)."
+        f"{LOSSES[f.deciding.key]} differs by {signed(found)} (a 95% interval, from "
+        f"{len(f.pairs)} seeds of each)."
     )
     if lost := [skill for skill in f.skills if skill.lost_by]:
         who = {"arm": arm, "baseline": base}
@@ -57,16 +58,20 @@ def opening(f: Finding) -> str:
         if f.verdict == "depends":
             return f"Whether {arm} is better than {base} depends on the task: {why}. Its {loss}"
         return f"The verdict is that {arm} is {f.verdict} than {base}, since {why}. Its {loss}"
+    if f.parts_disagree:
+        return (
+            f"Whether {arm} is better than {base} depends on how much copying matters. Its {loss}"
+        )
     if f.verdict == "depends":
         return f"Whether {arm} is better than {base} depends on the text. Over both, its {loss}"
     if f.verdict != "can't tell":
         return f"The verdict is that {arm} is {f.verdict} than {base}: its {loss}"
     gain, harm = (rounded_up(found.half_width + sign * found.mean) for sign in (-1, 1))
     why = f"A gain above {gain} and harm above {harm} are ruled out."
-    if f.too_small:
+    if f.deciding.too_small:
         why = (
-            f"That is not noise, but at this size a difference below {f.smallest:.2g} does not "
-            "show which is better in a large model."
+            f"That is not noise, but at this size a difference below {f.deciding.smallest:.2g} "
+            "does not show which is better in a large model."
         )
     return f"These runs can't tell whether {arm} is better or worse than {base}: its {loss} {why}"
 
@@ -74,15 +79,29 @@ def opening(f: Finding) -> str:
 def on_loss(f: Finding) -> list[str]:
     said = []
     if len(f.texts) > 1:
-        each = [f"{signed(c.overall or c.difference)} on {text_of(c)}" for c in f.texts]
+        each = [f"{signed(c.overall or c.difference)} on {text_of(c)}" for c in f.deciding.texts]
         said.append(f"The difference is {' and '.join(each)}.")
-    repeats, others = map(f.on_part, PARTS)
-    if repeats and others:
+    if f.deciding is f.new_tokens:
         said.append(
-            f"It is {signed(repeats)} on tokens that could be copied from the context, and "
-            f"{signed(others)} on the others."
+            "New tokens are those that cannot be copied from the context. Copying adds "
+            f"{signed(f.copying)}, so the whole validation loss differs by "
+            f"{signed(f.whole.overall)}."
+        )
+    elif f.new_tokens:
+        said.append(
+            f"Of that, {signed(f.copying)} comes from copying from the context, and "
+            f"{signed(f.new_tokens.overall)} from predicting new tokens."
         )
     return said
+
+
+def parts(f: Finding) -> list[tuple[str, Any]]:
+    """The whole loss and its two parts, by name. What decides comes first."""
+    whole = ("the whole loss", f.whole.overall)
+    if not f.new_tokens:
+        return [whole]
+    found = [("new tokens", f.new_tokens.overall), ("copying", f.copying)]
+    return [whole, *found] if f.deciding is f.whole else [*found, whole]
 
 
 def on_costs(f: Finding) -> list[str]:
@@ -141,12 +160,13 @@ def paragraph(f: Finding, plan: Plan, report: Report, departs: bool) -> str:
 def sections(f: Finding) -> list[Section]:
     """For report.md, before the tables of each text."""
     arm, base = f.texts[0].arm, f.texts[0].baseline
-    rows = [["all the seeds", signed(f.overall)]]
-    rows += [[name, signed(part)] for key, name in PARTS.items() if (part := f.on_part(key))]
-    rows += [[f"at {EQUAL[name]}, estimated", signed(cost)] for name, cost in f.costs.items()]
+    first, *others = ([name, signed(part)] for name, part in parts(f))
+    costs = [[f"{first[0]}, at {EQUAL[name]}", signed(cost)] for name, cost in f.costs.items()]
+    rows = [first, *others, *costs]
     caption = (
         f"The loss of {arm} minus that of {base}. The verdict rests on the first row and on the "
-        "skills. A repeat is a token that has followed the same token earlier in its sequence."
+        "skills. Rows at equal time or parameters are estimates. The tables further down are of "
+        "the whole loss, on each text alone."
     )
     found = [Section("Verdict", caption, [["loss", DIFFERENCE], *rows])]
     if f.skills:
@@ -156,28 +176,36 @@ def sections(f: Finding) -> list[Section]:
     return found
 
 
+def figures(found: Any) -> dict[str, float] | None:
+    return found and {"margin": found.mean, "half_width": found.half_width}
+
+
+def by_text(margin: Margin) -> list[dict[str, Any]]:
+    return [
+        {"dataset": text_of(c), "verdict": c.short_verdict}
+        | (figures(c.overall or c.difference) or {})
+        | {"by_seed": {a.labels["seed"]: [a.final, b.final] for a, b in c.pairs}}
+        for c in margin.texts
+    ]
+
+
 def details(f: Finding | None) -> dict[str, Any]:
     """For --json: what lies behind the verdict."""
     if not f:
-        return dict.fromkeys(["texts", *PARTS, "skills", "costs", "decoding_state_bytes"])
-
-    def margin(found: Any) -> dict[str, float] | None:
-        return found and {"margin": found.mean, "half_width": found.half_width}
-
-    texts = [
-        {"dataset": text_of(c), "verdict": c.short_verdict}
-        | (margin(c.overall or c.difference) or {})
-        | {"by_seed": {a.labels["seed"]: [a.final, b.final] for a, b in c.pairs}}
-        for c in f.texts
-    ]
+        losses = ["decided_by", "texts", "new_tokens_loss", "copying_loss"]
+        return dict.fromkeys([*losses, "skills", "costs", "decoding_state_bytes"])
+    new = f.new_tokens
     costs = {
-        name: {"ratio": cost.ratio, "verdict": cost.verdict} | (margin(cost) or {})
+        name: {"ratio": cost.ratio, "verdict": cost.verdict} | (figures(cost) or {})
         for name, cost in f.costs.items()
     }
     states = [run.decoding_state_bytes for run in f.pairs[0]]
     return {
-        "texts": texts,
-        **{key: margin(f.on_part(key)) for key in PARTS},
+        "decided_by": "skills" if any(skill.lost_by for skill in f.skills) else f.deciding.key,
+        "texts": by_text(f.whole),
+        "new_tokens_loss": new
+        and (figures(new.overall) or {}) | {"p": new.p, "texts": by_text(new)},
+        "copying_loss": figures(f.copying),
         "skills": [asdict(skill) for skill in f.skills],
         "costs": costs,
         "decoding_state_bytes": dict(zip(("arm", "baseline"), states, strict=True)),
