@@ -20,6 +20,7 @@ from xsagpt.corpus import stdlib
 from xsagpt.files import read_json
 from xsagpt.study.comparison import Comparison, decide
 from xsagpt.study.results import Run
+from xsagpt.study.stats import Difference
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.verdict import command, hours, pace, protocol, side_runs, words
 from xsagpt.verdict.finding import Finding, SkillScore
@@ -54,7 +55,7 @@ def finding(*texts, skills=(), copying=None, parameters=None):
     return Finding(comparisons, list(skills), parameters=parameters)
 
 
-GAIN, HARM, NOISE = [-0.05, -0.051, -0.049, -0.052], [0.01, 0.011, 0.009, 0.01], [0.01, -0.01] * 2
+GAIN, HARM, NOISE = [-0.05, -0.051, -0.049, -0.052], [0.02, 0.021, 0.019, 0.02], [0.01, -0.01] * 2
 
 
 @pytest.mark.parametrize(
@@ -80,6 +81,10 @@ def test_a_small_models_small_margin_gets_no_verdict_however_precise():
     f = finding(slight, slight, parameters=1000)
     assert f.verdict == "can't tell" and "not noise" in words.opening(f)
     assert finding(slight, slight, parameters=100 * 262_144).verdict == "worse"
+    more, plain = (SimpleNamespace(last={"new_tokens_loss": loss}) for loss in (1.9, 2.0))
+    for times_as_slow, verdict in ((1.0, "can't tell"), (2.0, "worse")):
+        ratio = Difference(1, math.log(times_as_slow))
+        assert f.adjusted(ratio, [(more, plain, 1.5)]).verdict == verdict
 
 
 @pytest.mark.parametrize(

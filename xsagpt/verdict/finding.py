@@ -33,10 +33,11 @@ class Adjusted:
     ratio_interval: tuple[float, float]
     mean: float
     half_width: float
+    smallest: float = 0.0  # difference that gets a verdict
 
     @property
     def verdict(self) -> str:
-        if abs(self.mean) <= self.half_width:
+        if abs(self.mean) <= max(self.half_width, self.smallest):
             return "can't tell"
         return "better" if self.mean < 0 else "worse"
 
@@ -119,4 +120,6 @@ class Finding:
         width = math.hypot(found.half_width, slope * timing, noise * ratio.mean / stride)
         interval = math.exp(ratio.mean - timing), math.exp(ratio.mean + timing)
         mean = found.mean - min(slope, 0.0) * ratio.mean  # more need never be used
-        return Adjusted(math.exp(ratio.mean), interval, mean, width)
+        # What is too small for a verdict at equal steps must not get one here.
+        smallest = self.scaled(ON_NEW_TOKENS) if self.on_loss == "can't tell" else 0.0
+        return Adjusted(math.exp(ratio.mean), interval, mean, width, smallest)
