@@ -39,8 +39,8 @@ def cases():
             f"sa_124m --attn_mode=forget --deterministic=True --activation_checkpointing=True "
             f"--batch_size=16 {two_micro_steps}",
         ),
-        case("the demo", "t4", 1, "demo base/modern"),
-        case("the verdict, local", "t4", 1, "study/verdict base/modern --attn_mode=local"),
+        case("the demo", "t4", 1, "study/verdict_shifted base/shifted --attn_mode=xsa"),
+        case("the verdict, local", "t4", 1, "study/verdict_shifted base/shifted --attn_mode=local"),
     ]
     # Each mode in a third of 1p4b's layers. All have the same shapes, and so share many kernels.
     shape = f"sa_1p4b --n_layer=8 --batch_size=8 {two_micro_steps}"
