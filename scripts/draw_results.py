@@ -34,9 +34,10 @@ def answers(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         skills = ", ".join(f"{skill['arm']:.0%}" for skill in row["skills"])
         scored = mark(row["known"], row["verdict"])
-        return [row["change"], row["known"], row["verdict"], scored, margin(row), skills]
+        losses = [margin(row["new_tokens_loss"]), margin(row)]
+        return [row["change"], row["known"], row["verdict"], scored, *losses, skills]
 
-    header = ["change", "known", "verdict", "score", "loss minus sa's", "recall, copy"]
+    header = ["change", "known", "verdict", "score", "new tokens", "whole loss", "recall, copy"]
     return table(header, map(cells, rows))
 
 
@@ -51,33 +52,35 @@ def track_record(rows: list[Row]) -> str:
 
 
 def ranked(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: row["margin"])
+    return sorted(rows, key=lambda row: row["new_tokens_loss"]["margin"])
 
 
 def leaderboard(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
         ours, theirs = row["parameters"]
-        parts = [f"{row[key]['margin']:+.3f}" for key in ("repeats_loss", "others_loss")]
+        losses = [margin(row["new_tokens_loss"]), margin(row["copying_loss"]), margin(row)]
         state = row["decoding_state_bytes"]
         sizes = [f"{ours / theirs:.0%}", f"{state['arm'] / state['baseline']:.0%}"]
-        return [row["mode"], row["verdict"], margin(row), *parts, *sizes]
+        return [row["mode"], row["verdict"], *losses, *sizes]
 
-    header = ["idea", "verdict", "loss minus sa's", "on repeats", "on other tokens"]
+    header = ["idea", "verdict", "new tokens", "copying", "whole loss"]
     return table([*header, "parameters", "decoding state"], map(cells, ranked(rows)))
 
 
 def plot(rows: list[Row], path: Path) -> None:
-    with plots.panels(path, 1) as (ax,):
+    with plots.panels(path, 2) as (left, right):
         for y, row in enumerate(ranked(rows)):
-            pairs = [pair for text in row["texts"] for pair in text["by_seed"].values()]
-            style = {"color": COLOURS[row["verdict"]]}
-            ax.plot([a - b for a, b in pairs], [y - 0.25] * len(pairs), ".", ms=3, **style)
-            style |= {"fmt": "o", "label": row["verdict"]}
-            ax.errorbar(row["margin"], y, xerr=row["half_width"], capsize=3, **style)
-        ax.axvline(0, color="black", lw=0.8)
-        ax.set_yticks(range(len(rows)), [row["mode"] for row in ranked(rows)])
-        ax.set(ylim=(len(rows) - 0.5, -0.6))
-        ax.set(xlabel="validation loss minus sa's (bar: 95% interval; dots: seeds)")
+            for ax, loss in ((left, row["new_tokens_loss"]), (right, row)):
+                pairs = [pair for text in loss["texts"] for pair in text["by_seed"].values()]
+                style = {"color": COLOURS[row["verdict"]]}
+                ax.plot([a - b for a, b in pairs], [y - 0.25] * len(pairs), ".", ms=3, **style)
+                style |= {"fmt": "o", "label": row["verdict"]}
+                ax.errorbar(loss["margin"], y, xerr=loss["half_width"], capsize=3, **style)
+        for ax, title in ((left, "Loss on new tokens"), (right, "Whole validation loss")):
+            ax.axvline(0, color="black", lw=0.8)
+            ax.set_yticks(range(len(rows)), [row["mode"] for row in ranked(rows)])
+            ax.set(ylim=(len(rows) - 0.5, -0.6), title=title)
+            ax.set(xlabel="minus sa's (bar: 95% interval; dots: seeds)")
 
 
 def pages() -> dict[Path, str]:
