@@ -1,7 +1,7 @@
 """The verdict's track record: judge changes whose effect on large models is known, and keep score.
 
     python scripts/known_answers.py               # about two hours on two cores
-    python scripts/known_answers.py --seeds=4     # it takes the verdict's flags
+    python scripts/known_answers.py --seeds=6     # it takes the verdict's flags
 
 The same command continues. With the default protocol, at any number of seeds, it writes
 docs/results/answers.json, the leaderboard, and the score that each verdict quotes. With any
