@@ -55,7 +55,8 @@ def upward_imports(module, source):
 
 
 def test_packages_import_only_downwards():
-    files = [*ROOT.glob("*.py"), *(f for name in FOLDERS for f in (ROOT / name).rglob("*.py"))]
+    files = [file for file in ROOT.glob("*.py") if file.stem in LEVEL]  # others are users' ideas
+    files += [file for name in FOLDERS for file in (ROOT / name).rglob("*.py")]
     found = {}
     for file in files:
         parts = file.relative_to(ROOT).with_suffix("").parts
