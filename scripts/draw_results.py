@@ -78,6 +78,7 @@ def plot(rows: list[Row], path: Path) -> None:
                 ax.errorbar(loss["margin"], y, xerr=loss["half_width"], capsize=3, **style)
         for ax, title in ((left, "Loss on new tokens"), (right, "Whole validation loss")):
             ax.axvline(0, color="black", lw=0.8)
+            ax.locator_params(axis="x", nbins=5)
             ax.set_yticks(range(len(rows)), [row["mode"] for row in ranked(rows)])
             ax.set(ylim=(len(rows) - 0.5, -0.6), title=title)
             ax.set(xlabel="minus sa's (bar: 95% interval; dots: seeds)")
