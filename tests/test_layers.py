@@ -1,6 +1,7 @@
 """Packages import only downwards. import-linter cannot see the files at the top of a clone."""
 
 import ast
+import tomllib
 from pathlib import Path
 
 from xsagpt.source.syntax import imports_in
@@ -55,7 +56,9 @@ def upward_imports(module, source):
 
 
 def test_packages_import_only_downwards():
-    files = [file for file in ROOT.glob("*.py") if file.stem in LEVEL]  # others are users' ideas
+    # The files at the top that ship. Any others there are users' ideas.
+    build = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]
+    files = [ROOT / name for name in build["targets"]["wheel"]["force-include"]]
     files += [file for name in FOLDERS for file in (ROOT / name).rglob("*.py")]
     found = {}
     for file in files:
