@@ -16,7 +16,7 @@ from tests.mistakes import mistakes  # noqa: F401
 from tests.models import VARIANTS
 from tests.released_variants import RELEASED
 from tests.runs import saved_steps, train, train_command
-from tests.test_study import comparisons, no_plots  # noqa: F401
+from tests.sweeps import comparisons, no_plots  # noqa: F401
 from xsagpt.checks.check import Unchecked, Unsound, check_model, check_trained, decoding_fault
 from xsagpt.checks.miniature import NoMiniature, miniature, random_tokens
 from xsagpt.console import UserError

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests import runs
 from tests.runs import snapshot, train
-from tests.test_study import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
+from tests.sweeps import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import pinned
 from xsagpt.model import ATTENTION
 from xsagpt.source import comparable, syntax
@@ -33,7 +33,7 @@ def edit(monkeypatch):
     return replace
 
 
-def test_an_edit_to_the_optimiser_retrains_the_baseline(edit, in_process, capsys):  # noqa: F811
+def test_an_edit_to_the_optimiser_retrains_the_baseline(edit, in_process, capsys):
     run_sweep({"attn_mode": ["sa"]}, max_iters=1)
     edit(*OPTIMISER)
     assert run_sweep(PAIR, max_iters=1) == 0
@@ -42,7 +42,7 @@ def test_an_edit_to_the_optimiser_retrains_the_baseline(edit, in_process, capsys
     assert "loss" in comparisons()[0]
 
 
-def test_runs_of_different_code_get_no_verdict_unless_asked(edit, in_process, monkeypatch):  # noqa: F811
+def test_runs_of_different_code_get_no_verdict_unless_asked(edit, in_process, monkeypatch):
     run_sweep({"attn_mode": ["sa"]}, max_iters=1)
     edit(*OPTIMISER)
     monkeypatch.setenv("XSAGPT_CODE", "current")

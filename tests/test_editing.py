@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 import xsagpt
 from tests import runs
+from tests.evals import OwnWeights
 from tests.models import BACKBONE, lively, tokens
 from tests.runs import column, train
 from xsagpt import loss as head
@@ -106,11 +107,6 @@ def test_a_vector_that_is_given_no_value_is_refused(register):
     register(Mine)
     with pytest.raises(ValueError, match="attn.scale is given no value"):
         GPT(GPTConfig(**SMALL, attn_mode="mine"))
-
-
-class OwnWeights(Attention):
-    def attend(self, q, k, v, inputs):
-        return F.scaled_dot_product_attention(9 * q, k, v, is_causal=True)
 
 
 def test_weights_that_a_variant_computes_itself_are_not_guessed(register):

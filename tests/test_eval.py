@@ -1,6 +1,5 @@
 """The measurements, against dense formulas and lm-eval's own back end."""
 
-import gzip
 import json
 import random
 from io import BytesIO
@@ -16,9 +15,10 @@ from torch.testing import assert_close
 
 import xsagpt
 from tests import reference, runs
+from tests.evals import first_layer, read, write_rows
+from tests.llamas import chat_model, edit_config, pretrained
 from tests.models import examples, lively, tokens  # noqa: F401
 from tests.runs import train
-from tests.test_llama import chat_model, edit_config, pretrained
 from tests.vocabularies import byte_fallback, letters, saved
 from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, outliers, positions, similarity, tasks
@@ -32,15 +32,6 @@ from xsagpt.weights.load import load_model
 
 modes = pytest.mark.parametrize("mode", ATTENTION)
 some_tokens = st.lists(st.integers(0, 2), min_size=1, max_size=12)
-
-
-def read(path):
-    return json.loads(Path(path).read_text())
-
-
-def write_rows(path, rows):
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    Path(path).write_bytes(gzip.compress("".join(json.dumps(row) + "\n" for row in rows).encode()))
 
 
 @modes
@@ -197,13 +188,6 @@ def test_one_clear_message(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda _: None)
     with pytest.raises(UserError, match=r"xsagpt\[eval\]"):
         tasks.main(["out"])
-
-
-def first_layer(model, idx):
-    """What the reference's formulas get in layer 0."""
-    layers, weights = [], model.state_dict()
-    reference.logits(model.config, weights, idx[0], layers)
-    return layers[0]
 
 
 @pytest.mark.parametrize(

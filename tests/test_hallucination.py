@@ -14,9 +14,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
+from tests.evals import read, write_rows
+from tests.llamas import pretrained
 from tests.runs import train
-from tests.test_eval import read, write_rows
-from tests.test_llama import pretrained
 from tests.vocabularies import byte_level
 from xsagpt.console import SettingError, UserError
 from xsagpt.eval import hallucination

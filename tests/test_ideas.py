@@ -15,7 +15,7 @@ import xsagpt
 from tests import runs
 from tests.models import PAGE, lively, tokens
 from tests.runs import column, snapshot, train
-from tests.test_study import comparisons, in_process, no_plots, run_sweep  # noqa: F401
+from tests.sweeps import comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import model as network
 from xsagpt import sample
 from xsagpt import train as trainer
@@ -148,7 +148,7 @@ def test_help_lists_an_ideas_options(capsys):
     assert "--flattest=8.0 alibi.py: the last head's slope" in said and "--farthest=16 shaw" in said
 
 
-def test_an_option_is_an_axis_and_goes_to_the_arms_that_have_it(in_process):  # noqa: F811
+def test_an_option_is_an_axis_and_goes_to_the_arms_that_have_it(in_process):
     assert run_sweep({"attn_mode": ["sa", "alibi.py"], "flattest": [1, 2]}, max_iters=1) == 0
     found = {run.name: settings_of(run)["options"] for run in Path("out").glob("attn_mode*")}
     assert found["attn_mode=alibi.py,flattest=2,seed=1337"] == {"flattest": 2.0}
@@ -167,7 +167,7 @@ def test_a_verdicts_baseline_is_shared_whatever_the_option():
     assert steeper.cells[1].settings.options == {"flattest": 2.0}
 
 
-def test_editing_one_idea_retrains_it_alone(in_process):  # noqa: F811
+def test_editing_one_idea_retrains_it_alone(in_process):
     grid = {"attn_mode": ["sa", "gate", "alibi.py"]}
     run_sweep(grid, max_iters=1)
     Path("alibi.py").write_text('"""Why."""\n' + ALIBI.replace("# the last", "# The last"))

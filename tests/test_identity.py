@@ -16,7 +16,7 @@ from torch import nn
 import xsagpt
 from tests import runs
 from tests.runs import column, snapshot, train
-from tests.test_study import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
+from tests.sweeps import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import model as network
 from xsagpt import sample
 from xsagpt.checks import fingerprint
@@ -110,7 +110,7 @@ def test_definitions_leave_out_comments_and_other_variants():
     assert changes("GPT: ...", "GPT: z = 0") == ["a", "b", "c", "d"]
 
 
-def test_a_fixed_variant_is_stale_and_retrained(in_process, monkeypatch, capsys):  # noqa: F811
+def test_a_fixed_variant_is_stale_and_retrained(in_process, monkeypatch, capsys):
     monkeypatch.setitem(ATTENTION, "xsa", Own)
     run_sweep(PAIR)
     baseline, old = snapshot("out/attn_mode=sa,seed=1337"), comparisons()[0]["loss"]

@@ -2,17 +2,16 @@
 
 import json
 import random
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from tokenizers import processors
 from torch.testing import assert_close
 
 import xsagpt
 from tests import runs
+from tests.llamas import chat_model, edit_config, pretrained, read
 from tests.models import tokens
 from tests.runs import column, train
 from tests.vocabularies import byte_level, saved
@@ -23,31 +22,9 @@ from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights import export
 from xsagpt.weights.load import SavedModel, load_model
 
-SHAPE = {"vocab_size": 310, "hidden_size": 16, "intermediate_size": 40, "num_hidden_layers": 2}
-SHAPE |= {"num_attention_heads": 2, "num_key_value_heads": 1, "max_position_embeddings": 64}
 # With head_dim=16 and rope_theta=500, pairs of channels lie in each of its three bands.
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 LLAMA3 |= {"original_max_position_embeddings": 32}
-
-
-def pretrained(family="Llama", shard="1GB", **settings):
-    """Saved in theirs/."""
-    config = getattr(transformers, f"{family}Config")(**SHAPE | settings)
-    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
-    with torch.no_grad():
-        for p in model.parameters():
-            p += 0.2 * torch.randn_like(p)
-    model.save_pretrained("theirs", max_shard_size=shard)
-    return model
-
-
-def read(path):
-    return json.loads(Path(path).read_text())
-
-
-def edit_config(file="config.json", **changes):
-    path = Path("theirs", file)
-    path.write_text(json.dumps((read(path) if path.exists() else {}) | changes))
 
 
 @pytest.mark.parametrize(
@@ -153,26 +130,6 @@ def test_masks_can_be_added_since_they_have_no_weights():
     expected = theirs(idx, torch.where(seen, 0.0, -torch.inf)[None, None]).logits
     assert_close(masked(idx)[0], expected, atol=1e-4, rtol=0)
     assert len(column(train(**start, document_mask=True, max_iters=2), "loss")) == 2
-
-
-def chat_model(says):
-    """It follows each token of `says` with the next. Of its special tokens, the names mislead:
-    <|halt|> and <|eom|> stop it, and <|im_end|> does not."""
-    tokenizer = byte_level(("<|begin|>", "<|halt|>", "<|eom|>", "<|im_end|>"))
-    begin = processors.TemplateProcessing("<|begin|> $A", special_tokens=[("<|begin|>", 0)])
-    tokenizer.post_processor = begin
-    model, ids = pretrained(bos_token_id=0, eos_token_id=1), list(map(tokenizer.token_to_id, says))
-    with torch.no_grad():
-        for name, p in model.named_parameters():
-            p.fill_("norm" in name)
-        for channel, (token, following) in enumerate(pairwise(ids)):
-            model.model.embed_tokens.weight[token, channel] = 1
-            model.lm_head.weight[following, channel] = 20
-    model.save_pretrained("theirs")
-    saved(tokenizer, "theirs/tokenizer.json")
-    edit_config("generation_config.json", eos_token_id=[1, 2], repetition_penalty=1.1)
-    halt = {"__type": "AddedToken", "content": "<|halt|>"}
-    edit_config("tokenizer_config.json", bos_token="<|begin|>", eos_token=halt)
 
 
 def test_stop_tokens_come_from_the_models_own_files(capsys):

@@ -12,8 +12,11 @@ from scipy import stats
 
 from scripts import known_answers
 from tests import runs
-from tests.test_reports import drawn  # noqa: F401
-from tests.test_study import in_process, no_plots  # noqa: F401
+from tests.sweeps import (  # noqa: F401
+    drawn,
+    in_process,
+    no_plots,
+)
 from xsagpt import train as trainer
 from xsagpt.console import SettingError
 from xsagpt.corpus import stdlib
@@ -154,7 +157,7 @@ def test_a_skill_is_lost_only_after_a_longer_try(baseline, arm, tries, lost, mon
 
 
 @pytest.fixture
-def trained(monkeypatch, in_process):  # noqa: F811
+def trained(monkeypatch, in_process):
     """Real runs of two steps, whose scores are then replaced: a window lowers the loss but loses
     the skills, and the loss falls by 0.1 for each e-fold of the steps or of the MLP's width."""
     real, folders = trainer.train, []
@@ -179,7 +182,7 @@ def trained(monkeypatch, in_process):  # noqa: F811
 
 
 @pytest.mark.slow
-def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys):  # noqa: F811
+def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys):
     assert command.main(["gate", *SMALL, "--json=v.json"]) == 0
     said = read_json(Path("v.json"))
     assert capsys.readouterr().out.splitlines()[-1] == said["paragraph"]

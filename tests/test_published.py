@@ -9,7 +9,7 @@ from scipy import stats
 
 from scripts import draw_results, time_arms, translation_claims
 from tests import runs
-from tests.test_study import in_process, no_plots, run_sweep  # noqa: F401
+from tests.sweeps import in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt.arguments import find_config, read_config
 from xsagpt.benchmark.race import Result
 from xsagpt.console import UserError

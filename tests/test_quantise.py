@@ -10,10 +10,9 @@ from hypothesis import strategies as st
 from torch.testing import assert_close
 
 from tests import reference
+from tests.evals import OwnWeights, first_layer, write_rows
 from tests.models import WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
 from tests.runs import train
-from tests.test_editing import OwnWeights
-from tests.test_eval import first_layer, write_rows
 from xsagpt.eval import quantise
 from xsagpt.measure import probes
 from xsagpt.model import ATTENTION, Attention

@@ -4,7 +4,6 @@ import json
 import math
 import re
 import sys
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -13,9 +12,20 @@ import pytest
 from scipy import stats
 
 from tests import false_verdicts
-from tests.test_study import DRAW, PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
-from tests.test_verdict import SMALL, bowl, judge, simulate, sweep_of  # noqa: F401
-from xsagpt import plots
+from tests.sweeps import (  # noqa: F401  # noqa: F401
+    DRAW,
+    PAIR,
+    SMALL,
+    bowl,
+    comparisons,
+    drawn,
+    in_process,
+    judge,
+    no_plots,
+    run_sweep,
+    simulate,
+    sweep_of,
+)
 from xsagpt.console import UserError
 from xsagpt.eval import report
 from xsagpt.model import ATTENTION
@@ -105,23 +115,7 @@ def test_scoring_and_length_suit_the_size(capsys, monkeypatch):
     assert "less than one token for each parameter" in said.err and "--array" not in said.out
 
 
-@pytest.fixture
-def drawn(monkeypatch):
-    """The panels of each plot, by its file's name. None is rendered."""
-    from matplotlib.figure import Figure
-
-    found = {}
-
-    @contextmanager
-    def panels(path, count, *_, **__):
-        found[Path(path).name] = list(Figure().subplots(1, count, squeeze=False)[0])
-        yield found[Path(path).name]
-
-    monkeypatch.setattr(plots, "panels", panels)
-    return found
-
-
-def test_a_verdicts_page_plot_and_json_stand_alone_and_agree(simulate, drawn, monkeypatch):  # noqa: F811
+def test_a_verdicts_page_plot_and_json_stand_alone_and_agree(simulate, drawn, monkeypatch):
     trained = simulate(bowl)
     for target, message in ((".", "cannot be written"), ("corpus.jsonl", "would overwrite")):
         with pytest.raises(UserError, match=message):
@@ -165,7 +159,7 @@ def test_a_verdicts_page_plot_and_json_stand_alone_and_agree(simulate, drawn, mo
 
 
 @pytest.mark.slow
-def test_a_verdict_plans_once_it_has_the_lock(simulate, drawn, monkeypatch):  # noqa: F811
+def test_a_verdict_plans_once_it_has_the_lock(simulate, drawn, monkeypatch):
     trained, turn = simulate(bowl), verdict.turn
 
     def after_another(sweep):
@@ -188,7 +182,7 @@ def edit(monkeypatch, mode):
 
 
 @pytest.mark.slow
-def test_an_edited_variant_that_diverges_loses_its_report(simulate, drawn, monkeypatch, capsys):  # noqa: F811
+def test_an_edited_variant_that_diverges_loses_its_report(simulate, drawn, monkeypatch, capsys):
     simulate(bowl)
     assert judge("gate", QUICK, "--json=v.json") == 0
     page = Path(json.loads(Path("v.json").read_text())["report"])
@@ -217,7 +211,7 @@ def test_a_sweep_that_trains_again_sets_its_report_aside(monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("without", [("xsa",), ("sa", "xsa")])
-def test_a_variant_may_claim_no_flops(without, simulate, drawn, monkeypatch, capsys):  # noqa: F811
+def test_a_variant_may_claim_no_flops(without, simulate, drawn, monkeypatch, capsys):
     def flops_per_token(config):
         return None if config.attn_mode in without else real(config)
 

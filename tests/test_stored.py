@@ -12,7 +12,7 @@ import xsagpt
 from tests import runs
 from tests.released_variants import RELEASED
 from tests.runs import column, train
-from tests.test_study import in_process, no_plots  # noqa: F401
+from tests.sweeps import in_process, no_plots  # noqa: F401
 from xsagpt import sweep
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
@@ -58,7 +58,7 @@ def test_a_format_1_muon_run_goes_on_as_it_would_have():
     assert losses == pytest.approx(CURVES["muon"]["loss"], abs=2e-3)
 
 
-def test_a_format_1_sweep_takes_another_seed_and_is_reported(in_process):  # noqa: F811
+def test_a_format_1_sweep_takes_another_seed_and_is_reported(in_process):
     shutil.copytree(STORED / "sweep-1", "out")
     before = runs.snapshot("out/attn_mode=xsa,seed=1")
     grid = {"attn_mode": ["sa", "xsa"], "seed": [1, 2, 3]}
@@ -127,7 +127,7 @@ def test_a_released_sweep_without_checkpoints_or_spaces_is_left_alone():
     assert runs.snapshot(cell) == before and len(list(Path("out").glob("wandb*"))) == 1
 
 
-def test_a_variant_that_sees_the_future_gets_no_verdict(in_process, monkeypatch):  # noqa: F811
+def test_a_variant_that_sees_the_future_gets_no_verdict(in_process, monkeypatch):
     class Leaky(ATTENTION["sa"]):
         def attend(self, q, k, v, inputs):
             return self.softmax(q, k, v) + v.mean(2, keepdim=True)

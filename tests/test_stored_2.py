@@ -13,10 +13,10 @@ import torch
 
 import xsagpt
 from tests import runs
+from tests.corpora import toy_data  # noqa: F401
 from tests.released_variants import RELEASED
 from tests.runs import column, snapshot, train
-from tests.test_study import comparisons, in_process, no_plots  # noqa: F401
-from tests.test_translation import toy_data  # noqa: F401
+from tests.sweeps import comparisons, in_process, no_plots  # noqa: F401
 from xsagpt import sweep
 from xsagpt import train as trainer
 from xsagpt.console import UserError
@@ -85,7 +85,7 @@ def test_the_releases_fingerprints_still_hold():
         assert entry["fingerprint"]["trials"] and identity.stored_departure(entry) is None
 
 
-def test_a_tuned_sweep_is_kept_until_a_new_arm_needs_its_baseline(in_process):  # noqa: F811
+def test_a_tuned_sweep_is_kept_until_a_new_arm_needs_its_baseline(in_process):
     baseline = snapshot(stored("tuned-2") / "attn_mode=sa,seed=1")
     assert sweep.main([*TUNED, "--grid={'attn_mode': ['sa', 'gate'], 'seed': [1, 2, 3]}"]) == 0
     assert snapshot("out/attn_mode=sa,seed=1") == baseline and not list(Path("out").rglob("stale"))

@@ -17,9 +17,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests import runs
+from tests.corpora import llmc
 from tests.hub import fineweb, parquet
 from tests.runs import all_tokens, as_bytes, column, corpus, documents, stream, train
-from tests.test_text import llmc
 from xsagpt.console import UserError
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import permutation

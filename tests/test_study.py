@@ -17,40 +17,23 @@ from scipy.stats import ttest_rel
 
 from tests import runs
 from tests.runs import snapshot, train
+from tests.sweeps import (
+    DRAW,
+    PAIR,
+    comparisons,
+    in_process,  # noqa: F401
+    no_plots,  # noqa: F401
+    run_sweep,
+)
 from xsagpt import sweep
 from xsagpt.arguments import PRESETS
 from xsagpt.console import Diverged, SettingError, UserError
 from xsagpt.eval import report, similarity
 from xsagpt.measure.models import keep_with_run
-from xsagpt.study import figures, launch, stats, worker
+from xsagpt.study import figures, stats, worker
 from xsagpt.study.grid import expand, folder_name
 from xsagpt.study.stop_file import StopFile
 from xsagpt.weights.load import SavedModel
-
-PAIR = {"attn_mode": ["sa", "xsa"]}
-DRAW = figures.draw
-
-
-@pytest.fixture(autouse=True)
-def no_plots(monkeypatch):
-    """They take longer than the training. The tests that want them put DRAW back."""
-    monkeypatch.setattr(figures, "draw", lambda *_: [])
-
-
-@pytest.fixture
-def in_process(monkeypatch):
-    """Cells trained one by one, as under torchrun: no process to start for each."""
-    monkeypatch.setattr(launch, "side_by_side", launch.one_by_one)
-
-
-def run_sweep(grid, **settings):
-    Path("base.py").write_text("".join(f"{k} = {v!r}\n" for k, v in (runs.TINY | settings).items()))
-    return sweep.main(["base.py", f"--grid={grid}"])
-
-
-def comparisons(*options):
-    report.main(["out", *options])
-    return json.loads(Path("out/report.json").read_text())["comparisons"]
 
 
 @pytest.mark.parametrize("seeds", [2, 3, 5])

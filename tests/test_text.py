@@ -4,7 +4,6 @@ import bz2
 import gzip
 import json
 import lzma
-import struct
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +12,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.corpora import llmc
 from tests.hub import parquet
 from tests.runs import all_tokens, as_bytes, documents, stream, train, write_jsonl
 from xsagpt import tokenizer as tokenizers
@@ -23,11 +23,6 @@ from xsagpt.tokenizer import Tokenizer
 TEXTS = documents(40)
 BOOK = "\n\n".join(TEXTS)
 LINES = "".join(json.dumps({"id": "x", "text": t}, ensure_ascii=False) + "\n" for t in TEXTS)
-
-
-def llmc(tokens, version=1):
-    magic, dtype = (20240801, np.uint32) if version == 7 else (20240520, np.uint16)
-    return struct.pack("<256i", magic, version, len(tokens), *[0] * 253) + dtype(tokens).tobytes()
 
 
 @pytest.mark.parametrize("name", tokenizers.VOCAB_SIZES)

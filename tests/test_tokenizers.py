@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import xsagpt
 from tests import runs
+from tests.corpora import llmc
 from tests.runs import all_tokens, column, documents, train, write_jsonl
-from tests.test_text import llmc
 from tests.vocabularies import byte_fallback, byte_level, saved, sentencepiece, wide
 from xsagpt import sample, tokenizer_files
 from xsagpt import tokenizer as ours

@@ -14,6 +14,12 @@ import sacrebleu
 import torch
 
 from tests import runs
+from tests.corpora import (
+    as_rows,
+    toy,
+    toy_data,  # noqa: F401
+    write_rows,
+)
 from xsagpt import sample, sweep
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
@@ -29,24 +35,7 @@ from xsagpt.translation.saved import SavedTranslator
 from xsagpt.translation.task import Translation
 from xsagpt.world import World
 
-WORDS = {"one": "eins", "two": "zwei", "five": "fünf", "red": "rot", "dog": "Hund", "snow": "雪"}
 SETTINGS = {"languages": "en,de", "dataset": "toy", "tokenizer": "bpe-330", "shuffle_mb": 64}
-
-
-def toy(count, seed):
-    """Word for word, and backwards."""
-    rng = random.Random(seed)
-    sentences = [rng.sample(list(WORDS), rng.randint(2, 6)) for _ in range(count)]
-    return [(" ".join(s), " ".join(WORDS[word] for word in reversed(s))) for s in sentences]
-
-
-def as_rows(pairs):
-    return [{"translation": {"de": de, "en": en}} for en, de in pairs]
-
-
-def write_rows(path, pairs):
-    Path(path).parent.mkdir(exist_ok=True)
-    Path(path).write_text("".join(json.dumps(row) + "\n" for row in as_rows(pairs)))
 
 
 def write_lines(stem, pairs, end="\n", encoding="utf-8"):
@@ -58,12 +47,6 @@ def write_lines(stem, pairs, end="\n", encoding="utf-8"):
 def write_tsv(path, rows):
     Path(path).parent.mkdir(exist_ok=True)
     Path(path).write_text("".join("\t".join(row) + "\n" for row in rows))
-
-
-@pytest.fixture(autouse=True)
-def toy_data(isolated):
-    for seed, (split, count) in enumerate({"train": 600, "validation": 20, "test": 30}.items()):
-        write_rows(f"toy/{split}.jsonl", toy(count, seed))
 
 
 def read(dataset, split="train", **settings):

@@ -16,60 +16,31 @@ from scipy.stats import ttest_1samp
 
 from tests import runs
 from tests.models import lively, tokens
-from tests.test_study import DRAW, PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
+from tests.sweeps import (  # noqa: F401
+    DRAW,
+    PAIR,
+    SMALL,
+    bowl,
+    comparisons,
+    in_process,
+    judge,
+    no_plots,
+    run_sweep,
+    simulate,
+    sweep_of,
+)
 from xsagpt import plots, sweep
-from xsagpt import train as trainer
 from xsagpt.checks.check import Unsound
-from xsagpt.console import Diverged, SettingError, UserError
+from xsagpt.console import SettingError, UserError
 from xsagpt.eval import positions, similarity, tasks
 from xsagpt.files import digest
 from xsagpt.model import ATTENTION
 from xsagpt.study import figures, launch, sentences
 from xsagpt.verdict import command as verdict
-from xsagpt.verdict import protocol
-from xsagpt.verdict.options import Options, Request
 
 pytestmark = pytest.mark.usefixtures("in_process")
 RATES = {"learning_rate": [0.01, 0.02, 0.04]}
 TUNE = {"tune": RATES, "tune_seeds": [1000001]}  # one seed, to halve the runs
-SMALL = {"n_layer": 1, "n_embd": 8, "max_iters": 1, "tokens_per_step": 32, "eval_tokens": 32}
-
-
-@pytest.fixture
-def simulate(monkeypatch):
-    """Real runs of one step, whose final loss and pace are then replaced. Lists those trained."""
-    real, trained = trainer.train, []
-    monkeypatch.setattr("xsagpt.training.run.check_before_training", lambda s: None)
-
-    def diverge(*_):
-        raise Diverged("training diverged")
-
-    def install(loss, seconds=lambda s: 1.0):
-        def train(s, world, stop):
-            trained.append(Path(s.out_dir))
-            if math.isinf(loss(s)):
-                with monkeypatch.context() as patch:
-                    patch.setattr(trainer, "loop", diverge)
-                    real(s, world, stop)
-            status, path = real(s, world, stop), Path(s.out_dir, "metrics.jsonl")
-            *rows, last = map(json.loads, path.read_text().splitlines())
-            rows = [r | {"tokens_per_s": s.step_tokens / seconds(s)} for r in rows]
-            rows.append(last | {"val_loss": loss(s), "val_parts": [loss(s)] * 2})
-            path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-            return status
-
-        monkeypatch.setattr(trainer, "train", train)
-        return trained
-
-    return install
-
-
-def bowl(s):
-    """xsa is worse at the baseline's best rate, and better at its own."""
-    best, floor = {"sa": (0.02, 3.0), "xsa": (0.08, 2.9), "gate": (0.02, 3.1)}[s.attn_mode]
-    wobble = 0.001 * (s.seed % 3) * (s.attn_mode != "sa")
-    diverges = s.attn_mode == "sa" and s.learning_rate > 0.05
-    return math.inf if diverges else floor + 0.1 * math.log2(s.learning_rate / best) ** 2 + wobble
 
 
 def test_each_arm_is_judged_at_its_own_best(simulate, monkeypatch):
@@ -288,17 +259,6 @@ def test_measuring_past_block_size(monkeypatch):
     for run, reason in (("learned", "learned only"), ("scaled", "computes something else")):
         with pytest.raises(UserError, match=reason):
             losses(run, "--block_size=40")
-
-
-def sweep_of(mode, files, flags, **options):
-    """Under d304193's protocol, as is `judge`."""
-    request = Request(mode, files, flags, Options(**{"recipe": "modern"} | options))
-    return protocol.plan(request).texts[0]
-
-
-def judge(mode, *flags):
-    small = runs.flags(**SMALL, learning_rate=0.02, final_eval_tokens=32)
-    return verdict.main([mode, *small, "--seeds=2", "--recipe=modern", *flags])
 
 
 def test_the_next_idea_reuses_the_baseline(simulate, capsys, monkeypatch):
