@@ -1,0 +1,62 @@
+"""What 0.3.0 wrote keeps opening. Never regenerate tests/stored: add to it."""
+
+import json
+import shutil
+import tarfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import xsagpt
+from tests import runs
+from tests.runs import column, snapshot
+from xsagpt import train as trainer
+from xsagpt.runs import identity
+from xsagpt.runs.record import read_config
+
+STORED = runs.ROOT / "tests/stored"
+CURVES = json.loads((STORED / "curves-3.json").read_text())
+MUON_ROUNDING = 2e-3  # processors round bfloat16 matmuls differently
+
+
+def unpack(name):
+    with tarfile.open(STORED / f"{name}-3.tar.xz") as archive:
+        archive.extractall(filter="data")
+
+
+def flags(name, **more):
+    return [*CURVES[name]["presets"], *runs.flags(**CURVES[name]["settings"], **more)]
+
+
+@pytest.mark.parametrize("name", ["shifted", "shaw"])
+def test_a_run_goes_on_as_it_would_have(name):
+    unpack("runs")
+    before = column(shutil.move(f"{name}-3", "out"), "loss")
+    assert trainer.main(flags(name)) == 0
+    assert len(before) == 4 and column("out", "loss")[:4] == before
+    assert column("out", "batch_hash") == CURVES[name]["batch_hash"]
+    assert column("out", "loss") == pytest.approx(CURVES[name]["loss"], abs=MUON_ROUNDING)
+    assert column("out", "val_loss")[-1] == pytest.approx(
+        CURVES[name]["val_loss"], abs=MUON_ROUNDING
+    )
+
+
+def test_runs_and_an_export_are_read_and_not_rewritten():
+    unpack("runs")
+    before = [snapshot(name) for name in ("shifted-3", "shaw-3", "export-3")]
+    tokens = torch.tensor([CURVES["export"]["tokens"]])
+    loss = xsagpt.load("export-3")(tokens[:, :-1], tokens[:, 1:])[1]
+    assert loss.item() == pytest.approx(CURVES["export"]["loss"], abs=1e-4)
+    for name in ("shifted", "shaw"):  # each was stopped before its fifth batch
+        batch = torch.tensor(runs.stream(5)[-1].tokens.astype(int))
+        loss = xsagpt.load(f"{name}-3")(batch[:, :-1], batch[:, 1:])[1]
+        assert loss.item() == pytest.approx(CURVES[name]["loss"][4], abs=MUON_ROUNDING)
+    assert [snapshot(name) for name in ("shifted-3", "shaw-3", "export-3")] == before
+
+
+def test_the_runs_of_a_verdict_are_not_stale():
+    unpack("verdict")
+    folders = [path.parent for path in Path("out").rglob("finished.json")]
+    states = {identity.examine_result(read_config(run), run).state for run in folders}
+    assert len(folders) > 10 and states == {"current"}
