@@ -22,6 +22,11 @@ class Difference:
     paired_sd: float | None = None
     unpaired_sd: float | None = None  # of the difference between runs of different seeds
 
+    def __format__(self, spec: str) -> str:
+        """f"{d:+.3f}" is "+0.012 ± 0.006"."""
+        width = f" ± {self.half_width:{spec.lstrip('+')}}" if self.seeds > 1 else ""
+        return f"{self.mean:{spec}}{width}"
+
 
 def t_quantile(freedom: float, p: float = ALPHA) -> float:
     """How many standard errors from 0 a mean must lie to have this two-sided p-value."""
