@@ -65,6 +65,7 @@ class Hub:
         self.quota, self.window = None, 300  # resolves allowed in so many seconds
         self.lifetime = 3600  # seconds for which a signed URL works
         self.key = 0  # signs the URLs: another one ends them all
+        self.binds_range = False  # a signed URL serves only the Range that /resolve/ was sent
         self.ranges = []  # (file, start, stop) of every range delivered
         self.resolves = []  # the time of each, refused or not
         self.counts = Counter()  # of requests by kind, and of bytes
@@ -162,6 +163,8 @@ class Handler(BaseHTTPRequestHandler):
             return self.content(files, path, headers)
         headers |= {"X-Linked-Etag": etag, "X-Linked-Size": len(files[path])}
         signature = f"Expires={math.ceil(time.time() + self.hub.lifetime)}&Key={self.hub.key}"
+        if self.hub.binds_range and "Range" in self.headers:
+            signature += f"&Range={quote(self.headers['Range'])}"
         location = f"{self.hub.cdn_url}/cdn/{sha}/{quote(path)}?{signature}"
         return self.reply(302, b"", headers | {"Location": location})
 
@@ -173,6 +176,8 @@ class Handler(BaseHTTPRequestHandler):
         if time.time() > int(self.query["Expires"][0]) or self.query["Key"] != [str(self.hub.key)]:
             self.hub.count("expired")
             return self.reply(403, b"<Error><Code>AccessDenied</Code></Error>")
+        if self.query.get("Range") not in (None, [self.headers["Range"]]):
+            return self.reply(403, b"Auth failed: invalid range")
         return self.content(files, path)
 
     def entries(self, files, folder, recursive):

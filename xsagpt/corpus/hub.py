@@ -1,53 +1,68 @@
-"""The Hugging Face hub: which files a data set has, and reading them by byte range, patiently."""
+"""The Hugging Face hub: which files a data set has, and reading them by byte range, patiently.
 
-import io
+The hub counts each /resolve/ of a file against a quota, and answers with a signed URL on a CDN,
+where reads are not counted. A signed URL opens a private data set to whoever has it, so it stays
+in memory: ranks and their workers hand it to one another.
+"""
+
 import logging
-import os
+import random
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
+
+from fsspec.spec import AbstractBufferedFile
 
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.cache import Cache
-from xsagpt.corpus.links import Links
 from xsagpt.corpus.sources import HubName, kind_of
 
 T = TypeVar("T")
+Links = dict[str, tuple[str, float]]  # commit/path -> (its signed URL, when to renew that)
+LINKS: Links = {}
+LIFETIME = 3600.0  # seconds, of a signed URL that does not say
 STALL_SECONDS = 30.0
 REFUSED = (400, 401, 403, 404, 410)  # what CDNs answer to a signed URL that has expired
+# By name: huggingface_hub 1 raises httpx's classes, and 2 those of httpx2.
+NETWORK_ERRORS = {"TransportError", "ConnectionError", "TimeoutError"}
 
 
 class HubDown(UserError):
     """The hub did not answer within `data_timeout`."""
 
 
-def causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
+def keep_link(key: str, signed: str) -> None:
+    """It is renewed at a random age: URLs that were signed together would expire together."""
+    expires = parse_qs(urlsplit(signed).query).get("Expires", [""])[0]
+    left = int(expires) - time.time() if expires.isdigit() else 0
+    age = random.SystemRandom().uniform(0.2, 1) * (left if left > 0 else LIFETIME)
+    LINKS[key] = signed, time.time() + age
+
+
+def links_of(revision: str | None, paths: Iterable[str]) -> Links:
+    """What another process adds to its LINKS to read these files without resolving them."""
+    keys = (f"{revision}/{path}" for path in paths)
+    return {key: link for key in keys if (link := LINKS.get(key))}
+
+
+def seconds_to_wait(error: BaseException | None) -> int | None:
+    """As the hub asks, or 0 if it does not say. None if waiting will not help."""
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    while error:  # the clients wrap HTTP and transport errors in errors of their own
+        if (response := getattr(error, "response", None)) is not None:
+            if response.status_code < 500 and response.status_code not in (408, 429):
+                return None
+            if (limit := parse_ratelimit_headers(response.headers)) and limit.remaining == 0:
+                return limit.reset_in_seconds + 1
+            return int(asked) if (asked := response.headers.get("Retry-After", "")).isdigit() else 0
+        if NETWORK_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
+            return 0
         error = error.__cause__ or error.__context__
-
-
-def response_to(error: BaseException) -> Any:
-    """The clients wrap HTTP and transport errors in errors of their own."""
-    responses = (getattr(cause, "response", None) for cause in causes(error))
-    return next((response for response in responses if response is not None), None)
-
-
-def passing(error: BaseException) -> bool:
-    """Whether waiting may help."""
-    if (response := response_to(error)) is not None:
-        expired = response.status_code in (403, 410) and bool(response.history)  # after a redirect
-        return expired or response.status_code in (408, 429) or response.status_code >= 500
-    for cause in causes(error):
-        # By name: huggingface_hub 1 raises httpx's classes, and 2 those of httpx2.
-        if {"TransportError", "ConnectionError", "TimeoutError"} & {
-            c.__name__ for c in type(cause).__mro__
-        }:
-            return True
-    return False
+    return None
 
 
 class Hub:
@@ -57,8 +72,7 @@ class Hub:
         import huggingface_hub
 
         self.client: Any = huggingface_hub
-        self.repo, self.revision, self.patience = repo, revision, patience
-        self.cache, self.links = cache, Links(cache.links)
+        self.repo, self.revision, self.patience, self.cache = repo, revision, patience, cache
         logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
 
     def limit_stalls(self, request: Any) -> None:
@@ -66,23 +80,13 @@ class Hub:
         seconds = min(STALL_SECONDS, self.patience / 3)
         request.extensions["timeout"] = dict.fromkeys(["connect", "read", "write", "pool"], seconds)
 
-    def note_quota(self, response: Any) -> int:
-        """The seconds for which the hub asks to be left alone. All who share the cache obey."""
-        limit = self.client.utils.parse_ratelimit_headers(response.headers)
-        asked = response.headers.get("Retry-After", "")
-        seconds = int(asked) if asked.isdigit() else 0
-        if limit and limit.remaining == 0:
-            seconds = limit.reset_in_seconds + 1
-        if seconds:
-            self.links.hold(seconds)
-        return seconds
-
-    def retry(self, call: Callable[[], T], refusal: str, patience: float | None = None) -> T:
+    def retry(self, call: Callable[[], T], path: str = "", patience: float | None = None) -> T:
         """Until a deadline, and around calls that `datasets` makes: http_backoff does neither.
 
         A shorter `patience` is for a hub that is out of reach, not for one that asks us to wait.
         """
         start, pause, told = time.monotonic(), 0.1, False
+        what = f"{path} in {self.repo} cannot be read" if path else f"{self.repo} is no local path"
         while True:
             hooks = self.client.get_session().event_hooks["request"]
             hooks[:] = [h for h in hooks if h.__name__ != "limit_stalls"] + [self.limit_stalls]
@@ -91,39 +95,33 @@ class Hub:
             except UserError:
                 raise
             except Exception as error:
-                # The query of a signed URL is a credential.
-                message = re.sub(r"(https?://[^\s?]+)\?[^\s']+", r"\1", str(error))
+                message = re.sub(r"(https?://[^\s?]+)\?[^\s']+", r"\1", str(error))  # no signature
                 reason = f"{type(error).__name__}: {' '.join(message.split())[:300]}"
                 if self.client.constants.HF_HUB_OFFLINE:
                     raise HubDown(f"{self.repo} is not cached, and HF_HUB_OFFLINE is set") from None
-                if not passing(error):
-                    raise UserError(f"{refusal}, and the hub says: {reason}") from None
-                response = response_to(error)
-                held = 0 if response is None else self.note_quota(response)
+                if (asked := seconds_to_wait(error)) is None:
+                    raise UserError(f"{what}, and the hub says: {reason}") from None
             waited = time.monotonic() - start
-            left = (self.patience if held else patience or self.patience) - waited
+            left = (self.patience if asked else patience or self.patience) - waited
             if left <= 0:
                 raise HubDown(
                     f"the hub has not delivered {self.repo} for {waited:.0f} s ({reason})"
                 )
-            if waited + held > 10 and not told:
+            if waited + asked > 10 and not told:
                 notice(f"waiting up to {left:.0f} s for the hub ({reason})", every_rank=True)
                 told = True
-            time.sleep(min(max(pause, held), left))
+            time.sleep(min(max(pause, asked), left))
             pause = min(2 * pause, 15)
-
-    def ask(self, call: Callable[[], T], patience: float | None = None) -> T:
-        return self.retry(call, f"{self.repo} is no local path", patience)
 
     def commit(self) -> str:
         """Nothing is at stake yet, so a machine with no network should hear of it soon."""
-        api, patience = self.client.HfApi(), min(self.patience, 20)
-        return self.ask(lambda: api.dataset_info(self.repo, revision=self.revision).sha, patience)
+        info, soon = self.client.HfApi().dataset_info, min(self.patience, 20)
+        return self.retry(lambda: info(self.repo, revision=self.revision).sha, patience=soon)
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Bytes of each file in one folder."""
         api, where = self.client.HfApi(), {"revision": self.revision, "repo_type": "dataset"}
-        entries = self.ask(lambda: list(api.list_repo_tree(self.repo, folder or None, **where)))
+        entries = self.retry(lambda: list(api.list_repo_tree(self.repo, folder or None, **where)))
         return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
 
     def files(self, name: HubName) -> dict[str, int]:
@@ -135,7 +133,7 @@ class Hub:
             if any("train" in path for path in shards):
                 return shards
         datasets = quiet_datasets()
-        builder = self.ask(
+        builder = self.retry(
             lambda: datasets.load_dataset_builder(
                 self.repo, name.config, data_files=name.pattern, revision=self.revision
             )
@@ -148,49 +146,42 @@ class Hub:
         sizes = {path: size for folder in folders for path, size in self.sizes(folder).items()}
         return {path: sizes[path] for path in paths}
 
-    def url(self, path: str) -> str:
-        return self.client.hf_hub_url(self.repo, path, repo_type="dataset", revision=self.revision)
-
-    def get_range(self, url: str, start: int, stop: int) -> Any:
-        headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-        if urlsplit(url)[:2] == urlsplit(self.client.constants.ENDPOINT)[:2]:
-            headers |= self.client.utils.build_hf_headers()  # the token is not for the CDN
-        with self.client.get_session().stream("GET", url, headers=headers) as response:
-            length = response.headers.get("Content-Length")
-            if response.status_code == 200 and length != str(stop - start):
-                raise UserError(f"the server of {self.repo} ignores range requests")
-            response.read()
-        return response
+    def link(self, path: str) -> str:
+        """Where a file's bytes are. No Range is sent, since the hub may bind the URL to it."""
+        key = f"{self.revision}/{path}"
+        signed, due = LINKS.get(key, ("", 0.0))
+        if time.time() >= due:
+            url = self.client.hf_hub_url(
+                self.repo, path, repo_type="dataset", revision=self.revision
+            )
+            try:
+                keep_link(key, signed := self.client.get_hf_file_metadata(url).location)
+            except Exception as error:
+                if not (signed and (asked := seconds_to_wait(error))):
+                    raise
+                LINKS[key] = signed, time.time() + asked  # it serves while the quota is spent
+        return signed
 
     def read(self, path: str, start: int, stop: int) -> bytes:
-        url, deadline = self.url(path), time.monotonic() + self.patience
-
-        def resolve() -> Any:
-            time.sleep(max(0, min(self.links.held_for(), deadline - time.monotonic())))
-            response = self.get_range(url, start, stop)
-            self.note_quota([*response.history, response][0])
-            if response.history and response.status_code not in REFUSED:
-                self.links.put(url, str(response.url))
-            return response
-
-        def reuse() -> Any:
-            if signed := self.links.get(url):
-                response = self.get_range(signed, start, stop)
-                if response.status_code not in REFUSED:
-                    return response
-                self.links.drop(url)
-            return None
-
         def get() -> bytes:
-            response = reuse() or resolve()
-            if response.status_code == 429 and response.url == url:  # the old URL may do meanwhile
-                response = reuse() or response
+            url = self.link(path)
+            headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
+            if urlsplit(url)[:2] == urlsplit(self.client.constants.ENDPOINT)[:2]:
+                headers |= self.client.utils.build_hf_headers()  # the token is not for the CDN
+            with self.client.get_session().stream("GET", url, headers=headers) as response:
+                length = response.headers.get("Content-Length")
+                if response.status_code == 200 and length != str(stop - start):
+                    raise UserError(f"the server of {self.repo} ignores range requests")
+                response.read()
+            if response.status_code in REFUSED:
+                LINKS.pop(f"{self.revision}/{path}", None)
+                raise ConnectionError(f"the URL of {path} is refused with {response.status_code}")
             self.client.hf_raise_for_status(response)
             if len(response.content) != stop - start:
                 raise ConnectionError(f"{len(response.content)} of {stop - start} bytes arrived")
             return response.content
 
-        return self.retry(get, f"{path} in {self.repo} cannot be read")
+        return self.retry(get, path)
 
     def rows(self, config: str | None, path: str) -> Iterator[dict[str, Any]]:
         """The rows of a file in a format that only `datasets` reads, such as CSV or Arrow."""
@@ -207,33 +198,19 @@ class Hub:
             row, rows = next(current, None), current
             return row
 
-        while (row := self.retry(advance, f"{path} in {self.repo} cannot be read")) is not None:
+        while (row := self.retry(advance, path)) is not None:
             done += 1
             yield row
 
 
-class RemoteFile(io.RawIOBase):
+class RemoteFile(AbstractBufferedFile):
     """A file on the hub that downloads exactly the bytes that are read."""
 
     def __init__(self, hub: Hub, path: str, size: int) -> None:
-        self.hub, self.path, self.size, self.position = hub, path, size, 0
+        super().__init__(hub, path, cache_type="none", size=size)
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self.position = offset + (0, self.position, self.size)[whence]
-        return self.position
-
-    def readinto(self, buffer: Any) -> int:
-        count = max(0, min(len(buffer), self.size - self.position))
-        if count:
-            buffer[:count] = self.hub.read(self.path, self.position, self.position + count)
-        self.position += count
-        return count
+    def _fetch_range(self, start: int, end: int) -> bytes:
+        return self.fs.read(self.path, start, min(end, self.size))
 
 
 def quiet_datasets() -> Any:

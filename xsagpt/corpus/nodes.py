@@ -1,7 +1,5 @@
-"""Opening a data set on many nodes, with the requests of one."""
+"""Opening a data set in many processes, with the requests of one."""
 
-import os
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,9 +8,8 @@ from filelock import FileLock
 
 from xsagpt.console import UserError
 from xsagpt.corpus.cache import Cache
-from xsagpt.corpus.hub import Hub
+from xsagpt.corpus.hub import Hub, Links, keep_link, links_of
 from xsagpt.corpus.index import Index, hub_memo, index_hub, open_index, remember
-from xsagpt.corpus.links import Links
 from xsagpt.corpus.scan import File
 from xsagpt.corpus.sources import HubName, locate
 
@@ -21,50 +18,39 @@ if TYPE_CHECKING:
     from xsagpt.world import World
 
 RESOLVED_AHEAD = 1000  # files at most: of more than that, a run reads few in its first minutes
-PATIENCE = 10.0  # seconds for a URL, which each node can also get for itself
+PATIENCE = 10.0  # seconds for a URL, which each rank can also get for itself
 
 
 class Findings(NamedTuple):
     files: list[File]
-    signed: dict[str, str]  # by the URL that was resolved
+    links: Links
 
 
 def find(name: HubName, revision: str, s: "Settings") -> Findings:
-    """The URLs are new ones: old ones would soon expire on every node at once."""
-    cache, start = Cache(s.cache_dir), time.time()
+    cache = Cache(s.cache_dir)
     files = index_hub(name, revision, s, cache)
     hub = Hub(name.repo, revision, min(s.data_timeout, PATIENCE), cache)
     paths = [file.name for file in files[:RESOLVED_AHEAD] if file.size and file.kind != "table"]
-
-    def sign(path: str) -> None:
-        if not hub.links.get(hub.url(path), since=start):
-            hub.links.drop(hub.url(path))
-            hub.read(path, 0, 1)
-
     with ThreadPoolExecutor(16) as pool, suppress(UserError):  # the run may need no network
-        list(pool.map(sign, paths))
-    signed = {url: hub.links.get(url, since=start) for url in map(hub.url, paths)}
-    return Findings(files, {url: link for url, link in signed.items() if link})
+        list(pool.map(lambda path: hub.retry(lambda: hub.link(path), path), paths))
+    return Findings(files, links_of(revision, paths))
 
 
 def adopt(findings: Findings, name: HubName, revision: str, s: "Settings") -> None:
-    cache = Cache(s.cache_dir)
-    memo, links = hub_memo(name, revision, s, cache), Links(cache.links)
+    memo = hub_memo(name, revision, s, Cache(s.cache_dir))
     with FileLock(memo.with_suffix(".lock")):
         if not memo.exists():
             remember(memo, {file.name: file for file in findings.files})
-        for url, signed in findings.signed.items():
-            if links.get(url) != signed:
-                links.put(url, signed)
+    for key, (signed, _) in findings.links.items():
+        keep_link(key, signed)  # each rank renews it at an age of its own
 
 
 def open_index_together(
     s: "Settings", revision: str | None, began_with: str | None, world: "World"
 ) -> Index:
     """The first rank lists and indexes a hub data set, and hands the others its signed URLs too."""
-    several_nodes = world.size > int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     name = world.together(lambda: locate(s.dataset, quiet=True))
-    if revision and any(world.gather(several_nodes)) and isinstance(name, HubName):
+    if revision and world.size > 1 and isinstance(name, HubName):
         findings = world.on_first(lambda: find(name, revision, s))
         world.together(lambda: adopt(findings, name, revision, s))
     return world.together(lambda: open_index(s, revision, began_with))
