@@ -21,9 +21,9 @@ __package__ = __package__ or "xsagpt"  # so that `import model` works in a clone
 from .assembly import check_mode, mixer_class
 from .cache import LayerCache
 from .initial import initialising
-from .legacy_variants import keep_old_variants_working
-from .loss import HeadLoss
-from .mixer import Context, Inputs, Mixer, Option  # noqa: F401 (ideas import these from here)
+from .inputs import ADDED_LOSS, Backend, Inputs
+from .loss import head_loss
+from .mixer import Mixer, Option  # noqa: F401 (ideas import Option from here)
 from .modes import Modes, parts_of
 from .numerics import wide
 from .ops import attention
@@ -118,12 +118,6 @@ class GPTConfig(Architecture):
         self.check()
 
 
-def make_norm(config: GPTConfig) -> nn.Module:
-    if config.norm == "rms":
-        return nn.RMSNorm(config.n_embd, eps=config.norm_eps)
-    return nn.LayerNorm(config.n_embd, eps=config.norm_eps, bias=config.bias)
-
-
 def dropout(x: Tensor, p: float, module: nn.Module) -> Tensor:
     return F.dropout(x, p) if p and module.training else x
 
@@ -172,18 +166,20 @@ class Attention(Mixer):
             self.k_norm = nn.RMSNorm(config.head_size, eps=config.norm_eps)
         if config.value_residual and layer > 0:
             self.first_value_share = nn.Parameter(torch.tensor([0.5]))
-        self.softmax_backend = attention  # a trainer may put a faster one here, once it agrees
-        self.softmax_rules: Rules | None = None  # what the hooks asked for, while `attend` runs
+        self.attending: tuple[Backend, Rules] | None = None  # for `softmax`, while `attend` runs
 
     def mix_tokens(self, inputs: Inputs) -> Tensor:
         q, k, v = self.make_heads(inputs)
         mask, score = self.change_mask(inputs.mask, inputs), self.change_logits(inputs)
-        rules = self.softmax_rules = Rules(mask, score, self.weigh_logits, self.kept_share)
+        rules = Rules(mask, score, self.weigh_logits, self.kept_share)
+        self.attending = inputs.backend, rules
         try:
             y = self.attend(q, k, v, inputs)
         finally:
-            self.softmax_rules = None
+            self.attending = None
         rules.check_followed(self)
+        if not inputs.output_changed:  # an `attend` that is written anew leaves that to us
+            y = self.changed_output(y, v, inputs)
         return self.c_proj(y.to(v.dtype).transpose(1, 2).flatten(2))
 
     def make_heads(self, inputs: Inputs) -> tuple[Tensor, ...]:
@@ -221,11 +217,19 @@ class Attention(Mixer):
     def softmax(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """softmax(q k^T / sqrt(D)) v over the visible keys, as changed by the hooks below.
         v may be wider than q."""
-        if self.softmax_rules is None and type(self).change_logits is not Attention.change_logits:
-            raise RuntimeError("change_logits takes effect only inside Attention.forward")
-        rules = self.softmax_rules or Rules()
+        if self.attending is None:
+            raise ValueError("softmax applies the masks and the hooks, so call it inside `attend`")
+        backend, rules = self.attending
         rules.followed = True
-        return self.softmax_backend(q, k, v, rules, self.config.dropout if self.training else 0.0)
+        return backend(q, k, v, rules, self.config.dropout if self.training else 0.0)
+
+    def changed_output(self, y: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
+        """`change_output`, with y and each query's own value split into the same heads."""
+        inputs.output_changed = True
+        B, _, T, _ = y.shape
+        shape = (B, T, self.config.n_head // self.maps_per_head, -1)
+        y, own = (t.transpose(1, 2).reshape(shape).transpose(1, 2) for t in (y, v[:, :, -T:]))
+        return self.change_output(y, own, inputs)
 
     # The hooks, in the order in which they run. A variant overrides only those that it needs.
 
@@ -260,8 +264,7 @@ class Attention(Mixer):
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
         """The whole thing. q (B, H, T, D) is at the last T positions of k and v (B, H, S, D)."""
-        own = v[:, :, -q.size(2) :]
-        return self.change_output(self.softmax(q, k, v), own, inputs)
+        return self.changed_output(self.softmax(q, k, v), v, inputs)
 
 
 class ExclusiveAttention(Attention):
@@ -393,55 +396,69 @@ ATTENTION |= {
 }
 
 
-class MLP(nn.Module):
+class Norm(nn.Module):
+    """LayerNorm or RMSNorm of the residual stream."""
+
     def __init__(self, config: GPTConfig) -> None:
         super().__init__()
-        self.kind = config.mlp
-        width = config.mlp_width or 4 * config.n_embd
-        self.c_fc = nn.Linear(config.n_embd, width, bias=config.bias)
-        if config.mlp == "swiglu":
-            self.c_gate = nn.Linear(config.n_embd, width, bias=config.bias)
-        self.gelu = nn.GELU("tanh" if config.gelu == "tanh" else "none")
-        self.c_proj = nn.Linear(width, config.n_embd, bias=config.bias)
+        self.config = config
+        self.weight = nn.Parameter(torch.ones(config.n_embd))
+        has_bias = config.bias and config.norm == "layer"
+        self.bias = nn.Parameter(torch.zeros(config.n_embd)) if has_bias else None
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
+        weight = self.weight.to(x.dtype)  # FSDP gathers weights in bfloat16; x stays in float32
+        if self.config.norm == "rms":
+            return F.rms_norm(x, weight.shape, weight, self.config.norm_eps)
+        bias = None if self.bias is None else self.bias.to(x.dtype)
+        return F.layer_norm(x, weight.shape, weight, bias, self.config.norm_eps)
+
+
+class MLP(nn.Module):
+    def __init__(self, config: GPTConfig, layer: int) -> None:
+        super().__init__()
+        self.config = config
+        hidden = config.mlp_width or 4 * config.n_embd
+        self.c_fc = nn.Linear(config.n_embd, hidden, bias=config.bias)
+        if config.mlp == "swiglu":
+            self.c_gate = nn.Linear(config.n_embd, hidden, bias=config.bias)
+        self.c_proj = nn.Linear(hidden, config.n_embd, bias=config.bias)
+
+    def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
         hidden = self.c_fc(x)
-        if self.kind == "swiglu":
+        if self.config.mlp == "swiglu":
             hidden = F.silu(self.c_gate(x)) * hidden
-        elif self.kind == "relu2":
+        elif self.config.mlp == "relu2":
             hidden = F.relu(hidden) * hidden
         else:
-            hidden = self.gelu(hidden)
+            hidden = F.gelu(hidden, approximate="tanh" if self.config.gelu == "tanh" else "none")
         return self.c_proj(hidden)
 
 
 class Block(nn.Module):
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__()
-        self.p = config.dropout
-        self.ln_1 = make_norm(config)
+        self.config = config
+        self.ln_1 = Norm(config)
         # The class that attn_mode names. For xsa+gate, one that inherits from both.
-        mixer = mixer_class(config, layer, ATTENTION, Attention)
-        self.attn = mixer(config, layer)
-        self.ln_2 = make_norm(config)
-        self.mlp = MLP(config)
+        self.attn = mixer_class(config, layer, ATTENTION, Attention)(config, layer)
+        self.ln_2 = Norm(config)
+        self.mlp = MLP(config, layer)
 
-    def forward(
-        self,
-        x: Tensor,
-        rope: Tensor | None,
-        cache: LayerCache | None = None,
-        context: Context | None = None,
-    ) -> Tensor:
-        x = x + dropout(self.attn(self.ln_1(x), rope, cache, context), self.p, self)
-        return x + dropout(self.mlp(self.ln_2(x)), self.p, self)
+    def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
+        p = self.config.dropout
+        x = x + dropout(self.attn(self.ln_1(x, inputs), inputs), p, self)
+        return x + dropout(self.mlp(self.ln_2(x, inputs), inputs), p, self)
 
 
 class GPT(nn.Module):
-    def __init__(self, config: GPTConfig, seed: int | None = None) -> None:
+    def __init__(
+        self, config: GPTConfig, seed: int | None = None, backends: list[Backend] | None = None
+    ) -> None:
+        """`backends` has a faster form of `attention` for each layer: see kernels/choose.py."""
         super().__init__()
         self.config = config
-        self.head_loss = HeadLoss()
+        self.backends = backends or [attention] * config.n_layer
         C = config.n_embd
         padded_vocab = 64 * math.ceil(config.vocab_size / 64)  # for faster matmuls
         # On leaving this block, weights that no code here has set are drawn from (seed, name).
@@ -453,9 +470,10 @@ class GPT(nn.Module):
             if config.bigram_rows:
                 self.transformer.bigrams = nn.Embedding(config.bigram_rows * padded_vocab, C)
                 self.bigram_shares = nn.Parameter(torch.full((config.n_layer,), 0.1))
-            self.transformer.ln_e = make_norm(config) if config.embed_norm else nn.Identity()
+            if config.embed_norm:
+                self.transformer.ln_e = Norm(config)
             self.transformer.h = nn.ModuleList(Block(config, i) for i in range(config.n_layer))
-            self.transformer.ln_f = make_norm(config)
+            self.transformer.ln_f = Norm(config)
             self.sinks = nn.Parameter(torch.empty(config.n_sink, C)) if config.n_sink else None
             self.lm_head = nn.Linear(C, padded_vocab, bias=False)
             if config.tie_head:
@@ -478,61 +496,63 @@ class GPT(nn.Module):
     def new_cache(self) -> list[LayerCache]:
         return [LayerCache(self.config.n_sink + self.config.block_size) for _ in self.transformer.h]
 
-    def embed(self, idx: Tensor, start: int) -> tuple[Tensor, Tensor | None]:
-        """The first block's input, with any sinks in front, and RoPE's angles."""
-        config = self.config
-        x = self.transformer.wte(idx)
-        if self.sinks is not None and start == 0:
-            x = torch.cat([self.sinks.expand(len(x), -1, -1), x], dim=1)
-        end = start + x.size(1)
+    def inputs_for(self, idx: Tensor, cache: LayerCache | None, shared: dict[str, Any]) -> Inputs:
+        """What every part gets beside x: the tokens, RoPE's angles and the mask."""
+        config, start = self.config, cache.length if cache else 0
+        end_of_text = config.end_of_text % config.vocab_size
+        tokens = idx if start else F.pad(idx, (config.n_sink, 0), value=end_of_text)
+        end = start + tokens.size(1)
         if end - config.n_sink > config.block_size:
             raise ValueError(f"{end - config.n_sink} tokens exceed block_size={config.block_size}")
-        positions = torch.arange(start, end, device=idx.device)
-        rope = None
+        rope, document_starts = None, None
         if config.pos_emb == "rope":
-            rope = rope_angles(config, positions).to(torch.promote_types(x.dtype, torch.float32))
-        elif config.pos_emb == "learned":
-            x = x + self.transformer.wpe(positions)
-        return dropout(self.transformer.ln_e(x), config.dropout, self), rope
+            dtype = torch.promote_types(self.transformer.wte.weight.dtype, torch.float32)
+            rope = rope_angles(config, torch.arange(start, end, device=idx.device)).to(dtype)
+        if config.document_mask:
+            so_far = cache.history("tokens", tokens) if cache else tokens
+            positions = torch.arange(end, device=idx.device)
+            begins = (so_far == end_of_text) & (positions >= config.n_sink)
+            document_starts = (positions * begins).cummax(dim=1).values
+        mask = Mask(config.window, config.n_sink, document_starts)
+        return Inputs(tokens, rope, mask, shared, cache)
 
-    def visible_keys(self, idx: Tensor, cache: LayerCache | None) -> Mask:
-        config = self.config
-        if not config.document_mask:
-            return Mask(config.window, config.n_sink)
-        begins = idx == config.end_of_text % config.vocab_size
-        if cache is None or cache.length == 0:
-            begins = F.pad(begins, (config.n_sink, 0))
-        if cache is not None:
-            begins = cache.history("document begins", begins)
-        positions = torch.arange(begins.size(1), device=idx.device)
-        document_starts = (positions * begins).cummax(dim=1).values
-        return Mask(config.window, config.n_sink, document_starts)
+    def embed(self, idx: Tensor, inputs: Inputs) -> Tensor:
+        """Tokens (B, T) -> the first block's input, with any sinks in front."""
+        x = self.transformer.wte(idx)
+        if self.sinks is not None and inputs.start == 0:
+            x = torch.cat([self.sinks.expand(len(x), -1, -1), x], dim=1)
+        if self.config.pos_emb == "learned":
+            x = x + self.transformer.wpe(inputs.positions)
+        if self.config.embed_norm:
+            x = self.transformer.ln_e(x, inputs)
+        return dropout(x, self.config.dropout, self)
 
-    def bigram_vectors(self, idx: Tensor, mask: Mask, cache: LayerCache | None) -> Tensor:
+    def bigram_vectors(self, inputs: Inputs) -> Tensor:
         """(B, T, C) a learned vector for each token together with the one before it."""
-        tokens = idx + 1  # 0 stands for a sink, and for no token
-        if cache is None or cache.length == 0:
-            tokens = F.pad(tokens, (self.config.n_sink, 0))
-        so_far = tokens if cache is None else cache.history("tokens", tokens)
-        previous = mask.shift(so_far, 1)[:, -tokens.size(1) :]
-        table = self.transformer.bigrams
+        # 0 stands for a sink, and for no token.
+        tokens = (inputs.tokens + 1) * (inputs.positions >= self.config.n_sink)
+        previous, table = inputs.earlier("bigrams", tokens, 1), self.transformer.bigrams
         return table((1_000_003 * previous + tokens) % table.num_embeddings)  # a hash
 
-    def hidden(self, idx: Tensor, cache: list[LayerCache] | None = None) -> Tensor:
+    def hidden(
+        self,
+        idx: Tensor,
+        cache: list[LayerCache] | None = None,
+        shared: dict[str, Any] | None = None,
+    ) -> Tensor:
         """Tokens (B, T), following those in `cache` -> what the head reads (B, T, C)."""
-        first_cache = cache[0] if cache else None
-        x, rope = self.embed(idx, start=first_cache.length if first_cache else 0)
-        context = Context(self.visible_keys(idx, first_cache), shared={})
+        inputs = self.inputs_for(idx, cache[0] if cache else None, {} if shared is None else shared)
+        x = self.embed(idx, inputs)
         if self.config.bigram_rows:
-            bigrams = self.bigram_vectors(idx, context.mask, first_cache)
+            bigrams = self.bigram_vectors(inputs)
         for i, block in enumerate(self.transformer.h):
             if self.config.bigram_rows:
                 x = x + self.bigram_shares[i] * bigrams
-            x = block(x, rope, cache[i] if cache else None, context)
+            x = block(x, inputs.for_layer(cache[i] if cache else None, self.backends[i]))
+        x = self.transformer.ln_f(x, inputs)
         for layer in cache or ():
-            layer.length += x.size(1)
-        sinks = x.size(1) - idx.size(1)
-        return self.transformer.ln_f(x[:, sinks:])
+            layer.advance(x.size(1))
+        return x[:, x.size(1) - idx.size(1) :]  # without the sinks
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.lm_head(hidden)[..., : self.config.vocab_size]  # padding ids never leave
@@ -540,16 +560,24 @@ class GPT(nn.Module):
             logits = cap * torch.tanh(wide(logits) / cap)
         return logits
 
+    def summed_loss(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The training loss of some tokens: logits (N, V), and targets (N,) or -1 to skip one."""
+        return F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum")
+
+    def training_loss(self, hidden: Tensor, targets: Tensor) -> Tensor:
+        """The mean of `summed_loss`, a few hundred tokens at a time, so that the logits of a whole
+        batch are never held."""
+        return head_loss(self, hidden, targets)
+
     def forward(
         self, idx: Tensor, targets: Tensor | None = None, cache: list[LayerCache] | None = None
     ) -> tuple[Tensor | None, Tensor | None]:
         """(logits (B, T, V), None), or with targets (None, mean loss). A target < 0 is skipped."""
-        hidden = self.hidden(idx, cache)
+        shared: dict[str, Any] = {}
+        hidden = self.hidden(idx, cache, shared)
         if targets is None:
             return self.logits(hidden), None
-        # F.cross_entropy(self.logits(hidden), targets), but a few hundred tokens at a time, so that
-        # the logits of a whole batch are never held. It follows any edit to `logits`.
-        return None, self.head_loss(self.logits, hidden, targets)
-
-
-keep_old_variants_working(globals())
+        if not self.training:  # the plain cross-entropy, whatever an idea adds in training
+            return None, head_loss(self, hidden, targets)
+        loss = self.training_loss(hidden, targets)
+        return None, loss + shared[ADDED_LOSS] if ADDED_LOSS in shared else loss

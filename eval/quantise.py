@@ -25,8 +25,8 @@ from xsagpt.console import UserError, notice, progress, table
 from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.files import digest, save_json
 from xsagpt.measure import intervals, models
-from xsagpt.measure.probes import GivenGaussian, watching
-from xsagpt.model import GPT, Attention
+from xsagpt.measure.probes import watching
+from xsagpt.model import GPT
 from xsagpt.overwriting import check_outputs
 from xsagpt.rules import Rules
 from xsagpt.tokenizer import Tokenizer
@@ -57,13 +57,9 @@ def rounded(logits: Tensor, seen: Tensor, bits: int) -> Tensor:
     return step * (logits / step).round()
 
 
-def attention(
-    bits: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor
-) -> Tensor:
+def attention(bits: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
     """A back end that rounds q.k / sqrt(D). What a variant adds to that is added afterwards."""
     own = rules
-    if gaussian:
-        own = Rules(score=GivenGaussian(gaussian[0], gaussian[1], k.size(2) - q.size(2)))
     own.followed = True
 
     def score(logits: Tensor, *indices: Tensor) -> Tensor:
@@ -77,15 +73,12 @@ def attention(
 
 @contextmanager
 def quantised(model: GPT, bits: int) -> Iterator[None]:
-    layers = [block.attn for block in model.transformer.h if isinstance(block.attn, Attention)]
-    backends = {layer: layer.softmax_backend for layer in layers}
-    for layer in backends:
-        layer.softmax_backend = partial(attention, bits)
+    backends = model.backends
+    model.backends = [partial(attention, bits)] * len(backends)
     try:
         yield
     finally:
-        for layer, backend in backends.items():
-            layer.softmax_backend = backend
+        model.backends = backends
 
 
 def measurable(model: GPT, row: Tensor) -> bool:

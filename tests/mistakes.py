@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from xsagpt.model import ATTENTION, Attention, Mixer, Option, rotate
+from xsagpt.model import ATTENTION, Attention, Mixer, Option, Rules, rotate
 
 
 def next_values(v):
@@ -86,12 +86,13 @@ class SharperAndSquashed(Attention):
 class OwnForward(Attention):
     """It calls no hook, and ignores the mask."""
 
-    def forward(self, x, rope, cache=None, context=None):
-        q, k, v = self.queries_keys_values(x, context)
+    def forward(self, x, inputs):
+        rope, cache = inputs.rope, inputs.cache
+        q, k, v = self.queries_keys_values(x, inputs)
         q, k, v = (t.transpose(1, 2) for t in (rotate(q, rope), rotate(k, rope), v.tanh()))
         if cache is not None:
             k, v = cache.extend("k", k), cache.extend("v", v)
-        return self.c_proj(self.softmax(q, k, v).transpose(1, 2).flatten(2))
+        return self.c_proj(inputs.backend(q, k, v, Rules(), 0.0).transpose(1, 2).flatten(2))
 
 
 class OwnHeads(Attention):
@@ -127,8 +128,8 @@ class Optional(Attention):
 
 
 class Wrapping(Attention):
-    def forward(self, x, rope, cache=None, context=None):
-        return super().forward(x.tanh(), rope, cache, context)
+    def forward(self, x, inputs):
+        return super().forward(x.tanh(), inputs)
 
 
 class AcrossQueries(Attention):

@@ -6,14 +6,11 @@ from pathlib import Path
 import pytest
 
 from tests.mistakes import mistakes  # noqa: F401
-from tests.runs import TINY, saved_steps, train
+from tests.runs import saved_steps, train
 from xsagpt.checks import effects
 from xsagpt.checks.check import Unchecked, Unsound, check_model
 from xsagpt.checks.miniature import in_float64
 from xsagpt.model import ATTENTION, GPT, GPTConfig
-from xsagpt.study import idle_settings
-from xsagpt.study.grid import expand
-from xsagpt.verdict import command as verdict
 
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16, "vocab_size": 100}
 MODERN = {"qk_norm": True, "value_residual": True, "tie_head": False, "init": "fan_in"}
@@ -113,32 +110,3 @@ def test_the_hooks_of_an_idea_in_a_file_are_tried():
     (said,) = idle("idea.py+gate", qk_norm=True)
     assert "scaling of k in change_qkv of idea.py" in said
     assert "idea.py" not in list(ATTENTION)
-
-
-@pytest.mark.parametrize(
-    ("both", "one", "idle_one"),
-    [
-        ({}, {"muon_momentum": 0.9}, "muon_momentum=0.9"),
-        ({}, {"muon_momentum": 0.9, "optimizer": "muon"}, None),
-        ({}, {"decay_fraction": 0.2}, "decay_fraction=0.2"),
-        ({"schedule": "wsd", "max_iters": 20}, {"decay_fraction": 0.2}, None),
-        ({"decay_lr": False}, {"warmup_iters": 4}, "warmup_iters=4"),
-        ({"decay_lr": False}, {"learning_rate": 0.1}, None),
-        ({}, {"lr_width": 16}, "lr_width=16"),
-        ({}, {"lr_width": 32}, None),
-        ({}, {"batch_size": 4, "weight_decay": 0.0}, "batch_size=4"),
-    ],
-)
-def test_a_training_setting_that_changes_no_loss_is_named(both, one, idle_one):
-    cells = expand({"arm": {"old": {}, "new": one}, "seed": [1, 2]}, [("", TINY | both)], {})
-    said = [notice.partition(" in place of")[0] for notice in idle_settings.notices(cells)]
-    assert said == ([f"arm=new has {idle_one}"] if idle_one else [])
-
-
-def test_a_verdict_says_which_settings_of_an_arm_it_cannot_test(capsys, monkeypatch):
-    monkeypatch.setattr(verdict, "say_hours", lambda *_: None)
-    verdict.main(["xsa,qk_norm=True,xsa_gate=True,decay_lr=False,min_lr=0.001", "--dry_run"])
-    said = capsys.readouterr().err
-    assert "qk_norm=True is given for one arm, but both have it" in said
-    assert said.count("notice:") == 2
-    assert "has min_lr=0.001 in place of min_lr=0.0, which has no effect" in said

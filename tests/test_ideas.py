@@ -16,7 +16,6 @@ from tests import runs
 from tests.models import PAGE, lively, tokens
 from tests.runs import column, snapshot, train
 from tests.sweeps import comparisons, in_process, no_plots, run_sweep  # noqa: F401
-from xsagpt import model as network
 from xsagpt import sample
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
@@ -277,5 +276,5 @@ def test_a_weights_optimiser_does_not_depend_on_the_size(monkeypatch):
 
 def test_the_table_of_modes_serves_as_the_dictionary_that_it_was():
     assert list(ATTENTION)[:4] == ["sa", "xsa", "diff", "local"]
-    assert network.GatedAttention is dict(ATTENTION)["gate"] is (ATTENTION | {"a": 1})["gate"]
+    assert dict(ATTENTION)["gate"] is (ATTENTION | {"a": 1})["gate"]
     assert "a" not in ATTENTION and "gate" in ATTENTION and ATTENTION.get("nothing") is None

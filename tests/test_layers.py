@@ -27,9 +27,13 @@ LAYERS = """
     networks
     task ideas
     model
-    assembly initial legacy_variants loss ops
-    modes blocked ranges
-    mixer portable
+    assembly initial loss
+    modes
+    mixer
+    inputs
+    ops
+    blocked ranges
+    portable
     cache captured numerics rules
     cli device loopback overwriting plots tokenizer
     tokenizer_files

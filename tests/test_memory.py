@@ -22,12 +22,12 @@ from xsagpt.training.activations import block_bytes
 class Experts(nn.Module):
     """A token goes to one of eight, so a micro-batch may leave some out. The ninth gets none."""
 
-    def __init__(self, config):
+    def __init__(self, config, layer):
         super().__init__()
         self.router = nn.Linear(config.n_embd, 8, bias=False)
         self.experts = nn.ModuleList(nn.Linear(config.n_embd, config.n_embd) for _ in range(9))
 
-    def forward(self, x):
+    def forward(self, x, inputs):
         share, choice = self.router(x).softmax(-1).max(-1)
         y = torch.zeros_like(x)
         for number, expert in enumerate(self.experts):

@@ -17,7 +17,7 @@ from xsagpt import blocked
 from xsagpt import loss as head
 from xsagpt import model as network
 from xsagpt.benchmark.race import inspect
-from xsagpt.model import ATTENTION, GPT, GPTConfig, Inputs
+from xsagpt.model import ATTENTION, GPT, GPTConfig
 
 VARIANTS = WITH_EXAMPLES
 variants = pytest.mark.parametrize("variant", VARIANTS)
@@ -198,7 +198,8 @@ def test_xsa_with_a_zero_value_in_float16():
     attention = lively(torch.float16, attn_mode="xsa").transformer.h[0].attn
     q, k, v = (torch.randn(1, 4, 5, 8, dtype=torch.float16) for _ in range(3))
     v[:, :, 2] = 0
-    out = attention.attend(*(t.requires_grad_() for t in (q, k, v)), None)
+    y = F.scaled_dot_product_attention(*(t.requires_grad_() for t in (q, k, v)), is_causal=True)
+    out = attention.change_output(y, v, None)
     out.sum().backward()
     assert all(t.isfinite().all() for t in (out, q.grad, k.grad))
     assert v.grad.isfinite().all()
@@ -208,7 +209,7 @@ def test_xsa_with_a_zero_value_in_float16():
 def test_positions_survive_a_cast_to_bfloat16():
     model = lively(torch.bfloat16, attn_mode="local", block_size=2048)
     attention, seen = model.transformer.h[0].attn, []
-    attention.register_forward_pre_hook(lambda _, args: seen.append(args[1]))
+    attention.register_forward_pre_hook(lambda _, args: seen.append(args[1].rope))
     with torch.no_grad():
         model(tokens(1, 1858))
         x = torch.randn(1, 1858, 4, 8).bfloat16()
@@ -218,7 +219,9 @@ def test_positions_survive_a_cast_to_bfloat16():
         )
         attention.local_hidden.weight.copy_(torch.eye(32))  # so that its own output is not rounded
         attention.local_hidden.bias.zero_()
-        centre, width = attention.window(Inputs(x, x, x, None, None), 1858)
+        inputs = model.inputs_for(tokens(1, 1858), None, {})
+        inputs.q = inputs.k = x
+        centre, width = attention.window(inputs, 1858)
     w = {f"attn.{name}": p.double() for name, p in attention.named_parameters()}
     heads, causal = x[0].double().unbind(1), torch.ones(1858, 1858).tril()
     layer = SimpleNamespace(c=model.config, w=w, q=heads, seen=causal)
@@ -247,7 +250,7 @@ def test_fan_in_starts_from_blocks_that_do_nothing(tie_head):
     shape = {"n_layer": 2, "n_head": 4, "n_embd": 64, "vocab_size": 300, "bigram_rows": 1}
     model = GPT(GPTConfig(**shape, init="fan_in", tie_head=tie_head), seed=7)
     idx, parts = tokens(2, 9), model.transformer
-    assert torch.equal(model.hidden(idx), parts.ln_f(parts.ln_e(parts.wte(idx))))
+    assert torch.equal(model.hidden(idx), parts.ln_f(parts.ln_e(parts.wte(idx), None), None))
     assert parts.h[0].mlp.c_fc.weight.std().item() == pytest.approx(1 / 8, rel=0.05)
     assert parts.wte.weight.std().item() == pytest.approx(1 / 8 if tie_head else 1, rel=0.05)
     assert model(idx)[0].any() == tie_head

@@ -25,6 +25,7 @@ from xsagpt.runs import identity
 STORED = runs.ROOT / "tests/stored"
 SETTINGS = {"n_layer": 1, "n_embd": 8, "attn_mode": "diff", "n_sink": 1}
 CURVES = json.loads((STORED / "curves-1.json").read_text())
+del CURVES["old_windowed"], CURVES["old_forward"]  # they used names that the docs do not show
 
 
 def test_a_format_1_run_goes_on_as_if_never_stopped():

@@ -57,10 +57,8 @@ class Sentence:
         raise ValueError("a running sum needs a causal mask")
 
 
-def dense(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor) -> Tensor:
+def dense(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
     """The back end. Sentences are so short that the whole T x S matrix is the fastest way."""
-    if gaussian:  # causal, and so refused outside the decoder
-        return ops.attention(q, k, v, rules, p, *gaussian)
     rules.followed = True
     b, h, i, j = (torch.arange(n, device=q.device) for n in (*q.shape[:3], k.size(2)))
     if isinstance(rules.mask, Mask):  # the decoder's queries follow the keys in its cache

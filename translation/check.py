@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xsagpt.cache import LayerCache
 from xsagpt.checks.leaks import Fault, Inconclusive, comparable
 from xsagpt.checks.miniature import NoMiniature, forgetting, miniature, seeded
-from xsagpt.ops import LayerCache
 
 from .model import END, PAD, Translator, TranslatorConfig
 
@@ -18,7 +18,9 @@ LENGTH = 24  # tokens in a target, and in a padded source
 class StandIn(Translator):
     """Is called as a GPT is: it translates each row into itself, the first from half of it."""
 
-    def hidden(self, idx: Tensor, cache: list[LayerCache] | None = None) -> Tensor:
+    def hidden(
+        self, idx: Tensor, cache: list[LayerCache] | None = None, shared: object = None
+    ) -> Tensor:
         source = idx.clamp_min(END)
         source[0, (idx.size(1) + 1) // 2 :] = PAD
         return self.decode(idx, self.encode(source))
@@ -28,7 +30,7 @@ class StandIn(Translator):
     ) -> tuple[Tensor | None, Tensor | None]:
         if targets is None:
             return self.logits(self.hidden(idx)), None
-        return None, self.summed_loss(idx.clamp_min(END), torch.cat([idx[:, :1], targets], dim=1))
+        return None, self.total_loss(idx.clamp_min(END), torch.cat([idx[:, :1], targets], dim=1))
 
     @classmethod
     def leaks_in_small_copy(cls, config: TranslatorConfig, strength: float) -> list[str]:

@@ -10,12 +10,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsagpt.assembly import mixer_class, takes_no_context
+from xsagpt.assembly import mixer_class
+from xsagpt.cache import LayerCache
 from xsagpt.initial import initialising
-from xsagpt.model import ATTENTION, GPT, Attention, Block, Context, GPTConfig, dropout, make_norm
+from xsagpt.model import ATTENTION, GPT, Attention, Block, GPTConfig, Inputs, Norm, dropout
 from xsagpt.modes import parts_of
-from xsagpt.ops import LayerCache, wide
-from xsagpt.rules import Mask
+from xsagpt.numerics import wide
 
 from .attention import Sentence, crossing, dense
 
@@ -42,8 +42,6 @@ class TranslatorConfig(GPTConfig):
                 raise ValueError(f"{name}={getattr(self, name)} is not available in translation")
         for part in parts_of(self.attn_mode, ATTENTION):
             reason = MEANINGLESS.get((part, self.attn_place))
-            if self.attn_place != "decoder" and takes_no_context(ATTENTION[part]):
-                reason = "its own `forward` takes no `context`, which carries the mask"
             if self.attn_place != "decoder" and "change_qkv" not in ATTENTION[part].hooks:
                 reason = "it makes no ordinary keys and values, and reads in one direction only"
             if reason:
@@ -57,40 +55,31 @@ class TranslatorConfig(GPTConfig):
         return replace(own, value_residual=False) if place == "cross" else own
 
 
-def whole_sentence(lengths: Tensor, shared: dict[str, Tensor]) -> Context:
-    mask: Any = Sentence(lengths)
-    return Context(mask, shared)
-
-
 class EncoderBlock(Block):
     def __init__(self, config: TranslatorConfig, layer: int) -> None:
         super().__init__(config.at("encoder"), layer)
-        self.attn.softmax_backend = dense
 
 
 class DecoderBlock(Block):
     def __init__(self, config: TranslatorConfig, layer: int) -> None:
         super().__init__(config.at("decoder"), layer)
         cross = config.at("cross")
-        self.ln_cross = make_norm(config)
+        self.ln_cross = Norm(config)
         self.cross = crossing(mixer_class(cross, layer, ATTENTION, Attention))(cross, layer)
-        self.attn.softmax_backend = self.cross.softmax_backend = dense
 
-    def forward(
-        self,
-        x: Tensor,
-        rope: Tensor | None,
-        cache: LayerCache | None = None,
-        context: Context | None = None,
-    ) -> Tensor:
-        assert context, "it carries the source sentence"
-        kept = cache.buffers if cache else {}  # while decoding, the source is projected once
+    def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
+        kept = inputs.cache.buffers if inputs.cache else {}  # decoding projects the source once
         if "source_heads" not in kept:
-            kept["source_heads"] = self.cross.source_heads(context.shared["source"])
-        source = whole_sentence(context.shared["lengths"], {"source_heads": kept["source_heads"]})
-        x = x + dropout(self.attn(self.ln_1(x), rope, cache, context), self.p, self)
-        x = x + dropout(self.cross(self.ln_cross(x), None, None, source), self.p, self)
-        return x + dropout(self.mlp(self.ln_2(x)), self.p, self)
+            kept["source_heads"] = self.cross.source_heads(inputs.shared["source"])
+        sentence: Any = Sentence(inputs.shared["lengths"])
+        heads = {"source_heads": kept["source_heads"]}
+        source, p = (
+            Inputs(inputs.tokens, None, sentence, heads, None, inputs.backend),
+            self.config.dropout,
+        )
+        x = x + dropout(self.attn(self.ln_1(x, inputs), inputs), p, self)
+        x = x + dropout(self.cross(self.ln_cross(x, inputs), source), p, self)
+        return x + dropout(self.mlp(self.ln_2(x, inputs), inputs), p, self)
 
 
 class Translator(GPT):
@@ -99,13 +88,15 @@ class Translator(GPT):
 
     config: TranslatorConfig
 
-    def __init__(self, config: TranslatorConfig, seed: int | None = None) -> None:
-        super().__init__(config, seed)
+    def __init__(
+        self, config: TranslatorConfig, seed: int | None = None, backends: Any = None
+    ) -> None:
+        super().__init__(config, seed, [dense] * config.n_layer)
         layers = range(config.n_layer)
         with initialising(self, seed, self.initial_std):
             blocks = [kind(config, i) for kind in (EncoderBlock, DecoderBlock) for i in layers]
             self.transformer.h = nn.ModuleList(blocks)
-            self.transformer.ln_source = make_norm(config)
+            self.transformer.ln_source = Norm(config)
 
     def new_cache(self) -> list[LayerCache]:
         return super().new_cache()[self.config.n_layer :]
@@ -113,25 +104,27 @@ class Translator(GPT):
     def encode(self, source: Tensor) -> dict[str, Tensor]:
         """Tokens (B, S) -> what the decoder reads."""
         lengths = (source != PAD).sum(1).clamp_min(1)  # a row that only fills a batch has none
-        x, rope = self.embed(source, start=0)
-        context = whole_sentence(lengths, {})
-        for block in self.transformer.h[: self.config.n_layer]:
-            x = block(x, rope, None, context)
-        return {"source": self.transformer.ln_source(x), "lengths": lengths}
+        inputs: Any = self.inputs_for(source, None, {})
+        inputs.mask = Sentence(lengths)
+        x = self.embed(source, inputs)
+        for i, block in enumerate(self.transformer.h[: self.config.n_layer]):
+            x = block(x, inputs.for_layer(None, self.backends[i]))
+        return {"source": self.transformer.ln_source(x, inputs), "lengths": lengths}
 
     def decode(
         self, idx: Tensor, encoded: dict[str, Tensor], cache: list[LayerCache] | None = None
     ) -> Tensor:
         """Tokens (B, T), following those in `cache` -> what the head reads (B, T, C)."""
-        x, rope = self.embed(idx, start=cache[0].length if cache else 0)
-        context = Context(Mask(), dict(encoded))
+        inputs = self.inputs_for(idx, cache[0] if cache else None, dict(encoded))
+        x = self.embed(idx, inputs)
         for i, block in enumerate(self.transformer.h[self.config.n_layer :]):
-            x = block(x, rope, cache[i] if cache else None, context)
+            x = block(x, inputs.for_layer(cache[i] if cache else None, self.backends[i]))
+        x = self.transformer.ln_f(x, inputs)
         for layer in cache or ():
-            layer.length += idx.size(1)
-        return self.transformer.ln_f(x)
+            layer.advance(idx.size(1))
+        return x
 
-    def summed_loss(self, source: Tensor, target: Tensor) -> Tensor:
+    def total_loss(self, source: Tensor, target: Tensor) -> Tensor:
         """Labels are smoothed in training only, so the validation loss is a true cross-entropy."""
         hidden = self.decode(target[:, :-1], self.encode(source))
         counted = target[:, 1:] != PAD
@@ -146,7 +139,7 @@ class Translator(GPT):
         """idx (B, 2, T) has each source, and what the decoder reads. Gives the mean loss."""
         assert targets is not None, "to translate, see translation/search.py"
         target = torch.cat([idx[:, 1, :1], targets.clamp_min(PAD)], dim=1)  # START, and the rest
-        total = self.summed_loss(trimmed(idx[:, 0]), trimmed(target))
+        total = self.total_loss(trimmed(idx[:, 0]), trimmed(target))
         return None, total / (targets >= 0).sum().clamp_min(1)
 
 

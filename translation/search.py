@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from xsagpt.ops import LayerCache, wide
+from xsagpt.cache import LayerCache
+from xsagpt.numerics import wide
 
 from .model import END, PAD, START, Translator
 

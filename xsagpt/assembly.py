@@ -1,7 +1,6 @@
 """From attn_mode to the class of each layer's mixer, and which stacks of ideas make sense."""
 
 import copy
-import inspect
 import itertools
 from collections.abc import Mapping
 from dataclasses import fields
@@ -29,20 +28,10 @@ EXCLUSIVE = {
     ("softmax",): "replace `softmax`",
     OWN_FORWARD: "replace `forward`",
 }
-NEED_FORWARD = ("n_kv_head", "qk_norm", "value_residual", "window", "document_mask")
 
 
 def overrides(part: Any, base: Any, hook: str) -> bool:
     return getattr(part, hook, getattr(base, hook)) is not getattr(base, hook)
-
-
-def takes_no_context(part: Any) -> bool:
-    """Is its `forward` one of (x, rope, cache) alone?"""
-    try:
-        inspect.signature(part.forward).bind("self", "x", "rope", "cache", "context")
-    except TypeError:
-        return True
-    return False
 
 
 def weightless(part: Any, config: Any) -> Any:
@@ -86,16 +75,8 @@ def check_part(config: Any, name: str, part: Any, base: Any, stacked: bool) -> N
     for mask in base.honoured_masks:
         if getattr(config, mask) and mask not in part.honoured_masks:
             raise ValueError(f"{name} cannot follow {mask}, which is not in its `honoured_masks`")
-    if not issubclass(part, base):
-        if takes_no_context(part) or not any(overrides(part, Mixer, m) for m in OWN_FORWARD):
-            raise ValueError(f"{name} is a Mixer, and must define `mix_tokens(self, inputs)`")
-        return
-    in_use = [setting for setting in NEED_FORWARD if getattr(config, setting)]
-    if takes_no_context(part) and (in_use or stacked):
-        raise ValueError(
-            f"{name} has a `forward` of its own that takes no `context`, so it cannot be "
-            f"combined with {in_use[0] if in_use else 'another variant'}. Use the hooks."
-        )
+    if not issubclass(part, base) and not any(overrides(part, Mixer, m) for m in OWN_FORWARD):
+        raise ValueError(f"{name} is a Mixer, and must define `mix_tokens(self, inputs)`")
 
 
 def check_options(config: Any, parts: dict[str, Any]) -> None:
@@ -119,20 +100,9 @@ def mixer_class(config: Any, layer: int, table: Table, base: Any) -> Any:
             parts.append(table[name])
     if not parts:
         return base
-    if len(parts) == 1 and not takes_no_context(parts[0]) and not output_left_out(parts[0], base):
+    if len(parts) == 1:
         return parts[0]
     return stack(tuple(parts), base)
-
-
-def output_left_out(part: Any, base: Any) -> bool:
-    """Has it a `change_output` that its own `attend` was not written to call?"""
-    if not overrides(part, base, "attend"):
-        return False
-    output_at, attend_at = (
-        next(i for i, ancestor in enumerate(part.__mro__) if hook in vars(ancestor))
-        for hook in ("change_output", "attend")
-    )
-    return output_at <= attend_at
 
 
 @cache  # layers of one class share a compiled graph
@@ -142,11 +112,6 @@ def stack(parts: tuple[Any, ...], base: Any) -> Any:
         hook: [getattr(part, hook) for part in parts if overrides(part, base, hook)]
         for hook in CHAINED
     }
-    whole = next((part for part in parts if overrides(part, base, "attend")), base)
-    inner_output = base.change_output
-    if overrides(whole, base, "change_output") and not output_left_out(whole, base):
-        inner_output = whole.change_output  # inherited, so `super().attend` applies it
-        hooks["change_output"].remove(inner_output)
 
     def change_qkv(self: Any, q: Tensor, k: Tensor, v: Tensor, inputs: Any) -> Any:
         for hook in hooks["change_qkv"]:
@@ -176,13 +141,7 @@ def stack(parts: tuple[Any, ...], base: Any) -> Any:
 
         return in_turn
 
-    def attend(self: Any, q: Tensor, k: Tensor, v: Tensor, inputs: Any) -> Tensor:
-        y = whole.attend(self, q, k, v, inputs)
-        B, H, T, _ = q.shape
-        y, own = (
-            t.transpose(1, 2).reshape(B, T, H // self.maps_per_head, -1).transpose(1, 2)
-            for t in (y, v[:, :, -T:])
-        )
+    def change_output(self: Any, y: Tensor, own: Tensor, inputs: Any) -> Tensor:
         for hook in hooks["change_output"]:
             y = hook(self, y, own, inputs)
         return y
@@ -190,18 +149,16 @@ def stack(parts: tuple[Any, ...], base: Any) -> Any:
     def readings(self: Any, inputs: Any) -> dict[str, Tensor]:
         return {k: v for hook in hooks["readings"] for k, v in hook(self, inputs).items()}
 
-    def forward(self: Any, x: Tensor, rope: Any, cache: Any = None, context: Any = None) -> Tensor:
-        return parts[0].forward(self, x, rope, cache)
+    def softmax_alone(self: Any, q: Tensor, k: Tensor, v: Tensor, inputs: Any) -> Tensor:
+        return self.softmax(q, k, v)
 
-    members = (change_qkv, change_normed_qk, change_mask, change_logits, readings)
+    members = (change_qkv, change_normed_qk, change_mask, change_logits, change_output, readings)
     body: dict[str, Any] = {member.__name__: member for member in members if hooks[member.__name__]}
-    body |= {"attend": attend, "change_output": inner_output}
+    body["attend"] = next((p for p in parts if overrides(p, base, "attend")), base).attend
     for table in ("init_std", "optimizers"):
         body[table] = {k: v for part in parts for k, v in getattr(part, table).items()}
-    if takes_no_context(parts[0]):
-        body["forward"] = forward
     # After each part comes a class of the base's hooks, so that a part which calls super() in a
     # hook does not run the next part's a second time.
-    unchanged = {hook: getattr(base, hook) for hook in CHAINED}
+    unchanged = {hook: getattr(base, hook) for hook in CHAINED} | {"attend": softmax_alone}
     bases = [kind for part in parts for kind in (part, type("Unchanged", (base,), unchanged))]
     return type("+".join(part.__name__ for part in parts), tuple(bases), body)

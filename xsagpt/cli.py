@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import NoReturn
 
 import xsagpt
-from xsagpt import pinned
 from xsagpt.console import SettingError, UserError
 
 COMMANDS = {
@@ -47,7 +46,7 @@ def run(
     except ValueError as error:  # the network's files cannot import UserError: exports carry them
         frame, line = list(traceback.walk_tb(error.__traceback__))[-1]
         file, in_an_idea = Path(frame.f_code.co_filename), "__source__" in frame.f_globals
-        if not in_an_idea and file not in pinned.network_paths().values():
+        if not in_an_idea and frame.f_globals.get("__package__") not in ("xsagpt", "xsagpt.net"):
             raise
         print(f"error: {error} ({file.name}, line {line})", file=sys.stderr)
         sys.exit(1)

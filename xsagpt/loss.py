@@ -153,3 +153,10 @@ class HeadLoss:
             else:
                 dw.add_(logits.T @ xs)
         return total, [dx, dw]
+
+
+HEAD_LOSS = HeadLoss()
+
+
+def head_loss(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    return HEAD_LOSS(model.logits, hidden, targets)

@@ -28,10 +28,8 @@ __all__ = [
 ]
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
     """q (B, H, T, D) is at the last T positions of k and v (B, H, S, D). p is the dropout."""
-    if gaussian:  # which knows no rules, and so does not mark them as followed
-        return causal_in_blocks(q, k, v, p, *gaussian)
     rules.followed = True
     if rules.are_plain():
         return causal(q, k, v, p)

@@ -18,7 +18,7 @@ from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
 from xsagpt.generate import generate
-from xsagpt.model import GPT, Context, rope_angles
+from xsagpt.model import GPT
 from xsagpt.tokenizer import gpt2_vocabulary
 from xsagpt.training.compile import parallelise
 from xsagpt.world import World
@@ -54,14 +54,13 @@ def block(s: Settings) -> Work:
     with world.device:
         model = GPT(replace(s, n_layer=1, attn_layers=(0,), n_sink=0).model_config(2))
         x = torch.randn(1, s.block_size, s.n_embd, requires_grad=True)
-        angles = rope_angles(model.config, torch.arange(s.block_size)).float()
-        rope = angles if s.pos_emb == "rope" else None
-        mask = model.visible_keys(torch.zeros(1, s.block_size, dtype=torch.long), None)
+        inputs = model.inputs_for(torch.zeros(1, s.block_size, dtype=torch.long), None, {})
     layer = parallelise(model, s, world).get_submodule("transformer.h.0")
 
     def work() -> None:
         with world.autocast():
-            y = layer(x, rope, None, Context(mask, {}))
+            inputs.shared.clear()
+            y = layer(x, inputs.for_layer(None, model.backends[0]))
         torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
 
     return work

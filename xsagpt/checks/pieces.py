@@ -124,8 +124,6 @@ def check_tiles(model: GPT) -> None:
                 )
         return backend(q, k, v, rules, *rest)
 
-    for layer in model.modules():
-        if hasattr(layer, "softmax_backend"):
-            vars(layer)["softmax_backend"] = partial(watching, vars(layer)["softmax_backend"])
+    model.backends = [partial(watching, backend) for backend in model.backends]
     with seeded(0):
         comparable(model.eval()(random_tokens(model.config, 2)[:, :-1])[0])

@@ -14,7 +14,7 @@ from xsagpt import ops
 from xsagpt.console import notice
 from xsagpt.kernels import cpu
 from xsagpt.kernels.folded import can_fold, folded
-from xsagpt.model import GPT, Attention, Context, rope_angles
+from xsagpt.model import GPT, Attention
 from xsagpt.rules import Rules
 
 Backend = Callable[..., Tensor]  # as ops.attention
@@ -83,12 +83,9 @@ class Trial:
             p.data.add_(spread * torch.randn(p.shape, generator=generator).to(p))
         length = config.n_sink + config.block_size
         self.x, self.dy = torch.randn(2, 2, length, config.n_embd, generator=generator)
-        self.rope = None
-        if config.pos_emb == "rope":
-            self.rope = rope_angles(config, torch.arange(length)).float().to(self.device)
         ends = torch.rand(2, config.block_size, generator=generator) < 3 / config.block_size
         idx = ((config.end_of_text + ~ends) % config.vocab_size).to(self.device)
-        self.mask = model.visible_keys(idx, None)
+        self.inputs = model.inputs_for(idx, None, {})
         self.shared = shared_before(model, layer, idx)
 
     def rules(self) -> list[Rules]:
@@ -107,12 +104,12 @@ class Trial:
     def output(self, backend: Backend, dtype: torch.dtype, compiled: bool = False) -> Tensor:
         precise = dtype if dtype == torch.float64 else torch.float32
         layer = self.layer.to(precise)
-        layer.softmax_backend = backend
         self.x = self.x.detach().to(self.device, precise).requires_grad_()
-        context = Context(self.mask, {name: t.to(precise) for name, t in self.shared.items()})
+        inputs = self.inputs.for_layer(None, backend)
+        inputs.shared = {name: t.to(precise) for name, t in self.shared.items()}
         forward = torch.compile(layer.forward, dynamic=False) if compiled else layer.forward
         with devices.autocast(self.device, torch.float32 if dtype == precise else dtype):
-            return forward(self.x, self.rope, None, context)
+            return forward(self.x, inputs)
 
     def require_agreement(self, backend: Backend, dtype: torch.dtype, compiled: bool) -> None:
         """In the output and in every gradient, with the portable path."""
@@ -143,7 +140,7 @@ def shared_before(model: GPT, layer: Attention, idx: Tensor) -> dict[str, Tensor
     """What the earlier layers leave in `inputs.shared` for this one."""
 
     def stop(_: Any, arguments: tuple[Any, ...]) -> None:
-        raise Reached(arguments[3].shared)
+        raise Reached(arguments[1].shared)
 
     with layer.register_forward_pre_hook(stop):
         try:
@@ -200,6 +197,10 @@ def candidates(
         yield "local's hand-written gradient", same_formula
 
 
+def index(model: GPT, layer: Attention) -> int:
+    return [block.attn for block in model.transformer.h].index(layer)
+
+
 def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
     """The first layer of each class is tried, and stands for the others."""
     chosen: dict[type, Backend] = {}
@@ -210,7 +211,7 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
             if type(layer) not in chosen:
                 chosen[type(layer)] = choose(model, layer, dtype, compiled)
         for layer in layers:  # only now, since a trial runs the layers before its own in float32
-            layer.softmax_backend = chosen[type(layer)]
+            model.backends[index(model, layer)] = chosen[type(layer)]
         if compiled and device.type == "cpu" and not model.config.dropout:
             use_cpu_kernel(model, layers)
             fold_scores(model, layers)
@@ -218,7 +219,7 @@ def choose_backends(model: GPT, dtype: torch.dtype, compiled: bool) -> None:
 
 def use_cpu_kernel(model: GPT, layers: list[Attention]) -> None:
     """It takes q, k and v as the hooks left them, so one test stands for every idea."""
-    layers = [layer for layer in layers if layer.softmax_backend is ops.attention]
+    layers = [layer for layer in layers if model.backends[index(model, layer)] is ops.attention]
     config = model.config
     T = config.n_sink + config.block_size
     if not layers or T > cpu.LONGEST:
@@ -237,7 +238,7 @@ def use_cpu_kernel(model: GPT, layers: list[Attention]) -> None:
         say_not_used("the kernel for short sequences", failure)
         return
     for layer in layers:
-        layer.softmax_backend = cpu.attention
+        model.backends[index(model, layer)] = cpu.attention
 
 
 def say_not_used(name: str, failure: Exception) -> None:
@@ -257,18 +258,22 @@ def foldable_layers(model: GPT, layers: list[Attention]) -> list[Attention]:
     shared: Any = {id(p): p for p in model.parameters()}  # the weights need no copy
     twin = copy.deepcopy(model, shared)
     for layer in layers:
-        shared[id(layer)].softmax_backend = partial(note, layer)
+        twin.backends[index(model, layer)] = partial(note, layer)
     with torch.no_grad():
         twin.hidden(torch.zeros(1, model.config.block_size, dtype=torch.long))
     return [layer for layer, found in answers.items() if found and all(found)]
 
 
 def fold_scores(model: GPT, layers: list[Attention]) -> None:
-    layers = [layer for layer in layers if layer.softmax_backend in (ops.attention, cpu.attention)]
+    layers = [
+        layer
+        for layer in layers
+        if model.backends[index(model, layer)] in (ops.attention, cpu.attention)
+    ]
     layers = [layer for layer in layers if type(layer).change_logits != Attention.change_logits]
     if not layers or model.config.block_size < 2:
         return
-    backend = partial(folded, own_kernel=layers[0].softmax_backend is cpu.attention)
+    backend = partial(folded, own_kernel=model.backends[index(model, layers[0])] is cpu.attention)
     try:
         layers = foldable_layers(model, layers)
         for layer in {type(layer): layer for layer in reversed(layers)}.values():
@@ -277,7 +282,7 @@ def fold_scores(model: GPT, layers: list[Attention]) -> None:
         say_not_used("the fused kernel", failure)
         return
     for layer in layers:
-        layer.softmax_backend = backend
+        model.backends[index(model, layer)] = backend
 
 
 def choose(model: GPT, layer: Attention, dtype: torch.dtype, compiled: bool) -> Backend:

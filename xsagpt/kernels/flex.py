@@ -39,13 +39,11 @@ def block_mask(mask: Mask, T: int, device: torch.device) -> BlockMask:
     )
 
 
-def attention(
-    q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor, tiles: Any = None
-) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, tiles: Any = None) -> Tensor:
     """As `ops.attention`, which serves evaluation: not compiled, FlexAttention is quadratic."""
-    suits = q.size(2) == k.size(2) and not (p or gaussian or rules.weigh or rules.are_plain())
+    suits = q.size(2) == k.size(2) and not (p or rules.weigh or rules.are_plain())
     if not (suits and torch.compiler.is_compiling()):
-        return ops.attention(q, k, v, rules, p, *gaussian)
+        return ops.attention(q, k, v, rules, p)
 
     def score(logit: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return logit if rules.score is None else rules.score(logit, b, h, i, j)

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -47,19 +46,6 @@ class Seen(NamedTuple):
     maps: list[Map]  # none, if the variant computes its weights itself
 
 
-@dataclass
-class GivenGaussian:
-    """The score function of a variant that hands `softmax` a centre and a width."""
-
-    centre: Tensor
-    width: Tensor
-    start: int
-
-    def __call__(self, logit: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
-        row = b, h, i - self.start
-        return logit - 2 * ((j - self.centre[row]) / self.width[row]) ** 2
-
-
 def other_mixers(model: GPT) -> list[str]:
     """The classes of the layers that are not softmax attention."""
     mixers = [block.attn for block in model.transformer.h]
@@ -74,23 +60,18 @@ def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
     def attend(
         layer: int, attention: Attention, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs
     ) -> Tensor:
-        maps, backend, positions = [], attention.softmax_backend, (q.size(2), k.size(2))
+        assert attention.attending
+        maps, (backend, own_rules), positions = [], attention.attending, (q.size(2), k.size(2))
 
-        def noting(
-            q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *gaussian: Tensor
-        ) -> Tensor:
-            applied = rules
-            if gaussian:
-                applied = Rules(score=GivenGaussian(gaussian[0], gaussian[1], inputs.start))
+        def noting(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
             if (q.size(2), k.size(2)) == positions:  # not over chunks or summaries of them
-                maps.append(Map(wide(q), wide(k), applied))
-            return backend(q, k, v, rules, p, *gaussian)
+                maps.append(Map(wide(q), wide(k), rules))
+            return backend(q, k, v, rules, p)
 
-        attention.softmax_backend = noting
-        try:
-            y = type(attention).attend(attention, q, k, v, inputs)
-        finally:
-            attention.softmax_backend = backend
+        attention.attending = noting, own_rules
+        y = type(attention).attend(attention, q, k, v, inputs)
+        if not inputs.output_changed:
+            y = attention.changed_output(y, v, inputs)
         out = y.transpose(1, 2).reshape(inputs.q.shape).transpose(1, 2)
         with torch.autocast(q.device.type, enabled=False):
             look(Seen(layer, attention, q, k, v, inputs, wide(out), maps))

@@ -132,10 +132,12 @@ def block_bytes(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype)
     with FakeTensorMode(allow_non_fake_inputs=True):
         model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
         ledger = Ledger(storages(list(model.parameters())))
+        if device == "cuda" and task_of(s).fixed_shapes:
+            model.backends = [attention_as_on_a_gpu(ledger, s)] * config.n_layer
         for block in model.transformer.h:
-            if device == "cuda" and task_of(s).fixed_shapes:
-                block.attn.softmax_backend = attention_as_on_a_gpu(ledger, s)
-            block.register_forward_pre_hook(lambda _, inputs: ledger.must_exist(storages(inputs)))
+            block.register_forward_pre_hook(
+                lambda _, inputs: ledger.must_exist(storages([inputs[0], inputs[1].rope]))
+            )
             block.register_forward_hook(lambda *_: sizes.append(ledger.close_block(compiled)))
         model.transformer.h[0].register_forward_pre_hook(lambda *_: ledger.saved.clear())
         try:

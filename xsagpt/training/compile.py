@@ -18,7 +18,8 @@ from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.kernels.choose import choose_backends
-from xsagpt.model import GPT, Context, LayerCache
+from xsagpt.loss import HEAD_LOSS
+from xsagpt.model import GPT, Inputs
 from xsagpt.task import task_name, task_of
 from xsagpt.training.activations import depends_on_values
 from xsagpt.world import World
@@ -27,14 +28,17 @@ from xsagpt.world import World
 def recomputing(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """A block that keeps only its input, and runs again in the backward pass."""
 
-    def run(x: Tensor, rope: Tensor | None, cache: LayerCache | None, context: Context) -> Tensor:
-        before = dict(context.shared)  # the second run must not see what came after the first
+    def run(x: Tensor, inputs: Inputs) -> Tensor:
+        before = dict(inputs.shared)  # the second run must not see what came after the first
 
         def once(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            own = Context(context.mask, dict(before))
-            return forward(x, rope, cache, own), own.shared
+            own = inputs.for_layer(inputs.cache, inputs.backend)
+            own.shared = dict(before)
+            return forward(x, own), own.shared
 
-        y, context.shared = checkpoint(once, x, use_reentrant=False)
+        y, after = checkpoint(once, x, use_reentrant=False)
+        inputs.shared.clear()
+        inputs.shared.update(after)
         return y
 
     return run
@@ -57,8 +61,8 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
         torch._dynamo.config.optimize_ddp = False  # blocks are already separate graphs
         # A stack's kinds of layer each need a graph. Past this limit the rest would run eagerly.
         torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-        model.head_loss.softmax_in_place = compile_static(model.head_loss.softmax_in_place)
-        model.head_loss.summed_loss = compile_static(model.head_loss.summed_loss)
+        HEAD_LOSS.softmax_in_place = compile_static(HEAD_LOSS.softmax_in_place)
+        HEAD_LOSS.summed_loss = compile_static(HEAD_LOSS.summed_loss)
     if compiled and world.device.type == "cuda":  # where each of their small kernels costs a launch
         ends = (model, "embed"), (model.transformer.ln_f, "forward")
         for module, method in ends:

@@ -9,7 +9,7 @@ from torch import nn
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.model import GPT, GPTConfig
+from xsagpt.model import GPT, GPTConfig, Norm
 from xsagpt.training import activations, memory, work
 
 
@@ -34,7 +34,7 @@ def skeleton(s: Settings) -> GPT:
 
 def size_of(model: GPT) -> Size:
     blocks = model.transformer.h
-    norms = [m for m in blocks.modules() if isinstance(m, nn.LayerNorm | nn.RMSNorm)]
+    norms = [m for m in blocks.modules() if isinstance(m, Norm | nn.LayerNorm | nn.RMSNorm)]
     in_norms = sum(p.numel() for norm in norms for p in norm.parameters())
     total, in_blocks = (sum(p.numel() for p in part.parameters()) for part in (model, blocks))
     return Size(total, in_blocks - in_norms, model.config)

@@ -37,9 +37,7 @@ class CountedSoftmax:
 def hollow(config: GPTConfig, softmax: CountedSoftmax) -> Iterator[tuple[GPT, Tensor]]:
     """The network, and one sequence of the full length."""
     model = skeleton(config).eval()
-    for layer in model.modules():
-        if hasattr(layer, "softmax_backend"):
-            vars(layer)["softmax_backend"] = softmax
+    model.backends = [softmax] * len(model.backends)
     with FakeTensorMode(allow_non_fake_inputs=True):  # on "cpu", since autocast refuses "meta"
         model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
         yield model, torch.zeros(1, config.block_size, dtype=torch.long)
