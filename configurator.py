@@ -7,12 +7,12 @@ experiment: a run cannot change it, and a report names it where arms differ. The
 
 import re
 from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Annotated, Literal, TypeVar, get_type_hints
 
 from xsagpt.console import SettingError
 from xsagpt.model import Architecture, GPTConfig
-from xsagpt.task import task_of
-from xsagpt.tokenizer import end_of_text
+from xsagpt.tokenizer import end_of_text, identify
 from xsagpt.tokenizer import vocab_size as size_of
 
 T = TypeVar("T")
@@ -101,6 +101,8 @@ class Settings(Architecture):
     dry_run: Free[bool] = False  # print sizes and costs; no allocation, no network
     dry_run_devices: Free[int | None] = None  # processes to plan for; None: as launched
 
+    config_class = GPTConfig  # no setting: the class of what `model_config` gives
+
     def check(self) -> None:
         super().check()
         positive = """batch_size tokens_per_step gradient_accumulation_steps eval_interval
@@ -139,7 +141,6 @@ class Settings(Architecture):
                     f"tokens_per_step={self.tokens_per_step}, but gradient_accumulation_steps="
                     f"{self.gradient_accumulation_steps} makes {implied}; give one of them"
                 )
-        task_of(self).check(self)
 
     @property
     def step_tokens(self) -> int:
@@ -148,7 +149,8 @@ class Settings(Architecture):
 
     @property
     def tokenizer_name(self) -> str:
-        return task_of(self).tokenizer(self)
+        small = self.dataset == "stdlib" or self.dataset.startswith("skill:")
+        return identify(self.tokenizer or ("bytes" if small else "gpt2"))
 
     def resolved(self) -> "Settings":
         """A copy in which the defaults that follow from other settings are filled in."""
@@ -164,7 +166,7 @@ class Settings(Architecture):
 
     def model_config(self, vocab_size: int | None = None) -> GPTConfig:
         """By default, with the tokenizer's vocabulary."""
-        kind = task_of(self).config
+        kind = self.config_class
         network = {f.name: getattr(self, f.name) for f in fields(kind) if hasattr(self, f.name)}
         if self.tokenizer_name.startswith("json:"):  # a tokenizer.json need not put it last
             network["end_of_text"] = end_of_text(self.tokenizer_name)
@@ -190,14 +192,22 @@ class Settings(Architecture):
             f"The nearest that work: {', '.join(fixes)}"
         )
 
+    @classmethod
+    def roles(cls) -> dict[str, str]:
+        """Each setting's declared role: experiment, recipe, indirect or free."""
+        return declared_roles(cls)
 
-def roles() -> dict[str, str]:
-    """Each setting's declared role: experiment, recipe, indirect or free."""
-    kinds = get_type_hints(Settings, include_extras=True)
-    declared = {f.name: getattr(kinds[f.name], "__metadata__", ()) for f in fields(Settings)}
+    @classmethod
+    def with_role(cls, *wanted: str) -> list[str]:
+        return [name for name, role in cls.roles().items() if role in wanted]
+
+
+@cache
+def declared_roles(cls: type) -> dict[str, str]:
+    kinds = get_type_hints(cls, include_extras=True)
+    declared = {f.name: getattr(kinds[f.name], "__metadata__", ()) for f in fields(cls)}
     found = {name: marks[0] if marks else "experiment" for name, marks in declared.items()}
     return found | {"dropout": "recipe"}  # declared in model.py, which needs only torch
 
 
-def with_role(*wanted: str) -> list[str]:
-    return [name for name, role in roles().items() if role in wanted]
+roles, with_role = Settings.roles, Settings.with_role

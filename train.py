@@ -23,7 +23,8 @@ from xsagpt.console import Diverged
 from xsagpt.model import GPT
 from xsagpt.resolve import settle
 from xsagpt.runs.saving import Saver, every
-from xsagpt.task import Measure, task_of
+from xsagpt.task import Measure
+from xsagpt.tasks.choose import task_of
 from xsagpt.training import costs, memory
 from xsagpt.training.compile import accumulating, batch_stance, clear_gradients, evaluating
 from xsagpt.training.lockstep import Lockstep, Stopped, read_results

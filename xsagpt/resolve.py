@@ -1,24 +1,23 @@
 """From what the user gave to a run's settings, with those that follow from other things."""
 
-from contextlib import suppress
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote
 
 from xsagpt import tokenizer_files
-from xsagpt.arguments import build, gather_options
+from xsagpt.arguments import gather_options
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError, notice
-from xsagpt.corpus.sources import locate
+from xsagpt.plugins import build_settings
 from xsagpt.runs import outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import NETWORK, OWN_INIT, read_record
 from xsagpt.source import code
+from xsagpt.task import task_of
+from xsagpt.tasks.alphabet import holds_ids, with_alphabet  # noqa: F401
 from xsagpt.tokenizer import identify
 from xsagpt.weights.growing import starts_as_identity
 from xsagpt.weights.load import SavedModel
-from xsagpt.weights.nanogpt import NoAlphabet, character_tokenizer
 from xsagpt.weights.saved import fit_to_model
 
 # Settings that have no weights, so that init_from may change them: positions and masks.
@@ -76,34 +75,6 @@ def inherit(given: dict[str, Any]) -> dict[str, Any]:
     return given
 
 
-def spelled(tokenizer: str) -> str:
-    alphabet = unquote(tokenizer.removeprefix("chars:"))
-    return f"the characters {alphabet!r}" if tokenizer.startswith("chars:") else tokenizer
-
-
-def holds_ids(dataset: str) -> bool:
-    files = locate(dataset, quiet=True)
-    return isinstance(files, list) and any(file.suffix == ".bin" for file in files)
-
-
-def with_alphabet(given: dict[str, Any]) -> dict[str, Any]:
-    """Ids that come with a meta.pkl mean its characters, whatever else would read them."""
-    dataset, tokenizer = given.get("dataset"), given.get("tokenizer")
-    if not tokenizer:
-        found = character_tokenizer(dataset)
-        return given | {"tokenizer": found} if found else given
-    with suppress(NoAlphabet):
-        found = character_tokenizer(dataset)
-        if found and found != tokenizer and holds_ids(given["dataset"]):
-            init = given.get("init_from", "auto")
-            reader = "this run" if init in OWN_INIT else init
-            raise UserError(
-                f"the ids in {dataset} stand for {spelled(found)} (its meta.pkl), but the "
-                f"tokenizer of {reader} is {spelled(tokenizer)}. Give the data as text."
-            )
-    return given
-
-
 def with_own_tokenizer(given: dict[str, Any], folder: Path, own: str) -> dict[str, Any]:
     """A run that has a copy of its tokenizer.json does not need the original again."""
     if not (tokenizer_files.parse(own) and given.get("tokenizer")):
@@ -138,7 +109,11 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
         given = with_own_tokenizer(given, folder, record["settings"]["tokenizer"])
     if not (begun and given.get("tokenizer")):  # a run that has begun goes on as it began
         given = with_alphabet(given)
-    s = build(Settings, given)
+    s = build_settings(given)
+    try:
+        task_of(s).check(s)
+    except ValueError as error:
+        raise SettingError(str(error)) from None
     if record and s.eval_tokens is None and s.eval_iters == record["settings"]["eval_iters"]:
         s = replace(s, eval_tokens=record["settings"]["eval_tokens"])  # whatever batch_size is now
     return s.resolved()

@@ -79,7 +79,7 @@ class Task:
     @classmethod
     def check(cls, s: "Settings") -> None:
         for name, why in cls.unused.items():
-            if getattr(s, name) != getattr(type(s), name):
+            if getattr(s, name, None) != getattr(type(s), name, None):
                 raise ValueError(f"{name}={getattr(s, name)} {why}")
 
     @staticmethod

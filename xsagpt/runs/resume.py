@@ -9,7 +9,7 @@ from xsagpt.corpus.index import pin_revision
 from xsagpt.corpus.sources import HubName
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
-from xsagpt.runs.record import EXPERIMENT, OWN_INIT, Record, locate_weights, read_record
+from xsagpt.runs.record import OWN_INIT, Record, locate_weights, read_record
 from xsagpt.task import Source, task_of
 from xsagpt.world import World
 
@@ -61,7 +61,7 @@ def check_same_experiment(s: Settings) -> Record | None:
     if not (folder / "config.json").exists():
         refuse_other_tokenizer(s)
     if record:
-        refuse_changes(s, record, EXPERIMENT)
+        refuse_changes(s, record, s.with_role("experiment"))
     if record and saved:
         refuse_other_start(s, record)
         identity.require_current(identity.examine(record, folder, s.attn_mode), s.out_dir, folder)

@@ -11,13 +11,14 @@ from torch import nn
 from xsagpt.checks.check import check_before_training
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT
+from xsagpt.plugins import network_for
 from xsagpt.runs import checkpoint, outcome
 from xsagpt.runs.checkpoint import Progress
 from xsagpt.runs.folder import begin, claim, training_in
 from xsagpt.runs.record import OWN_INIT, Record
-from xsagpt.runs.resume import open_data
 from xsagpt.runs.saving import Saver
-from xsagpt.task import Position, Task, task_of
+from xsagpt.task import Position, Task
+from xsagpt.tasks.choose import open_data, task_of
 from xsagpt.training import costs, memory
 from xsagpt.training.compile import parallelise, warm_up
 from xsagpt.training.lockstep import Lockstep
@@ -48,8 +49,9 @@ class Run(NamedTuple):
 def build(
     s: Settings, world: World, weights: SavedModel | None = None, resumed: Path | None = None
 ) -> Parts:
+    config = s.model_config()
     with world.device:
-        model = task_of(s).network(s.model_config(), s.seed)
+        model = network_for(config)(config, s.seed)
     if weights:
         weights.fill(model)
     net = parallelise(model, s, world)

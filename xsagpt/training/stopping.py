@@ -11,7 +11,7 @@ from typing import Any
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 TORCHRUN = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 # A sweep gives its own pid, since it may be dead before this line runs.
-LAUNCHER = TORCHRUN or int(os.environ.get("XSAGPT_SWEEP", 0))
+LAUNCHER = TORCHRUN or int(os.environ.get("XSAGPT_LAUNCHER") or os.environ.get("XSAGPT_SWEEP", 0))
 
 
 def caught_signals() -> list[signal.Signals]:

@@ -1,0 +1,38 @@
+"""nanoGPT's character data: ids in .bin files, and their alphabet in a meta.pkl."""
+
+from contextlib import suppress
+from typing import Any
+from urllib.parse import unquote
+
+from xsagpt.console import UserError
+from xsagpt.corpus.sources import locate
+from xsagpt.runs.record import OWN_INIT
+from xsagpt.weights.nanogpt import NoAlphabet, character_tokenizer
+
+
+def spelled(tokenizer: str) -> str:
+    alphabet = unquote(tokenizer.removeprefix("chars:"))
+    return f"the characters {alphabet!r}" if tokenizer.startswith("chars:") else tokenizer
+
+
+def holds_ids(dataset: str) -> bool:
+    files = locate(dataset, quiet=True)
+    return isinstance(files, list) and any(file.suffix == ".bin" for file in files)
+
+
+def with_alphabet(given: dict[str, Any]) -> dict[str, Any]:
+    """Ids that come with a meta.pkl mean its characters, whatever else would read them."""
+    dataset, tokenizer = given.get("dataset"), given.get("tokenizer")
+    if not tokenizer:
+        found = character_tokenizer(dataset)
+        return given | {"tokenizer": found} if found else given
+    with suppress(NoAlphabet):
+        found = character_tokenizer(dataset)
+        if found and found != tokenizer and holds_ids(given["dataset"]):
+            init = given.get("init_from", "auto")
+            reader = "this run" if init in OWN_INIT else init
+            raise UserError(
+                f"the ids in {dataset} stand for {spelled(found)} (its meta.pkl), but the "
+                f"tokenizer of {reader} is {spelled(tokenizer)}. Give the data as text."
+            )
+    return given

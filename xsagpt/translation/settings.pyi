@@ -1,0 +1,1 @@
+from translation.settings import *  # noqa: F403
