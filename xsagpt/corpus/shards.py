@@ -8,7 +8,7 @@ import errno
 import math
 import os
 from bisect import bisect_right
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -309,6 +309,25 @@ class Corpus:
         if not sum(map(len, blocks)):
             raise self.too_short("val")
         return np.concatenate(blocks)
+
+    def held_out_documents(self) -> Iterator[np.ndarray]:
+        """Each with the end-of-text token before it. Of a document that is held out in part, only
+        that part. Their order follows from the data alone."""
+        for number in range(self.n_shards["val"]):
+            for unit in self.shard_units("val", number):
+                span = self.open_part(unit, "val")
+                with span.file:
+                    tokens = span.read(0, span.length)
+                starts = np.flatnonzero(tokens == self.tokenizer.eot)
+                yield from filter(len, np.split(tokens, [] if self.tokenizer.alphabet else starts))
+
+    def training_tokens(self) -> int:
+        """In one pass, estimated from at most eight units."""
+        units = self.members["train"]
+        sample = units[:: math.ceil(len(units) / 8)].tolist()
+        tokens = sum(self.pool.map(self.unit_length, sample))
+        weight = sum(self.weights[unit] * (1 - self.held.get(unit, 0)) for unit in units)
+        return round(weight * tokens / sum(self.weights[unit] for unit in sample))
 
     def close(self) -> None:
         self.pool.shutdown(wait=False, cancel_futures=True)
