@@ -1,4 +1,4 @@
-"""No command writes its results over a file that it reads."""
+"""A command writes its results over an earlier result, and over nothing else."""
 
 import json
 from importlib import import_module
@@ -46,22 +46,33 @@ def test_a_task_is_not_written_over_nor_the_data_that_it_names():
     "flags",
     [
         {"data": ("corpus.jsonl",), "outputs": "corpus.jsonl"},
-        {"data": ("other", "news"), "outputs": "news/../news/test.1.jsonl"},
-        {"calibrate": "link.jsonl", "json": "corpus.jsonl"},
-        {"dataset": "corpus.jsonl", "json": "hard.jsonl"},
-        {"dataset": "news", "json": "news/test.1.jsonl"},
+        {"data": ("other", "news[1]"), "outputs": "news[1]/../news[1]/test.1.json"},
+        {"calibrate": "link.json", "json": "rows.json"},
+        {"dataset": "rows.json", "json": "hard.json"},
+        {"dataset": "rows.json", "json": "link.json"},
+        {"dataset": ".", "json": "news[1]/test.1.json"},
+        {"dataset": "r*.json", "json": "rows.json"},
         {"dataset": "*.jsonl", "plot": "corpus.jsonl"},
-        {"dataset": "corpus", "json": "corpus.jsonl"},
-        {"task_data": ".", "json": "news/test.1.jsonl"},
+        {"json": "corpus.jsonl"},
+        {"json": "another/config.json"},
     ],
 )
 def test_an_input_is_known_however_it_is_named(flags):
-    Path("news").mkdir()
-    Path("news/test.1.jsonl").touch()
-    Path("link.jsonl").symlink_to("corpus.jsonl")
-    Path("hard.jsonl").hardlink_to("corpus.jsonl")
+    for name in ("news[1]/test.1.json", "rows.json", "another/config.json"):
+        Path(name).parent.mkdir(exist_ok=True)
+        Path(name).write_text("[]")
+    Path("link.json").symlink_to("rows.json")
+    Path("hard.json").hardlink_to("rows.json")
     with pytest.raises(UserError, match="would overwrite"):
         check_outputs([], SimpleNamespace(**flags))
+
+
+def test_a_runs_own_data_is_an_input_though_no_flag_names_it():
+    Path("corpus.jsonl").rename("corpus.json")
+    train("sweep/run", dataset="corpus.json", max_iters=0)
+    for model in ("sweep", "sweep/run", "sweep/run/checkpoints/step-00000000"):
+        with pytest.raises(UserError, match="would overwrite an input"):
+            check_outputs([model], SimpleNamespace(json="corpus.json"))
 
 
 def test_results_beside_the_inputs_can_be_written_again():

@@ -194,3 +194,23 @@ def test_ids_past_65536_are_the_same_from_text_and_from_32_bit_files(hub):
             all_tokens("other.bin", **OWN)
     Path("small.bin").write_bytes(llmc(list(range(257)), version=7))
     assert all_tokens("small.bin") == list(range(257))
+
+
+def test_without_gpt2s_vocabulary_the_error_says_what_to_put_where(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_CACHE", str(tmp_path / "hf"))
+    where = f"vocab.json .* to {tmp_path}/cache/gpt2/vocab.json"
+    with pytest.raises(UserError, match=where):
+        train(tokenizer="gpt2")
+    hub.publish("openai-community/gpt2", {"vocab.json": b'{"a": 0}'})
+    with pytest.raises(UserError, match=f"is not GPT-2's vocabulary.*{where}"):
+        train(tokenizer="gpt2")
+    del hub.heads["openai-community/gpt2"]
+
+
+def test_the_vocabulary_comes_from_the_hub_and_is_cached(hub, vocab_file):
+    hub.publish("openai-community/gpt2", {"vocab.json": vocab_file.read_bytes()})
+    assert Tokenizer("gpt2").encode(" the").tolist() == [262]
+    del hub.heads["openai-community/gpt2"]
+    hub.counts.clear()
+    assert Tokenizer("gpt2-4k").encode(" the").tolist() == [262]
+    assert not hub.counts

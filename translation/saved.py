@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from xsagpt import device as devices
-from xsagpt.console import UserError, notice, progress
+from xsagpt.console import UserError, progress
 from xsagpt.weights.load import SavedModel
 
 from .batches import BPE_FILE, Bpe
@@ -69,14 +69,14 @@ class SavedTranslator:
         for start in progress(range(0, len(numbers), size), "batches"):
             yield numbers[start : start + size]
 
+    def too_long(self, texts: Sequence[str]) -> list[int]:
+        """The numbers, from 1, of the texts that do not fit in block_size with their end."""
+        sentences = enumerate(self.bpe.encode(list(texts)), 1)
+        return [n for n, ids in sentences if len(ids) >= self.model.config.block_size]
+
     def translate(self, texts: Sequence[str]) -> list[str]:
-        """An empty line gives an empty line."""
+        """An empty line gives an empty line. Of one that is `too_long`, only the start is read."""
         sentences, room = self.bpe.encode(list(texts)), self.model.config.block_size - 1
-        if long := [n for n, ids in enumerate(sentences, 1) if len(ids) > room]:
-            notice(
-                f"{self.name}: {len(long)} sentence(s), first of all number {long[0]}, have more "
-                f"than {room} tokens. What comes after those is not translated."
-            )
         found = [""] * len(sentences)
         for numbers in self.by_length(sentences):
             source = self.padded([[*sentences[n][:room], END] for n in numbers])

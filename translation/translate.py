@@ -33,5 +33,11 @@ def main(argv: Sequence[str]) -> None:
         texts = list(lines(Path(s.file).expanduser()))
     else:
         texts = [tidy(line) for line in str(s.text).split("\n")]
-    for line in SavedTranslator(SavedModel(names[0], translator=True), s).translate(texts):
+    translator = SavedTranslator(SavedModel(names[0], translator=True), s)
+    if long := translator.too_long(texts):
+        raise UserError(
+            f"{len(long)} line(s), first of all line {long[0]}, are too long for the block_size="
+            f"{translator.model.config.block_size} of {names[0]}. Put a shorter sentence on each."
+        )
+    for line in translator.translate(texts):
         print(line)

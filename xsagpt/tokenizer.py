@@ -6,9 +6,8 @@ import difflib
 import hashlib
 import json
 import re
-import threading
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,6 @@ from urllib.parse import unquote
 
 import numpy as np
 import tiktoken
-import tiktoken.load
-from filelock import FileLock
 from tiktoken_ext.openai_public import r50k_pat_str
 
 from xsagpt import tokenizer_files
@@ -30,9 +27,7 @@ VOCAB_SIZES = {"gpt2": 50257, "gpt2-4k": 4096, "python-1k": 1024, "bytes": 257}
 # python-1k's tokens after the 256 bytes, by rank: a BPE of Python 3.11's source and its English.
 PYTHON_1K = Path(__file__).with_name("vocabulary_1k.json")
 VOCAB_REPO = "openai-community/gpt2"
-VOCAB_URL = "https://openaipublic.blob.core.windows.net/gpt-2/encodings/main/encoder.json"
 VOCAB_SHA256 = "196139668be63f3b5d6574427317ae82f612a97c5d1cdaf36ed2256dbf636783"
-DOWNLOAD_SECONDS = 30
 NEGLIGIBLE = 0.001  # of a text's bytes, lost in tokenising it
 
 # GPT-2 never merges across the start of whitespace, so a cut there changes no token.
@@ -255,52 +250,23 @@ class Tokenizer:
         return None
 
 
-def from_tiktoken() -> bytes:
-    return tiktoken.load.read_file_cached(VOCAB_URL, VOCAB_SHA256)
-
-
-def from_hub() -> bytes:
-    from huggingface_hub import hf_hub_download
-
-    return Path(hf_hub_download(VOCAB_REPO, "vocab.json")).read_bytes()
-
-
-def attempt(source: Callable[[], bytes]) -> bytes | Exception:
-    """Run a download on a thread: behind a firewall that drops packets, it would never return."""
-    outcome: list[bytes | Exception] = [TimeoutError()]
-
-    def run() -> None:
-        try:
-            outcome.append(source())
-        except Exception as error:
-            outcome.append(error)
-
-    thread = threading.Thread(target=run, daemon=True)
-    thread.start()
-    thread.join(DOWNLOAD_SECONDS)
-    return outcome[-1]
-
-
 def gpt2_vocabulary(cache_dir: str | None = None) -> Path:
     """The cached vocab.json, fetched if need be. Its ids are also the ranks of the merges."""
     path = cache_root(cache_dir) / "gpt2" / "vocab.json"
 
-    def genuine(content: bytes) -> bool:
-        return hashlib.sha256(content).hexdigest() == VOCAB_SHA256
+    def genuine(file: Path) -> bool:
+        return file.exists() and hashlib.sha256(file.read_bytes()).hexdigest() == VOCAB_SHA256
 
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(path.with_name("lock")):
-        if path.exists() and genuine(path.read_bytes()):
-            return path
-        failures = ["the file there has another SHA-256"] if path.exists() else []
-        for name, source in (("tiktoken's download", from_tiktoken), ("the hub", from_hub)):
-            content = attempt(source)
-            if isinstance(content, bytes) and genuine(content):
-                write_atomic(path, content)
-                return path
-            reason = "wrong content" if isinstance(content, bytes) else type(content).__name__
-            failures.append(f"{name}: {reason}")
-    raise UserError(
-        f"GPT-2's vocabulary could not be fetched ({'; '.join(failures)}). Copy the file "
-        f"vocab.json from https://huggingface.co/{VOCAB_REPO} to {path}, or use --tokenizer=bytes."
-    )
+    if not genuine(path):
+        advice = (
+            f"Copy the file vocab.json from https://huggingface.co/{VOCAB_REPO} to {path}, or use "
+            "--tokenizer=bytes."
+        )
+        try:
+            fetched = tokenizer_files.download(VOCAB_REPO, "vocab.json")
+        except UserError as error:
+            raise UserError(f"GPT-2's vocabulary is needed. {error} {advice}") from None
+        if not genuine(fetched):
+            raise UserError(f"{fetched} is not GPT-2's vocabulary. {advice}")
+        write_atomic(path, fetched.read_bytes())
+    return path
