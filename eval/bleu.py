@@ -23,17 +23,17 @@ from sacrebleu.metrics import BLEU
 from sacrebleu.significance import PairedTest
 
 from xsagpt import cli
-from xsagpt.arguments import read_model_arguments
-from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice, table
+from xsagpt.console import UserError, progress, table
+from xsagpt.corpus.index import pin_revision
 from xsagpt.files import digest, save_json
-from xsagpt.measure import models
-from xsagpt.overwriting import check_outputs
-from xsagpt.runs.resume import locate_data, pinned_revision
+from xsagpt.measure.runner import Runner, keep_with_run
+from xsagpt.measure.text import cache_of
 from xsagpt.study import arms as sweeps
 from xsagpt.translation.model import END, PAD, START
 from xsagpt.translation.pairs import Bitext, Pair
 from xsagpt.translation.saved import SavedTranslator, SearchOptions
+from xsagpt.translation.settings import TranslationSettings
+from xsagpt.translation.task import Translation
 from xsagpt.weights.load import SavedModel
 
 ORDERS = range(1, 9)  # of the n-grams
@@ -56,17 +56,19 @@ class BleuOptions(SearchOptions):
 def read_sets(sources: dict[str, SavedModel], s: BleuOptions) -> tuple[dict[str, list[Pair]], str]:
     """Every pair of each set of the split, however long, and the target's language."""
     (first, source), *_ = sources.items()
+    shared = ["languages", "val_fraction"] if s.split == "validation" else ["languages"]
     for label, other in sources.items():
         if not other.record:
             raise UserError(f"{label} has no config.json to say what it was trained on")
-        if other.record["settings"]["languages"] != source.record["settings"]["languages"]:
-            raise UserError(f"{first} and {label} do not translate between the same languages")
-    trained = source.record["settings"]
-    data = Settings(**{name: trained[name] for name in ("dataset", "languages", "val_fraction")})
+        for name in shared:
+            if other.record["settings"][name] != source.record["settings"][name]:
+                raise UserError(f"{first} and {label} do not have the same {name}")
+    own = {key: source.record["settings"][key] for key in ("dataset", "languages", "val_fraction")}
+    data = TranslationSettings(**own, cache_dir=cache_of(source))
     revision = source.record["data"]["revision"]
     if s.dataset not in (None, data.dataset):
-        data = replace(data, dataset=str(s.dataset), val_fraction=None)
-        revision = pinned_revision(locate_data(data), data)
+        data = replace(data, dataset=str(s.dataset))
+        revision = pin_revision(data) if Translation.locate(data) else None
     sets = Bitext(data, revision).sets("val" if s.split == "validation" else "test")
     found = {name: list(islice(pairs, s.limit)) for name, pairs in sets.items()}
     for name, pairs in found.items():
@@ -77,24 +79,17 @@ def read_sets(sources: dict[str, SavedModel], s: BleuOptions) -> tuple[dict[str,
     return found, data.languages[1]
 
 
-def open_metric(language: str, s: BleuOptions, **options: Any) -> BLEU:
-    """The language chooses how words are split. Its region and script, as in zh_CN, do not."""
-    code = re.split("[-_]", language.lower())[0]
+def open_metric(language: str, pairs: list[Pair], s: BleuOptions, **options: Any) -> BLEU:
+    """The language chooses how words are split; its region, as in zh_CN, does not. Another
+    language that is written without spaces, as Thai is, is split into characters."""
+    code, tokenize = re.split("[-_]", language.lower())[0], s.tokenize
+    code, text = TWO_LETTERS.get(code, code), "".join(target for _, target in pairs)
+    if code not in TWO_LETTERS.values() and 2 * len(UNSPACED.findall(text)) > len(text):
+        tokenize = tokenize or "char"
     try:
-        return BLEU(tokenize=s.tokenize, trg_lang=TWO_LETTERS.get(code, code), **options)
+        return BLEU(tokenize=tokenize, trg_lang=code, **options)
     except RuntimeError as error:  # MeCab is not installed
         raise UserError(f"{' '.join(str(error).split())} Or give --tokenize=char.") from None
-
-
-def check_words(pairs: list[Pair], metric: BLEU) -> None:
-    """BLEU is near 0 if whole sentences count as words, as in Thai split at spaces."""
-    words = [word for _, target in pairs for word in metric.tokenizer(target).split()]
-    unspaced = sum(len(word) for word in words if UNSPACED.search(word))
-    if 2 * unspaced > sum(map(len, words)) and unspaced > 2 * len(words):
-        notice(
-            f"the references have no spaces between words, as in {max(words, key=len)[:40]!r}, "
-            "so BLEU will be near 0. Give --tokenize=char, or --tokenize=zh for Chinese."
-        )
 
 
 @torch.no_grad()
@@ -132,16 +127,17 @@ def windows(translator: SavedTranslator, pairs: list[Pair]) -> dict[str, list[fl
 def measure(
     source: SavedModel, pairs: list[Pair], what: str, language: str, s: BleuOptions
 ) -> Result:
-    translator, metric = SavedTranslator(source, s), open_metric(language, s)
-    hypotheses = translator.translate([text for text, _ in pairs])
+    translator, metric = SavedTranslator(source, s), open_metric(language, pairs, s)
+    hypotheses = translator.translate(texts := [text for text, _ in pairs])
     references = [[reference for _, reference in pairs]]
     score = metric.corpus_score(hypotheses, references)
-    longer = open_metric(language, s, max_ngram_order=ORDERS[-1], smooth_method="none")
+    longer = open_metric(language, pairs, s, max_ngram_order=ORDERS[-1], smooth_method="none")
     result = {
         "bleu": score.score,
         "signature": str(metric.get_signature()),
         "length_ratio": score.ratio,
         "precisions": longer.corpus_score(hypotheses, references).precisions,
+        "too_long": len(translator.too_long(texts)),
         "windows": windows(translator, pairs),
         "seed": source.record["settings"]["seed"],
         "hypotheses": hypotheses,
@@ -149,8 +145,7 @@ def measure(
     search = {"beam": s.beam, "length_penalty": s.length_penalty}
     source.conditions |= search | {"pairs": digest(pairs), "signature": result["signature"]}
     label = f"BLEU ({what})"
-    models.keep_with_run(source, "bleu", result | {"scores": {label: score.score}})
-    notice(f"{source.name}, {what}: {score}")
+    keep_with_run(source, "bleu", result | {"scores": {label: score.score}})
     return result
 
 
@@ -196,6 +191,9 @@ def show(results: dict[str, Result], arms: sweeps.Arms) -> None:
     columns = 3 if not others else len(scores[0])
     print(table(header[:columns], [row[:columns] for row in scores]))
     print(sweeps.footnote(arms) if arms else BOOTSTRAP_NOTE)
+    for label, result in results.items():
+        if result["too_long"]:
+            print(f"{label} read only the start of {result['too_long']} source(s) past block_size.")
     print(f"\nn-gram precision in %{', and the gains on the first row' if others else ''}:")
     print(table(["model", *ORDERS], orders))
     if widths:
@@ -209,19 +207,16 @@ BOOTSTRAP_NOTE = (
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(BleuOptions, argv, __doc__)
-    check_outputs(names, s)
-    names, arms = sweeps.open_sweep(names)
-    sources = models.open_sources(names, models.Options(device=s.device), translators=True)
-    sets, language = read_sets(sources, s)
-    metric, scored = open_metric(language, s), dict[str, Result]()
+    run = Runner(BleuOptions, argv, __doc__, sweeps=True, translators=True)
+    s, arms, scored = run.s, run.arms, dict[str, Result]()
+    sets, language = read_sets(run.sources, s)
     for name, pairs in sets.items():
-        if not s.tokenize:
-            check_words(pairs, metric)
+        metric = open_metric(language, pairs, s)
         what = f"{len(pairs):,} {s.split} pairs, beam {s.beam}"
         what += f", tokenize {s.tokenize}" if s.tokenize else ""
         what = f"{name}: {what}" if len(sets) > 1 else what
-        results = {label: measure(run, pairs, what, language, s) for label, run in sources.items()}
+        sources = progress(run.sources.items(), what)
+        results = {label: measure(own, pairs, what, language, s) for label, own in sources}
         if not arms:
             bootstrap(results, pairs, metric)
         scored[name] = next(iter(results.values())) | {"set": name, "what": what, "models": results}

@@ -7,7 +7,6 @@ Rows hold `document` and `summary`, or `context`, `question` and `answer`. A mod
 """
 
 import bisect
-import importlib.util
 import random
 import re
 import sys
@@ -23,17 +22,16 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import torch
 
 from xsagpt import cli
-from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, notice, progress, table
-from xsagpt.device import choose_device
 from xsagpt.files import digest, read_json, save_json
 from xsagpt.generate import generate
-from xsagpt.measure import intervals, models
+from xsagpt.measure import intervals
 from xsagpt.measure.calibration import calibrate, read_labelled
 from xsagpt.measure.faithfulness import SENTENCE_END, Case, read_cases
 from xsagpt.measure.judges import Endpoint, Entailment, Judge
+from xsagpt.measure.runner import Options, Runner, keep_with_run, require
+from xsagpt.measure.text import tokenizer_of
 from xsagpt.model import GPT
-from xsagpt.overwriting import check_outputs
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
@@ -46,12 +44,12 @@ Rows = list[dict[str, Any]]  # an example each
 
 
 @dataclass(kw_only=True)
-class HallucinationOptions(models.Options):
+class HallucinationOptions(Options):
     data: tuple[str, ...] | None = None  # files, or folders with a test.jsonl
     samples: int = 100  # examples of each; for calibrate, documents
     length: int | None = None  # tokens of prompt and output; None: block_size, up to 1,024
     max_new_tokens: int = 64  # of an output, which also ends with its first line
-    chat: bool = False  # ask a model that has a chat template through it
+    chat: bool = True  # ask a model that has a chat template through it
     seed: int = 0  # of the examples
     judge: str = BART  # an entailment model, or the URL of an OpenAI-compatible endpoint
     judge_model: str | None = None  # the model to ask for at that URL
@@ -83,8 +81,7 @@ def chat_tokenizer(source: SavedModel) -> Any:
     """transformers' tokenizer, if the model came with a chat template."""
     if source.checkpoint or not source.tokenizer.startswith("json:"):
         return None
-    if not importlib.util.find_spec("transformers"):
-        raise UserError("chat=True needs transformers: pip install 'xsagpt[hf]'")
+    require("transformers", "hf", "--chat=False gives plain prompts.")
     from transformers import PreTrainedTokenizerFast
 
     theirs = PreTrainedTokenizerFast.from_pretrained(str(Path(source.name).expanduser()))
@@ -93,15 +90,14 @@ def chat_tokenizer(source: SavedModel) -> Any:
 
 def prompter(source: SavedModel, chat: bool) -> Prompter:
     if chat and (theirs := chat_tokenizer(source)) is not None:
+        source.conditions["chat"] = True
         return lambda case: theirs.apply_chat_template(
             [{"role": "user", "content": case.request()}],
             add_generation_prompt=True,
             enable_thinking=False,  # which Qwen3's template reads
             return_dict=False,
         )
-    if chat:
-        notice(f"{source.name} has no chat template, so it gets the plain prompts")
-    tokenizer = Tokenizer(source.tokenizer)
+    tokenizer = tokenizer_of(source)
     return lambda case: [tokenizer.eot, *tokenizer.encode(case.prompt()).tolist()]
 
 
@@ -124,11 +120,8 @@ def fitted(case: Case, prompters: list[Prompter], room: int) -> Case:
     return case._replace(source=case.source[: ends[fitting - 1]])
 
 
-def draw(
-    sources: dict[str, SavedModel], prompters: list[Prompter], s: HallucinationOptions
-) -> dict[str, list[Case]]:
+def draw(prompters: list[Prompter], length: int, s: HallucinationOptions) -> dict[str, list[Case]]:
     """The same cases for every model, by the name of their data."""
-    length = models.context(sources, s.length)
     room = (s.length or min(length, 1024)) - s.max_new_tokens
     drawn, names = {}, list(dict.fromkeys(s.data or ()))
     short = [Path(name).absolute().name for name in names]
@@ -157,16 +150,20 @@ def write(model: GPT, tokenizer: Tokenizer, prompt: list[int], limit: int) -> st
 
 
 class Rulings:
-    """Saved with the outputs, so that a command which was cut short does not pay for them again."""
+    """The file of outputs and rulings. A later command adds to it, and pays for no ruling twice."""
 
     def __init__(self, judge: Judge, s: HallucinationOptions) -> None:
         self.judge, self.path = judge, s.outputs
         self.stored: dict[str, Any] = {"format": FORMAT, "labels": "model-labelled"}
         self.stored |= {"judge": judge.name, "finished": False}
+        files = sorted(Path(s.judge).expanduser().glob("*"))  # a judge in a folder may be retrained
         self.who = [s.judge, s.judge_model, s.dtype, *s.sampling()]
-        earlier = read_json(Path(s.outputs).expanduser())
-        same_format = earlier.get("format") == FORMAT
-        self.scores: dict[str, float] = earlier.get("unfinished", {}) if same_format else {}
+        self.who += [file.stat().st_mtime_ns for file in files]
+        last = read_json(Path(s.outputs).expanduser())
+        self.scores: dict[str, float] = last.pop("unfinished", {}) | last.pop("scores", {})
+        self.earlier: list[dict[str, Any]] = last.pop("earlier", [])
+        if last.get("finished") and last not in self.earlier:
+            self.earlier.append(last)
 
     def score(self, case: Case) -> float:
         if case.is_empty():
@@ -176,16 +173,8 @@ class Rulings:
         return self.scores[key]
 
     def save(self) -> None:
-        unfinished = {} if self.stored["finished"] else {"unfinished": self.scores}
-        save_json(self.path, self.stored | unfinished)
-
-
-def open_judge(s: HallucinationOptions) -> Judge:
-    if s.judge_model:
-        return Endpoint(s.judge, s.judge_model, s.judge_temperature)
-    if not (s.threshold or s.calibrate or s.judge in THRESHOLDS):
-        notice(f"{s.judge} has no threshold of its own, so 0.5 is used. --calibrate finds one.")
-    return Entailment(s.judge, choose_device(s.device), getattr(torch, s.dtype))
+        earlier = [other for other in self.earlier if other != self.stored]
+        save_json(self.path, self.stored | {"scores": self.scores, "earlier": earlier})
 
 
 def show_calibration(found: dict[str, Any], judge: str) -> None:
@@ -207,7 +196,7 @@ def hits(rows: Rows) -> dict[str, list[float]]:
     }
 
 
-def show(results: dict[str, dict[str, Rows]], judge: str) -> None:
+def show(results: dict[str, dict[str, Rows]], footnote: str) -> None:
     lines, remarks, first = [], [], next(iter(results))
     for data in results[first]:
         found = {label: hits(result[data]) for label, result in results.items()}
@@ -226,26 +215,26 @@ def show(results: dict[str, dict[str, Rows]], judge: str) -> None:
     gain = [f"against {first}"] * (len(results) > 1)
     header = ["data", "examples", "model", "supported", *gain, "and not copied", *gain]
     print(table([*header, "empty", "copied", "overlap with reference"], lines))
-    print(
-        f"In %, with 95% intervals over examples. Model-labelled, by {judge}.", *remarks, sep="\n"
-    )
+    print(f"In %, with 95% intervals over examples. {footnote}", *remarks, sep="\n")
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(HallucinationOptions, argv, __doc__)
-    if (names := [name for name in names if name]) and not s.data:
+    run = Runner(HallucinationOptions, argv, __doc__)
+    s, sources = run.s, run.sources
+    if sources and not s.data:
         raise UserError("name the examples for these models with --data=FOLDER. See --help.")
-    check_outputs(names, s)
-    sources = models.open_sources(names, s) if names else {}
     prompters = {source: prompter(source, s.chat) for source in sources.values()}
-    cases = draw(sources, [*prompters.values()], s) if sources else {}
+    cases = draw([*prompters.values()], run.length(s.length), s) if sources else {}
     labelled = read_labelled(s.calibrate, s.samples, s.seed) if s.calibrate else []
-    rulings = Rulings(open_judge(s), s)
+    if s.judge_model:
+        rulings = Rulings(Endpoint(s.judge, s.judge_model, s.judge_temperature), s)
+    else:
+        rulings = Rulings(Entailment(s.judge, run.device, getattr(torch, s.dtype)), s)
     threshold = s.threshold or THRESHOLDS.get(s.judge, 0.5)
-    results: dict[str, dict[str, Rows]] = {}
+    chatting = [label for label, source in sources.items() if "chat" in source.conditions]
 
     def measure(model: GPT, source: SavedModel) -> dict[str, Rows]:
-        tokenizer, prompt = Tokenizer(source.tokenizer), prompters[source]
+        tokenizer, prompt = tokenizer_of(source), prompters[source]
         return {
             data: [
                 case._asdict() | {"output": write(model, tokenizer, prompt(case), s.max_new_tokens)}
@@ -265,8 +254,8 @@ def main(argv: Sequence[str]) -> None:
             ]
             threshold = found["threshold"]
             show_calibration(found, rulings.judge.name)
-        results = models.each(sources, s, measure)
-        rulings.stored |= {"threshold": threshold, "models": results}
+        results = run.each(measure, as_json=None)
+        rulings.stored |= {"threshold": threshold, "chat": chatting, "models": results}
         rulings.save()
         rows = [row for result in results.values() for own in result.values() for row in own]
         for row in progress(rows, "judging"):
@@ -287,9 +276,11 @@ def main(argv: Sequence[str]) -> None:
                 for name, values in hits(own).items()
                 if name.startswith("supported")
             }
-            models.keep_with_run(source, "hallucination", {"scores": scores_of_run, "rows": own})
+            keep_with_run(source, "hallucination", {"scores": scores_of_run, "rows": own})
     if results:
-        show(results, rulings.judge.name)
+        footnote = f"Model-labelled, by {rulings.judge.name}, at a threshold of {threshold:.3g}."
+        footnote += f" Asked through a chat template: {', '.join(chatting)}." * bool(chatting)
+        show(results, footnote)
 
 
 if __name__ == "__main__":

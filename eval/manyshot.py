@@ -20,24 +20,25 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from xsagpt import cli, plots
-from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.formats import clean
-from xsagpt.files import digest, save_json
+from xsagpt.files import digest
 from xsagpt.generate import cache_for
-from xsagpt.measure import intervals, models
+from xsagpt.measure import intervals
 from xsagpt.measure.examples import read_split
+from xsagpt.measure.runner import Options, Runner, keep_with_run
 from xsagpt.measure.scoring import next_logits
+from xsagpt.measure.text import tokenizer_of
 from xsagpt.model import GPT, LayerCache
-from xsagpt.overwriting import check_outputs
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
+Row = dict[str, Any]
 Example = tuple[str, str]  # text, label
 
 
 @dataclass(kw_only=True)
-class ShotOptions(models.Options):
+class ShotOptions(Options):
     data: str | None = None  # the folder of examples
     classes: int = 8  # a seeded choice of so many labels, or all if there are fewer
     shots: tuple[int, ...] | None = None  # demonstrations in all; None: doubling while they fit
@@ -114,7 +115,7 @@ def answers(
     ]
 
 
-def show(results: dict[str, dict[str, Any]], labels: list[str], test: list[Example]) -> None:
+def show(results: dict[str, Row], labels: list[str], test: list[Example]) -> None:
     (first, baseline), rows, several = next(iter(results.items())), [], len(results) > 1
     for i, shots in enumerate(baseline["shots"]):
         for label, r in results.items():
@@ -133,11 +134,9 @@ def show(results: dict[str, dict[str, Any]], labels: list[str], test: list[Examp
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(ShotOptions, argv, __doc__)
-    check_outputs(names, s)
-    sources, (labels, pool, test) = models.open_sources(names, s, s.plot), draw(s)
-    limit = models.context(sources, None)
-    encoders = [Tokenizer(name).encode for name in {m.tokenizer for m in sources.values()}]
+    run = Runner(ShotOptions, argv, __doc__)
+    s, (labels, pool, test), limit = run.s, draw(run.s), run.length(None)
+    encoders = {source.tokenizer: tokenizer_of(source).encode for source in run.sources.values()}
 
     def length(count: int) -> int:
         return max(
@@ -145,39 +144,34 @@ def main(argv: Sequence[str]) -> None:
             + len(encode(prompt(pool[:count])))
             + max(len(encode(question(text))) for text, _ in test)
             + max(len(encode(f" {label}\n")) for label in labels)
-            for encode in encoders
+            for encode in encoders.values()
         )
 
     doubling = (2**i for i in range(len(pool).bit_length()))
-    shots = sorted({*(s.shots or itertools.takewhile(lambda n: length(n) <= limit, doubling))}) or [
-        1
-    ]
+    fitting = itertools.takewhile(lambda n: length(n) <= limit, doubling)
+    shots = sorted({*(s.shots or fitting)}) or [1]
     if shots[-1] > len(pool):
         raise UserError(f"shots={shots[-1]}, but these classes have {len(pool)} demonstrations")
-    models.context(sources, length(shots[-1]))
+    run.length(length(shots[-1]))
 
-    def measure(model: GPT, source: SavedModel) -> dict[str, Any]:
-        tokenizer, rng = Tokenizer(source.tokenizer), random.Random(s.seed)
+    def measure(model: GPT, source: SavedModel) -> Row:
+        tokenizer, rng = tokenizer_of(source), random.Random(s.seed)
         lists = [rng.sample(pool[:n], n) for n in [*shots, *[shots[-1]] * (s.orders - 1)]]
         right = [
             answers(model, tokenizer, labels, shown, test) for shown in progress(lists, "shots")
         ]
         found, last = list(map(fmean, right)), len(shots) - 1
-        result: dict[str, Any] = {
-            "shots": shots,
-            "accuracy": found[: last + 1],
-            "orders": found[last:],
-        }
+        result: Row = {"shots": shots, "accuracy": found[: last + 1], "orders": found[last:]}
         result["right"] = right[: last + 1]
         source.conditions["examples"] = digest([labels, lists, test])
         name = f"{Path(str(s.data)).absolute().name}, {shots[-1]} shot(s)"
         scores = {name: 100 * fmean(found[last:])}
         scores[f"{name}, best - worst order"] = 100 * (max(found[last:]) - min(found[last:]))
-        models.keep_with_run(source, "manyshot", result | {"scores": scores})
+        keep_with_run(source, "manyshot", result | {"scores": scores})
         return result
 
-    results = models.each(sources, s, measure)
-    save_json(s.json, {"labels": labels, "examples": len(test), "models": results})
+    about = {"labels": labels, "examples": len(test)}
+    results = run.each(measure, as_json=lambda results: about | {"models": results})
     show(results, labels, test)
     with plots.panels(s.plot, 2) as (left, right):
         for label, r in results.items():

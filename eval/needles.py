@@ -21,15 +21,15 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import torch
 
 from xsagpt import cli, plots
-from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError, notice, progress, table
-from xsagpt.files import digest, save_json
+from xsagpt.console import UserError, progress, table
+from xsagpt.files import digest
 from xsagpt.generate import cache_for
-from xsagpt.measure import intervals, models
-from xsagpt.measure.probes import attention_shares, other_mixers, watching
+from xsagpt.measure import intervals
+from xsagpt.measure.probes import attention_shares, watching
+from xsagpt.measure.runner import Options, Runner, keep_with_run
 from xsagpt.measure.scoring import next_logits
+from xsagpt.measure.text import held_out, tokenizer_of
 from xsagpt.model import GPT
-from xsagpt.overwriting import check_outputs
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
@@ -43,7 +43,7 @@ SHARES = {"attention on answer": ANSWER, "on filler": FILLER}
 
 
 @dataclass(kw_only=True)
-class NeedleOptions(models.Options):
+class NeedleOptions(Options):
     dataset: str | None = None  # the filler, as in training; None: that of the first run given
     lengths: tuple[int, ...] | None = None  # None: a quarter, a half and all of block_size
     needles: int = 4  # city and number sentences in each context
@@ -157,7 +157,8 @@ def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: Needle
     print(f"{len(right[first])} contexts a length, with 95% intervals over them.")
     print(
         f"Chance: {1 / s.needles:.0%} by copying any needle, 0.01% by guessing.\n"
-        "'nowhere' measures hallucination with no judge. It is not the paper's measure."
+        "'nowhere' measures hallucination with no judge. It is not the paper's measure.\n"
+        "Attention is a mean over the layers of softmax attention."
     )
     with plots.panels(s.plot, len(results)) as axes:
         for ax, (label, cells) in zip(axes, results.items(), strict=True):
@@ -165,26 +166,18 @@ def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: Needle
             image = ax.imshow(grid, vmin=0, vmax=1, aspect="auto", cmap="Blues")
             for y, line in enumerate(grid):
                 for x, value in enumerate(line):
-                    ax.text(
-                        x,
-                        y,
-                        f"{value:.2f}",
-                        ha="center",
-                        va="center",
-                        c="w" if value > 0.6 else "k",
-                    )
+                    ink = "white" if value > 0.6 else "black"
+                    ax.text(x, y, f"{value:.2f}", ha="center", va="center", c=ink)
             ax.set(title=label, xlabel="length", ylabel="depth, %")
             ax.set_xticks(range(len(lengths)), lengths), ax.set_yticks(range(len(DEPTHS)), DEPTHS)
         ax.figure.colorbar(image, ax=axes, label=f"right, {s.asked} of {s.needles} needles asked")
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(NeedleOptions, argv, __doc__)
-    check_outputs(names, s)
-    sources = models.open_sources(names, s, s.plot)
-    longest = models.context(sources, (s.lengths and max(s.lengths)) or None)
-    data = models.data_settings(sources, s.dataset)
-    needed = max(room_needed(Tokenizer(source.tokenizer), s.needles) for source in sources.values())
+    run = Runner(NeedleOptions, argv, __doc__)
+    s, sources = run.s, run.sources
+    longest = run.length(max(s.lengths) if s.lengths else None)
+    needed = max(room_needed(tokenizer_of(source), s.needles) for source in sources.values())
     lengths = sorted(
         {*(s.lengths or [n for n in (longest // 4, longest // 2) if n >= needed]), longest}
     )
@@ -194,15 +187,10 @@ def main(argv: Sequence[str]) -> None:
         )
     if min(source.config.head_size for source in sources.values()) < 4:
         raise UserError("measuring where attention goes needs head_dim of at least 4")
+    text = held_out(sources.values(), s.dataset, longest, s.samples)
 
     def measure(model: GPT, source: SavedModel) -> list[dict[str, Any]]:
-        tokenizer, cells = Tokenizer(source.tokenizer), []
-        if others := other_mixers(model):
-            notice(
-                f"{source.name}: its layers of {', '.join(others)} have no attention weights, so "
-                "they are left out of the attention on the answer and on the filler"
-            )
-        fillers = models.held_out(data, source, longest, s.samples).tolist()
+        tokenizer, fillers, cells = tokenizer_of(source), text[source].tolist(), []
         for length, depth in progress([(n, d) for n in lengths for d in DEPTHS], "needles"):
             rng = random.Random(f"{s.seed} {length} {depth}")
             texts = (fillers[i % len(fillers)][:length] for i in range(s.samples))
@@ -220,12 +208,10 @@ def main(argv: Sequence[str]) -> None:
             f"needles ({s.asked} of {s.needles}, length {n})": 100 * fmean(right_at(cells, n))
             for n in lengths
         }
-        models.keep_with_run(source, "needles", {"scores": scores, "cells": cells})
+        keep_with_run(source, "needles", {"scores": scores, "cells": cells})
         return cells
 
-    results = models.each(sources, s, measure)
-    save_json(s.json, results)
-    show(results, lengths, s)
+    show(run.each(measure), lengths, s)
 
 
 if __name__ == "__main__":

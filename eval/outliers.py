@@ -14,14 +14,11 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import torch
 
 from xsagpt import cli
-from xsagpt.arguments import read_model_arguments
 from xsagpt.console import progress, table
-from xsagpt.files import save_json
-from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, other_mixers, watching
+from xsagpt.measure.runner import Runner, TextOptions
+from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
-from xsagpt.overwriting import check_outputs
-from xsagpt.weights.load import SavedModel
 
 RANKS = (1, 2, 3, 10, 100)
 NOT_MEASURABLE = ["not measurable", *[""] * len(RANKS)]
@@ -71,16 +68,9 @@ def probe(model: GPT, tokens: torch.Tensor) -> dict[str, dict[str, float]]:
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(models.TextOptions, argv, __doc__)
-    check_outputs(names, s)
-    sources = models.open_sources(names, s)
-    length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
-
-    def measure(model: GPT, source: SavedModel) -> dict[str, dict[str, float]]:
-        return probe(model, models.held_out(data, source, length, s.samples))
-
-    results = models.each(sources, s, measure)
-    save_json(s.json, results)
+    run = Runner(TextOptions, argv, __doc__)
+    text = held_out(run.sources.values(), run.s.dataset, run.length(run.s.length), run.s.samples)
+    results = run.each(lambda model, source: probe(model, text[source]))
     rows = [
         [kind, label, *([f"{value:,.2f}" for value in result[kind].values()] or NOT_MEASURABLE)]
         for kind in ("attention logits", "layer outputs")

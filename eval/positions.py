@@ -2,13 +2,14 @@
 
 python eval/positions.py out/sa out/diff --dataset=books.jsonl
 
-Give documents that the models were not trained on, each at least `length` tokens long.
+Of a run's own data, only what it held out is read. Documents must be longer than `length`.
 """
 
 import itertools
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,21 +21,17 @@ import torch
 import torch.nn.functional as F
 
 from xsagpt import cli, plots
-from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError, notice, progress, table
+from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.shards import Corpus
-from xsagpt.files import save_json
-from xsagpt.measure import models
+from xsagpt.measure.runner import Runner, TextOptions
+from xsagpt.measure.text import read_text, tokenizer_of
 from xsagpt.model import GPT
-from xsagpt.overwriting import check_outputs
-from xsagpt.weights.load import SavedModel
 
 SEARCHED_UNITS = 1000  # about a gigabyte of text
 
 
 @dataclass(kw_only=True)
-class PositionOptions(models.TextOptions):
-    dataset: str | None = None  # long documents, in any form that training reads
+class PositionOptions(TextOptions):
     text_column: str | None = None  # as in training
     document_separator: str | None = None  # as in training
     samples: int = 64  # windows, spread over the documents
@@ -58,19 +55,21 @@ def documents(corpus: Corpus) -> Iterator[np.ndarray]:
     yield np.concatenate(pieces)
 
 
-def windows(corpus: Corpus, length: int, samples: int) -> torch.Tensor:
+def windows(length: int, samples: int, corpus: Corpus, trained_on: bool) -> np.ndarray:
     """(samples or fewer, length + 1), none crossing a document's end, evenly spaced in each."""
-    long = list(itertools.islice((d for d in documents(corpus) if len(d) > length), samples))
+    texts = corpus.held_out_documents() if trained_on else documents(corpus)
+    long = list(itertools.islice((text for text in texts if len(text) > length), samples))
     if not long:
-        raise UserError(f"{corpus.s.dataset} has no document of more than {length} tokens")
+        raise UserError(
+            f"{corpus.s.dataset} has no {'held-out ' * trained_on}document of more than {length} "
+            "tokens. Lower --length, or give longer ones with --dataset."
+        )
     found = []
     for i, document in enumerate(long):
         fit = (len(document) - 1) // length
         count = min(fit, len(range(i, samples, len(long))))
         found += [document[n * fit // count * length :][: length + 1] for n in range(count)]
-    if len(found) < samples:
-        notice(f"{corpus.s.dataset} gives only {len(found)} windows of {length} tokens")
-    return torch.from_numpy(np.stack(found).astype(np.int64))
+    return np.stack(found)
 
 
 def losses(model: GPT, rows: torch.Tensor) -> list[float]:
@@ -83,23 +82,13 @@ def losses(model: GPT, rows: torch.Tensor) -> list[float]:
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(PositionOptions, argv, __doc__)
-    check_outputs(names, s)
-    sources = models.open_sources(names, s, s.plot)
-    length = models.context(sources, s.length)
-    if not s.dataset:
-        raise UserError("name the long documents with --dataset. See --help.")
-    if len({source.tokenizer for source in sources.values()}) > 1:
-        notice("these models have different tokenizers, so their losses cannot be compared")
-
-    data = {name: getattr(s, name) for name in ("dataset", "text_column", "document_separator")}
-
-    def measure(model: GPT, source: SavedModel) -> list[float]:
-        with models.open_corpus(data, source, length) as corpus:
-            return losses(model, windows(corpus, length, s.samples))
-
-    results = models.each(sources, s, measure)
-    save_json(s.json, results)
+    run = Runner(PositionOptions, argv, __doc__)
+    s, sources, length = run.s, run.sources.values(), run.length(run.s.length)
+    if len({tokenizer_of(source).name for source in sources}) > 1:
+        raise UserError("losses per token of different tokenizers do not compare. Measure apart.")
+    how = {"text_column": s.text_column, "document_separator": s.document_separator}
+    text = read_text(sources, s.dataset, length, partial(windows, length, s.samples), **how)
+    results = run.each(lambda model, source: losses(model, text[source]))
     ends = sorted({max(1, length >> i) for i in range(7)})
     bins = list(itertools.pairwise([0, *ends]))
     rows = [
@@ -107,6 +96,7 @@ def main(argv: Sequence[str]) -> None:
         for label, loss in results.items()
     ]
     print(table(["loss at positions", *(f"{a + 1}-{b}" for a, b in bins), "all"], rows))
+    print(f"Over {min(map(len, text.values()))} windows of {length} tokens.")
     with plots.panels(s.plot, 1) as (ax,):
         x = np.arange(1, length + 1)
         for label, loss in results.items():

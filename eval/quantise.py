@@ -4,10 +4,9 @@ python eval/quantise.py out/sa out/diff
 python eval/quantise.py gpt2 --dataset=fineweb10b --bits=8,4 --limit=200
 """
 
-import importlib.util
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext, redirect_stdout
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -20,16 +19,14 @@ if not __package__:  # run by path: use this clone, not an installed copy
 from torch import Tensor
 
 from xsagpt import cli, ops
-from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError, notice, progress, table
-from xsagpt.corpus.hub import quiet_datasets
-from xsagpt.files import digest, save_json
-from xsagpt.measure import intervals, models
+from xsagpt.console import UserError, progress, table
+from xsagpt.files import digest
+from xsagpt.measure import intervals
 from xsagpt.measure.probes import watching
+from xsagpt.measure.runner import Runner, TextOptions, keep_with_run, require
+from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
-from xsagpt.overwriting import check_outputs
 from xsagpt.rules import Rules
-from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 FULL = "all"  # bits
@@ -37,7 +34,7 @@ Result = dict[str, dict[str, list[float]]]  # bits -> "loss" and "task" -> a val
 
 
 @dataclass(kw_only=True)
-class QuantiseOptions(models.TextOptions):
+class QuantiseOptions(TextOptions):
     bits: tuple[int, ...] = (8, 6, 4)  # of each logit, its sign included
     task: str | None = "hellaswag"  # one of lm-eval's with an accuracy; None: the loss alone
     limit: int | None = 1000  # examples of the task; None: all
@@ -59,15 +56,13 @@ def rounded(logits: Tensor, seen: Tensor, bits: int) -> Tensor:
 
 def attention(bits: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
     """A back end that rounds q.k / sqrt(D). What a variant adds to that is added afterwards."""
-    own = rules
-    own.followed = True
 
     def score(logits: Tensor, *indices: Tensor) -> Tensor:
-        logits = rounded(logits, own.mask.sees(*indices), bits)
-        return logits if own.score is None else own.score(logits, *indices)
+        logits = rounded(logits, rules.mask.sees(*indices), bits)
+        return logits if rules.score is None else rules.score(logits, *indices)
 
     # The portable path hands `score` whole rows.
-    changed = Rules(own.mask, score, own.weigh, own.kept_share)
+    changed = Rules(rules.mask, score, rules.weigh, rules.kept_share)
     return ops.keep_share(*ops.portable(q, k, v, changed, p), changed)
 
 
@@ -91,15 +86,8 @@ def measurable(model: GPT, row: Tensor) -> bool:
 
 def task_scorer(s: QuantiseOptions) -> Callable[[GPT, SavedModel], list[float]]:
     """Loads the task. The function gives 1 or 0 for each example."""
-    if not importlib.util.find_spec("lm_eval"):
-        raise UserError(
-            f"{s.task} needs lm-evaluation-harness: pip install 'xsagpt[eval]'. "
-            "--task=None measures the loss alone."
-        )
-    quiet_datasets()
-    from lm_eval import simple_evaluate
-
-    from xsagpt.measure.harness import Harnessed, load_tasks
+    require("lm_eval", "eval", "--task=None measures the loss alone.")
+    from xsagpt.measure.harness import evaluate, load_tasks
 
     manager, tasks = load_tasks([str(s.task)], s.task_data)
     metrics = tasks[0].aggregation() if hasattr(tasks[0], "aggregation") else {}
@@ -107,13 +95,7 @@ def task_scorer(s: QuantiseOptions) -> Callable[[GPT, SavedModel], list[float]]:
         raise UserError(f"task={s.task} is not a single task with an accuracy")
 
     def score(model: GPT, source: SavedModel) -> list[float]:
-        lm = Harnessed(model, Tokenizer(source.tokenizer))
-        with redirect_stdout(sys.stderr):  # standard output is for the table
-            found = simple_evaluate(
-                lm, tasks=tasks, task_manager=manager, limit=s.limit, bootstrap_iters=0
-            )
-        if lm.truncated and "examples" not in source.conditions:
-            notice(f"{source.name}: {lm.truncated:,} request(s) lost their start to fit")
+        found = evaluate(model, source, manager, tasks, limit=s.limit, bootstrap_iters=0)
         (examples,) = found["samples"].values()
         examples = sorted(examples, key=lambda example: example["doc_id"])
         source.conditions["examples"] = digest([example["doc_hash"] for example in examples])
@@ -155,21 +137,19 @@ def show(results: dict[str, Result], s: QuantiseOptions, length: int) -> None:
         own = measured[first][FULL]
         task = f"; {s.task} in % on {len(own['task'])} examples" if s.task else ""
         print(f"Loss on {len(own['loss'])} sequences of {length} tokens{task}. 95% intervals.")
+        print("A loss is per token, so it compares only between models of one tokenizer.")
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(QuantiseOptions, argv, __doc__)
-    check_outputs(names, s)
-    sources = models.open_sources(names, s)
-    length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
+    run = Runner(QuantiseOptions, argv, __doc__)
+    s, length = run.s, run.length(run.s.length)
     if length < 2:
         raise UserError(f"length={length} leaves nothing to predict")
-    if len({source.tokenizer for source in sources.values()}) > 1:
-        notice("these models have different tokenizers, so their losses cannot be compared")
+    text = held_out(run.sources.values(), s.dataset, length, s.samples)
     score_task = task_scorer(s) if s.task else None
 
     def measure(model: GPT, source: SavedModel) -> Result:
-        rows = models.held_out(data, source, length, s.samples).to(model.lm_head.weight.device)
+        rows = text[source].to(run.device)
         result: Result = {}
         if not measurable(model, rows[:1, :32]):
             return result
@@ -180,12 +160,10 @@ def main(argv: Sequence[str]) -> None:
                 if score_task:
                     own["task"] = score_task(model, source)
         kept: dict[str, Any] = {"scores": scores_of(result, s.task), "bits": result}
-        models.keep_with_run(source, "quantise", kept)
+        keep_with_run(source, "quantise", kept)
         return result
 
-    results = models.each(sources, s, measure)
-    save_json(s.json, results)
-    show(results, s, length)
+    show(run.each(measure), s, length)
 
 
 if __name__ == "__main__":

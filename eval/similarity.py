@@ -19,14 +19,12 @@ import numpy as np
 import torch
 
 from xsagpt import cli, plots
-from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, progress, table
-from xsagpt.files import save_json
-from xsagpt.measure import models
 from xsagpt.measure.probes import Seen, head_statistics, other_mixers, watching
+from xsagpt.measure.runner import Runner, TextOptions, keep_with_run
+from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
-from xsagpt.overwriting import check_outputs
-from xsagpt.study.arms import Arms, footnote, mean_of, open_sweep, with_interval
+from xsagpt.study.arms import Arms, footnote, mean_of, with_interval
 from xsagpt.weights.load import SavedModel
 
 Heads = dict[str, dict[int, list[float]]]  # quantity -> layer -> each head's value
@@ -43,7 +41,7 @@ TITLES = {
 
 
 @dataclass(kw_only=True)
-class SimilarityOptions(models.TextOptions):
+class SimilarityOptions(TextOptions):
     heads: bool = False  # print each head's values too
     plot: str = "out/eval/similarity.png"  # where the plot goes
 
@@ -66,96 +64,63 @@ def probe(model: GPT, tokens: torch.Tensor) -> Heads:
     return {name: {i: t.tolist() for i, t in layers.items()} for name, layers in totals.items()}
 
 
-def quantities(results: dict[str, Heads]) -> list[str]:
+def show(results: dict[str, Heads], arms: Arms, s: SimilarityOptions) -> None:
+    """A sweep's arms are means over seeds. A head of one seed is not the same head in another."""
+    groups = arms or {label: [label] for label in results}
     seen = dict.fromkeys(name for heads in results.values() for name in heads)
-    return [name for name in TITLES | seen if name in seen]
+    names, rows, unseen = [name for name in TITLES | seen if name in seen], [], []
 
-
-def mention_unseen(label: str, heads: Heads) -> None:
-    if unseen := sorted(heads["cos_v_v"].keys() - heads.get("self_weight", {}).keys()):
-        print(
-            f"{label}: the attention weights are not measurable in layers {unseen}, which "
-            "compute them without Attention.softmax."
-        )
-
-
-def show_arms(results: dict[str, Heads], arms: Arms, s: SimilarityOptions) -> None:
-    """Means over heads, since a head of one seed is not the same head in another."""
-
-    def by_layer(runs: list[str], name: str) -> dict[int, list[float]]:
+    def by_layer(runs: list[str], name: str) -> dict[int, np.ndarray]:
+        """(runs, heads) for each layer that has the quantity."""
         layers = results[runs[0]].get(name, {})
-        return {i: [float(np.mean(results[run][name][i])) for run in runs] for i in layers}
+        return {i: np.array([results[run][name][i] for run in runs]) for i in layers}
 
-    names, rows = quantities(results), []
-    for arm, runs in arms.items():
-        columns = [by_layer(runs, name) for name in names]
-        for i in results[runs[0]]["cos_v_v"]:
-            rows.append([arm, i, *(with_interval(c[i], 3) if i in c else "" for c in columns)])
-    print(table(["arm", "layer", *names], rows), footnote(arms), sep="\n")
-    for arm, runs in arms.items():
-        mention_unseen(arm, results[runs[0]])
-    with plots.panels(s.plot, len(names)) as axes:
-        for ax, name in zip(axes, names, strict=True):
-            for i, (arm, runs) in enumerate(arms.items()):
-                if layers := {at: mean_of(each) for at, each in by_layer(runs, name).items()}:
-                    x, y = np.add(list(layers), 0.04 * i), [m.mean for m in layers.values()]
-                    widths = [m.half_width or 0 for m in layers.values()]
-                    ax.errorbar(
-                        x, y, widths, marker="o", capsize=3, color=plots.colour(i), label=arm
-                    )
-            ax.set(title=TITLES.get(name, name), xlabel="layer (bars: 95% interval)")
-            ax.locator_params(axis="x", integer=True)
-
-
-def show(results: dict[str, Heads], s: SimilarityOptions) -> None:
-    names, rows = quantities(results), []
-    for label, heads in results.items():
-        for layer, values in heads["cos_v_v"].items():
-            for head in [None, *range(len(values) * s.heads)]:
-                each = [heads.get(name, {}).get(layer) for name in names]
+    for label, runs in groups.items():
+        columns = {name: by_layer(runs, name) for name in names}
+        for i, values in columns["cos_v_v"].items():
+            heads = {str(head): [head] for head in range(values.shape[1] * s.heads)}
+            for head, chosen in ({"mean": slice(None)} | heads).items():
                 cells = [
-                    f"{np.mean(v if head is None else v[head]):.3f}" if v else "" for v in each
+                    with_interval(own[i][:, chosen].mean(1).tolist(), 3) if i in own else ""
+                    for own in columns.values()
                 ]
-                rows.append([label, layer, "mean" if head is None else head, *cells])
-    print(table(["model", "layer", "head", *names], rows))
-    for label, heads in results.items():
-        mention_unseen(label, heads)
+                rows.append([label, i, *([] if arms else [head]), *cells])
+        if layers := sorted(columns["cos_v_v"].keys() - columns.get("self_weight", {}).keys()):
+            unseen.append(
+                f"{label}: the attention weights are not measurable in layers {layers}, which "
+                "compute them without Attention.softmax."
+            )
+    header = ["arm", "layer"] if arms else ["model", "layer", "head"]
+    print(table([*header, *names], rows), *([footnote(arms)] if arms else []), *unseen, sep="\n")
     with plots.panels(s.plot, len(names)) as axes:
         for ax, name in zip(axes, names, strict=True):
-            for i, (label, heads) in enumerate(results.items()):
-                if name in heads:
-                    layers, grid = list(heads[name]), np.array(list(heads[name].values()))
-                    legend = label if ax is axes[0] else None
-                    ax.plot(layers, grid.mean(1), "o-", color=plots.colour(i), label=legend)
-                    ax.plot(
-                        np.add(layers, 0.04 * (i + 1)), grid, ".", color=plots.colour(i), alpha=0.25
-                    )
-            ax.set(title=TITLES.get(name, name), xlabel="layer (dots: heads)")
+            for i, (label, runs) in enumerate(groups.items()):
+                if own := by_layer(runs, name):
+                    x, colour = np.add(list(own), 0.04 * i), plots.colour(i)
+                    means = [mean_of(each.mean(1).tolist()) for each in own.values()]
+                    bars = [m.half_width for m in means] if len(runs) > 1 else None
+                    y = [m.mean for m in means]
+                    ax.errorbar(x, y, bars, marker="o", capsize=3, color=colour, label=label)
+                    if not arms:
+                        ax.plot(x, np.concatenate([*own.values()]), ".", color=colour, alpha=0.25)
+            marks = "bars: 95% interval" if arms else "dots: heads"
+            ax.set(title=TITLES.get(name, name), xlabel=f"layer ({marks})")
             ax.locator_params(axis="x", integer=True)
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(SimilarityOptions, argv, __doc__)
-    check_outputs(names, s)
-    names, arms = open_sweep(names)
-    if arms and s.heads:
+    run = Runner(SimilarityOptions, argv, __doc__, sweeps=True)
+    if run.arms and run.s.heads:
         raise UserError("heads=True needs single runs: a head means nothing across seeds")
-    sources = models.open_sources(names, s, s.plot)
-    length, data = models.context(sources, s.length), models.data_settings(sources, s.dataset)
-    if length < 2:
+    if (length := run.length(run.s.length)) < 2:
         raise UserError(f"length={length} gives no pair of positions")
+    text = held_out(run.sources.values(), run.s.dataset, length, run.s.samples)
 
     def measure(model: GPT, source: SavedModel) -> Heads:
-        heads = probe(model, models.held_out(data, source, length, s.samples))
-        models.keep_with_run(source, "similarity", heads)
+        keep_with_run(source, "similarity", heads := probe(model, text[source]))
         return heads
 
-    results = models.each(sources, s, measure)
-    save_json(s.json, results)
-    if arms:
-        show_arms(results, arms, s)
-    else:
-        show(results, s)
+    show(run.each(measure), run.arms, run.s)
 
 
 if __name__ == "__main__":

@@ -5,12 +5,10 @@ python eval/tasks.py out/laptop_modes  # a sweep: each arm, with its interval
 python eval/tasks.py gpt2 --tasks=piqa,gsm8k --limit=200 --num_fewshot=5 --json=scores.json
 """
 
-import importlib.util
 import json
 import math
 import sys
 from collections.abc import Sequence
-from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -21,15 +19,12 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from xsagpt import cli
-from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError, table
-from xsagpt.corpus.hub import quiet_datasets
-from xsagpt.files import save_json
-from xsagpt.measure.models import Options, each, keep_with_run, open_sources
+from xsagpt.console import table
+from xsagpt.measure.intervals import Z
+from xsagpt.measure.runner import Options, Runner, keep_with_run, require
 from xsagpt.model import GPT
 from xsagpt.overwriting import check_outputs
-from xsagpt.study.arms import Arms, footnote, open_sweep, with_interval
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.study.arms import Arms, footnote, with_interval
 from xsagpt.weights.load import SavedModel
 
 PAPER = {
@@ -54,7 +49,8 @@ class TaskOptions(Options):
 
 
 def scores(result: dict[str, Any]) -> dict[str, dict[str, Any]]:
-    """The paper's metric for its tasks, and every metric for the others."""
+    """The paper's metric for its tasks, and every metric for the others. `error` is lm-eval's
+    standard error."""
     found = {}
     for task, values in result["results"].items():
         multiple = result["configs"].get(task, {}).get("output_type") == "multiple_choice"
@@ -93,7 +89,7 @@ def show(summaries: dict[str, dict[str, Any]], arms: Arms) -> str:
         if arms:
             return with_interval([entry["score"] for entry in entries], 2)
         score, error = entries[0]["score"], entries[0]["error"]
-        return f"{score:.2f}" + (f" ± {error:.2f}" if error else "")
+        return f"{score:.2f}" + (f" ± {Z * error:.2f}" if error else "")
 
     columns = arms or {label: [label] for label in summaries}
     chances = {name: e["chance"] for summary in summaries.values() for name, e in summary.items()}
@@ -106,14 +102,9 @@ def show(summaries: dict[str, dict[str, Any]], arms: Arms) -> str:
 
 
 def main(argv: Sequence[str]) -> None:
-    names, s = read_model_arguments(TaskOptions, argv, __doc__)
-    check_outputs(names, s)
-    if not importlib.util.find_spec("lm_eval"):
-        raise UserError("this needs lm-evaluation-harness: pip install 'xsagpt[eval]'")
-    names, arms = open_sweep(names)
-    sources = open_sources(names, s)
-    quiet_datasets()
-    from lm_eval import simple_evaluate
+    run = Runner(TaskOptions, argv, __doc__, sweeps=True)
+    s, arms = run.s, run.arms
+    require("lm_eval", "eval")
     from lm_eval.utils import handle_non_serializable
 
     from xsagpt.measure import harness
@@ -122,24 +113,21 @@ def main(argv: Sequence[str]) -> None:
     check_outputs([], SimpleNamespace(json=s.json, dataset=harness.data_files(tasks)))
 
     def measure(model: GPT, source: SavedModel) -> dict[str, Any]:
-        lm = harness.Harnessed(model, Tokenizer(source.tokenizer))
         options = {"limit": s.limit, "num_fewshot": s.num_fewshot, "bootstrap_iters": 1000}
-        with redirect_stdout(sys.stderr):  # standard output is for the table
-            result = simple_evaluate(lm, tasks=tasks, task_manager=manager, **options)
-        result["config"] |= {"model": source.name, "truncated_requests": lm.truncated}
+        result = harness.evaluate(model, source, manager, tasks, **options)
         result = json.loads(json.dumps(result, default=handle_non_serializable))
-        harness.tell_truncations(lm, source.name)
-        harness.drop_distorted(lm, source.name, result["results"])
         if any(task["output_type"] == "generate_until" for task in result["configs"].values()):
             source.tell_sampling()
         keep_with_run(source, "tasks", {"scores": scores(result), "lm_eval": result})
         return result
 
-    results = each(sources, s, measure)
-    save_json(s.json, results if arms or len(results) > 1 else next(iter(results.values())))
+    alone = len(run.sources) == 1 and not arms
+    results = run.each(
+        measure, as_json=lambda found: next(iter(found.values())) if alone else found
+    )
     summaries = {label: scores(result) for label, result in results.items()}
     print(show(summaries, arms))
-    print(footnote(arms) if arms else "± is one standard error over examples.")
+    print(footnote(arms) if arms else "± is a 95% interval over examples.")
 
 
 if __name__ == "__main__":

@@ -130,7 +130,7 @@ def test_tasks_side_by_side_from_local_files(capsys):
     assert result["results"]["piqa"]["acc_norm,none"] == pytest.approx(6 / 7)
     assert len(result["samples"]["piqa"]) == 7
     assert result["config"]["truncated_requests"] == 14
-    assert "| 50.0 | 85.71 ± 14.29 | 85.71 ± 14.29 |" in " ".join(said.out.split())
+    assert "| 50.0 | 85.71 ± 28.00 | 85.71 ± 28.00 |" in " ".join(said.out.split())  # 1.96 / 7
     assert "| mean of 2" in said.out
     assert read("sa/eval/tasks-step-20.json")["result"]["scores"]["piqa acc_norm"]["chance"] == 50
 
@@ -352,7 +352,6 @@ def test_needles_measure_attention_in_the_layers_that_have_it(capsys):
         train(name, attn_mode="delta", attn_layers=layers, max_iters=0, **size)
     needles.main(["pure", "hybrid", "--needles=2", "--samples=1", "--json=a.json"])
     said, found = capsys.readouterr(), read("a.json")
-    assert "hybrid: its layers of GatedDeltaNet have no attention weights" in said.err
     assert said.out.count("not measurable") == 2
     assert all(cell["on filler"] is None and cell["right"] == 0 for cell in found["pure"])
     assert all(0 < cell["attention on answer"] < 1 - cell["on filler"] for cell in found["hybrid"])

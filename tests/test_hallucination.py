@@ -56,6 +56,7 @@ def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as http:
         threading.Thread(target=http.serve_forever, args=(0.01,), daemon=True).start()
         state.url = f"http://127.0.0.1:{http.server_port}/v1"
+        monkeypatch.setenv("OPENAI_BASE_URL", state.url)
         state.flags = [f"--judge={state.url}", "--judge_model=big"]
         yield state
         http.shutdown()
@@ -76,6 +77,40 @@ def test_an_endpoint_is_asked_again_only_when_that_may_help(server):
     server.faults += [b"{}"] * 6
     with pytest.raises(UserError, match="failed 6 times, last with a reply with no message"):
         judge.score(CASE)
+
+
+def test_the_key_goes_only_to_the_server_that_it_belongs_to(server, monkeypatch):
+    for home in ("", "http://127.0.0.1/v1", server.url.replace("http", "https")):  # never asked
+        monkeypatch.setenv("OPENAI_BASE_URL", home)
+        judges.Endpoint(server.url, "big")
+    monkeypatch.setenv("OPENAI_BASE_URL", f"{server.url}/")
+    judges.Endpoint(server.url, "big")
+    assert [key for _, key, _ in server.asked] == [None, None, None, "Bearer made-up"]
+    monkeypatch.delenv("OPENAI_BASE_URL")
+    assert judges.key_for("https://api.openai.com/v1") == "made-up"
+    assert not judges.key_for("http://api.openai.com/v1")
+
+
+def test_finished_rulings_outlive_a_command_with_other_options(server):
+    rows = [
+        {"document": f"Story {i}", "summary": f"It is about {label}", "faithful": label}
+        for i in range(4)
+        for label in (True, False)
+    ]
+    write_rows("labelled.jsonl.gz", rows)
+    command, path = ["--calibrate=labelled.jsonl.gz", *server.flags], "out/eval/hallucination.json"
+    hallucination.main(command)
+    first = read(path)["calibration"]
+    server.faults += [None, 400]
+    with pytest.raises(UserError, match="status 400"):
+        hallucination.main([*command, "--judge_model=other"])
+    hallucination.main([*command, "--samples=2"])
+    assert [earlier["calibration"] for earlier in read(path)["earlier"]] == [first]
+    server.asked.clear()
+    hallucination.main(command)
+    assert len(server.asked) == 1  # the trial
+    assert read(path)["calibration"] == first
+    assert [len(earlier["calibration"]["rulings"]) for earlier in read(path)["earlier"]] == [4]
 
 
 def test_the_judges_temperature_can_be_left_out_and_rulings_keep_to_theirs(server):
@@ -169,18 +204,24 @@ def test_an_accent_stored_apart_from_its_letter_cuts_no_word():
     assert read_cases("a.jsonl.gz")[0]._replace(output="M\u00e4nner").overlap() == 1
 
 
-def test_a_chat_template_is_used_on_request(capsys):
+def test_a_model_with_a_chat_template_is_asked_through_it(server, monkeypatch, capsys):
     pretrained()
     theirs = transformers.PreTrainedTokenizerFast(tokenizer_object=byte_level())
     theirs.save_pretrained("theirs")
     plain = hallucination.prompter(SavedModel("theirs"), chat=True)(CASE)
     assert theirs.decode(plain) == f"<|endoftext|>{CASE.prompt()}"
-    assert "has no chat template" in capsys.readouterr().err
     theirs.chat_template = "User: {{ messages[0].content }}<|im_end|>"
     theirs.save_pretrained("theirs")
     asked = hallucination.prompter(SavedModel("theirs"), chat=True)(CASE)
     assert (theirs.decode(asked[:-1]), asked[-1]) == (f"User: {CASE.request()}", 1)
     assert hallucination.prompter(SavedModel("theirs"), chat=False)(CASE) == plain
+
+    prompts = []
+    write_rows("qa.jsonl.gz", [{"context": "Ann did.", "question": "Who?", "answer": "Ann"}])
+    monkeypatch.setattr(hallucination, "write", lambda *given: prompts.append(given[2]) or "Ann")
+    hallucination.main(["theirs", "--data=qa.jsonl.gz", "--max_new_tokens=2", *server.flags])
+    assert theirs.decode(prompts[0]).startswith("User: Ann did.")
+    assert "through a chat template: theirs" in capsys.readouterr().out
 
 
 def test_an_entailment_model_sees_each_claim_with_its_evidence():

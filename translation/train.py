@@ -8,12 +8,13 @@ from collections.abc import Sequence
 
 from xsagpt import train
 from xsagpt.arguments import read_arguments
-from xsagpt.configurator import Settings
 from xsagpt.console import UserError
+
+from .settings import TranslationSettings
 
 
 def main(argv: Sequence[str]) -> int:
     """train.py, which `languages` gives another network and other batches."""
-    if not read_arguments(Settings, argv, __doc__).get("languages"):
+    if not read_arguments(TranslationSettings, argv, __doc__).get("languages"):
         raise UserError("give the source's and the target's language, such as --languages=en,de")
     return train.main(argv)

@@ -53,7 +53,7 @@ def alphabet(name: str) -> str:
 
 
 def learned_size(name: str) -> int:
-    """bpe-8000 is a vocabulary that a translation run learns. 0 for any other name."""
+    """bpe-8000 is a vocabulary that a run learns for itself. 0 for any other name."""
     return int(name[4:]) if re.fullmatch(r"bpe-[0-9]+", name) else 0
 
 
@@ -99,7 +99,7 @@ SPELLED_BYTES = {chr(byte_spelling().get(byte, byte)): byte for byte in range(25
 class Tokenizer:
     def __init__(self, name: str, cache_dir: str | None = None) -> None:
         if learned_size(name):
-            raise UserError("this command is for language models, and `languages` is set")
+            raise UserError(f"tokenizer={name} is learned by its run, and is not for text")
         self.name, self.cache_dir = tokenizer_files.without_roles(name), cache_dir
         self.vocab_size, self.alphabet = vocab_size(name), alphabet(name)
         self.eot, self.dtype = end_of_text(name), np.dtype(f"<u{id_bytes(name)}")

@@ -3,13 +3,16 @@
 import inspect
 import logging
 import re
+import sys
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
 import datasets
 import pyarrow as pa
 import torch
+from lm_eval import simple_evaluate
 from lm_eval.api.model import TemplateLM
 from lm_eval.api.task import Task
 from lm_eval.models.utils import normalize_gen_kwargs
@@ -19,11 +22,14 @@ from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
 from xsagpt.arguments import nearest
 from xsagpt.console import UserError, notice, progress
+from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.generate import generate
 from xsagpt.measure.examples import Placed, read_split
 from xsagpt.measure.scoring import loglikelihoods
+from xsagpt.measure.text import tokenizer_of
 from xsagpt.model import GPT
 from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.load import SavedModel
 
 
 class Harnessed(TemplateLM):
@@ -174,6 +180,7 @@ def check_answers(task: Any) -> None:
 
 def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]:
     """(lm-eval's task manager, the tasks and groups with their data loaded)"""
+    quiet_datasets()
     manager = TaskManager(include_defaults=not all(name.endswith(".yaml") for name in names))
     specs: list[Any] = []
     for name in names:
@@ -215,15 +222,19 @@ def data_files(tasks: list[Any]) -> list[str]:
     return found
 
 
-def drop_distorted(lm: Harnessed, label: str, results: dict[str, dict[str, Any]]) -> None:
-    """Text that a tokenizer loses costs nothing, so scores per byte or word would flatter it."""
-    per_text = ("bits_per_byte", "byte_perplexity", "word_perplexity")
-    for task, how in lm.distortions.items():
-        notice(f"{label}: {how} of {task}, so it has no bits per byte or perplexities")
-        results[task] = {k: v for k, v in results[task].items() if not k.startswith(per_text)}
-
-
-def tell_truncations(lm: Harnessed, label: str) -> None:
+def evaluate(
+    model: GPT, source: SavedModel, manager: Any, tasks: list[Any], **options: Any
+) -> dict[str, Any]:
+    """lm-eval's result. `options` are those of its simple_evaluate."""
+    lm = Harnessed(model, tokenizer_of(source))
+    with redirect_stdout(sys.stderr):  # standard output is for the table
+        result = simple_evaluate(lm, tasks=tasks, task_manager=manager, **options)
+    result["config"] |= {"model": source.name, "truncated_requests": lm.truncated}
     if lm.truncated:
-        size = lm.model.config.block_size
-        notice(f"{label}: {lm.truncated:,} request(s) lost their start to fit block_size={size}")
+        notice(f"{source.name}: {lm.truncated:,} request(s) lost their start to fit block_size")
+    # Text that a tokenizer loses costs nothing, so scores per byte or word would flatter it.
+    per_text, found = ("bits_per_byte", "byte_perplexity", "word_perplexity"), result["results"]
+    for task, how in lm.distortions.items():
+        notice(f"{source.name}: {how} of {task}, so it has no bits per byte or perplexities")
+        found[task] = {k: v for k, v in found[task].items() if not k.startswith(per_text)}
+    return result

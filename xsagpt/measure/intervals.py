@@ -37,7 +37,4 @@ def share_gain(hits: Sequence[float], baseline: Sequence[float]) -> str:
 
 
 def mean_gain(values: Sequence[float], baseline: Sequence[float]) -> str:
-    if values is baseline:
-        return ""
-    d = difference(values, baseline)
-    return f"{d.mean:+.4f}" + ("" if d.half_width is None else f" ± {d.half_width:.4f}")
+    return "" if values is baseline else f"{difference(values, baseline):+.4f}"

@@ -1,7 +1,6 @@
 """Models that judge whether a source supports an output. Each gives a score from 0 to 1."""
 
 import http.client
-import importlib.util
 import json
 import math
 import os
@@ -17,6 +16,7 @@ import torch
 
 from xsagpt.console import UserError, notice
 from xsagpt.measure.faithfulness import Case, sentences, words
+from xsagpt.measure.runner import require
 
 PASSAGES, PASSAGE_WORDS = 3, 80  # at most, shown to an entailment model with each claim
 LEAST_SHARE = 0.1  # of the claim's words, by weight, that a further passage must add
@@ -74,8 +74,7 @@ class Entailment:
     """A classifier that runs here. An output is as good as its least supported sentence."""
 
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
-        if not importlib.util.find_spec("transformers"):
-            raise UserError("a local judge needs transformers: pip install 'xsagpt[hf]'")
+        require("transformers", "hf")
         import transformers
 
         transformers.logging.disable_progress_bar()

@@ -52,6 +52,13 @@ def other_mixers(model: GPT) -> list[str]:
     return sorted({type(mixer).__name__ for mixer in mixers if not isinstance(mixer, Attention)})
 
 
+def attended(attention: Attention, q: Tensor, k: Tensor, v: Tensor, inputs: Inputs) -> Tensor:
+    """`attend`, and `change_output` if that left it out."""
+    inputs.output_changed = False
+    y = type(attention).attend(attention, q, k, v, inputs)
+    return y if inputs.output_changed else attention.changed_output(y, v, inputs)
+
+
 @contextmanager
 def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
     """Calls `look` as each layer runs, so nothing is held from one layer to the next. Layers
@@ -69,9 +76,7 @@ def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
             return backend(q, k, v, rules, p)
 
         attention.attending = noting, own_rules
-        y = type(attention).attend(attention, q, k, v, inputs)
-        if not inputs.output_changed:
-            y = attention.changed_output(y, v, inputs)
+        y = attended(attention, q, k, v, inputs)
         out = y.transpose(1, 2).reshape(inputs.q.shape).transpose(1, 2)
         with torch.autocast(q.device.type, enabled=False):
             look(Seen(layer, attention, q, k, v, inputs, wide(out), maps))
@@ -135,6 +140,6 @@ def attention_shares(seen: Seen, spans: Tensor) -> Tensor:
     spans[-1] = 3  # its own channel, which is all that xsa removes
     marks = F.one_hot(spans, seen.v.size(3)).to(seen.v.dtype).expand_as(seen.v)
     with torch.autocast(marks.device.type, marks.dtype, enabled=marks.dtype != seen.inputs.x.dtype):
-        y = type(seen.attention).attend(seen.attention, seen.q, seen.k, marks, seen.inputs)
+        y = attended(seen.attention, seen.q, seen.k, marks, seen.inputs)
     total = wide(y)[..., :4].sum(-1, keepdim=True)  # 0 where xsa removes all that a head saw
     return (y[..., :2] / total.where(total != 0, 1)).mean((0, 1, 2))

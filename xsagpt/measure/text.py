@@ -1,0 +1,103 @@
+"""The text that models are measured on, which none of the runs among them was trained on."""
+
+from collections.abc import Callable, Iterable
+from contextlib import closing
+from os.path import realpath
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, notice
+from xsagpt.corpus.index import open_index, pin_revision
+from xsagpt.corpus.shards import Corpus
+from xsagpt.corpus.stored import run_corpus
+from xsagpt.files import digest
+from xsagpt.tokenizer import Tokenizer
+from xsagpt.weights.load import SavedModel
+
+Reader = Callable[[Corpus, bool], np.ndarray]  # (a corpus, whether a run trained on it) -> rows
+
+
+def cache_of(source: SavedModel) -> str | None:
+    """A run's own cache_dir, unless it comes from a machine with other folders."""
+    own = source.record and source.record["settings"]["cache_dir"]
+    return own if own and Path(own).expanduser().parent.is_dir() else None
+
+
+def tokenizer_of(source: SavedModel) -> Tokenizer:
+    return Tokenizer(source.tokenizer, cache_of(source))
+
+
+def check_unseen(corpus: Corpus, run: SavedModel) -> None:
+    """Other data than a run's may still have some of the files that it was trained on."""
+    try:
+        own = not run.record["data"]["hub"] and run_corpus(run.record, cache_dir=cache_of(run))
+    except UserError:  # its data is not on this machine
+        return
+    if own:
+        own.close()
+        trained = [file for file in own.index.files if file.split != "val"]
+        known = {key for file in trained for key in (file.digest, realpath(file.name))}
+        if shared := [f.name for f in corpus.index.files if {f.digest, realpath(f.name)} & known]:
+            raise UserError(
+                f"{run.name} was trained on {shared[0]}. Measure it alone and without --dataset, "
+                "which gives the text that it held out."
+            )
+
+
+def read_text(
+    sources: Iterable[SavedModel], dataset: str | None, length: int, read: Reader, **how: Any
+) -> dict[SavedModel, torch.Tensor]:
+    """Each model's rows of `dataset`, or of the first run's data. A run's own data, however it is
+    spelled, is opened as the run opened it, so that the same text is held out. `how` are settings
+    for reading other data."""
+    sources = list(sources)
+    runs = [source for source in sources if source.record]
+    if not (dataset or runs):
+        raise UserError("name the text to measure on with --dataset, such as --dataset=fineweb10b")
+    dataset, rows = dataset or runs[0].record["settings"]["dataset"], {}
+
+    def as_held_out_by(run: SavedModel, source: SavedModel) -> Corpus | None:
+        changes = {"tokenizer": source.tokenizer, "block_size": length, "cache_dir": cache_of(run)}
+        return run_corpus(run.record, dataset, **changes)
+
+    for run in runs:
+        if own := as_held_out_by(run, run):
+            with closing(own):
+                rows[run] = read(own, True)
+    owners = list(rows)
+    for source in (source for source in sources if source not in owners):
+        if not (corpus := as_held_out_by(owners[0], source) if owners else None):
+            cache = next(filter(None, map(cache_of, [source, *runs])), None)
+            reading = how | {"tokenizer": source.tokenizer, "block_size": length}
+            s = Settings(dataset=dataset, cache_dir=cache, **reading)
+            corpus = Corpus(open_index(s, pin_revision(s)), s)
+        with closing(corpus):
+            if source.record:
+                check_unseen(corpus, source)
+            rows[source] = read(corpus, bool(owners))
+    first: dict[str, SavedModel] = {}
+    for source, own_rows in rows.items():
+        other = first.setdefault(tokenizer_of(source).name, source)
+        if not np.array_equal(own_rows, rows[other]):
+            raise UserError(
+                f"{other.name} and {source.name} held out different parts of {dataset}. Measure "
+                "each alone, or give a --dataset that neither was trained on."
+            )
+        source.conditions["tokens"] = digest(own_rows.tolist())
+    return {source: torch.from_numpy(own.astype(np.int64)) for source, own in rows.items()}
+
+
+def held_out(
+    sources: Iterable[SavedModel], dataset: str | None, length: int, samples: int
+) -> dict[SavedModel, torch.Tensor]:
+    """(samples or fewer, length) for each model."""
+    found = read_text(
+        sources, dataset, length, lambda corpus, _: corpus.validation(samples * length)[:, :-1]
+    )
+    if (fewest := min(map(len, found.values()))) < samples:
+        notice(f"only {fewest} sequences of {length} tokens are held out")
+    return found
