@@ -19,6 +19,7 @@ T = TypeVar("T")
 Recipe = Annotated[T, "recipe"]  # moves the curve; a run may change it halfway, and records that
 Indirect = Annotated[T, "indirect"]  # runs are compared by its effect, such as the data read
 Free = Annotated[T, "free"]  # moves no result, beyond rounding and dropout's draws
+LONGEST_WARMUP = 2000  # by default. It is nanoGPT's.
 
 
 @dataclass(kw_only=True)
@@ -28,8 +29,8 @@ class Settings(Architecture):
     # Data
     dataset: Indirect[str] = "stdlib"  # a path, a name on the hub, or one in data/README.md
     dataset_revision: Indirect[str | None] = None  # on the hub; None: main as the run begins
-    text_column: Indirect[str | None] = None  # None: found where there is one clear choice
-    document_separator: Indirect[str | None] = None  # splits text files; None: one document each
+    text_column: Indirect[str | None] = None  # None: the one named text or content, or the only one
+    document_separator: Indirect[str | None] = None  # splits text files; None: <|endoftext|>
     named_splits: Indirect[bool] = True  # files named val, dev or test are held out
     tokenizer: str | None = None  # gpt2 (None), gpt2-4k, python-1k, bytes, or a tokenizer.json
     val_fraction: float | None = None  # held out; None: 0.05%, raised to 2 MB but not past 10%
@@ -56,7 +57,7 @@ class Settings(Architecture):
     head_lr_scale: Recipe[float] = 1.0  # an untied head's rate over learning_rate
     lr_width: Recipe[int | None] = None  # matrices' rates are scaled from this n_embd; None: off
     decay_lr: Recipe[bool] = True  # False: constant, with no warm-up
-    warmup_iters: Recipe[int] = 2000  # steps of linear warm-up
+    warmup_iters: Recipe[int | None] = None  # linear; None: a tenth of lr_decay_iters, up to 2,000
     schedule: Recipe[Literal["cosine", "wsd"]] = "cosine"  # wsd: warm-up, stable, decay
     decay_fraction: Recipe[float] = 0.65  # wsd decays over this last share of lr_decay_iters
     lr_decay_iters: Recipe[int | None] = None  # where the decay ends; None: max_iters
@@ -73,7 +74,7 @@ class Settings(Architecture):
     final_eval_tokens: Recipe[int | None] = None  # at the last step; None: eval_tokens
     val_datasets: Free[tuple[str, ...]] = ()  # other corpora, scored at the last step
     split_repeats: Free[bool] = False  # at the end, split the loss: copying, and new tokens
-    eval_only: Free[bool] = False  # print the validation loss, write nothing
+    eval_only: Free[bool] = False  # print the validation loss of out_dir's run, or of init_from
     log_interval: Free[int] = 10  # steps between printed lines; metrics.jsonl gets every step
     wandb_log: Free[bool] = False  # also log to Weights & Biases
     wandb_project: Free[str] = "xsagpt"  # its project
@@ -95,7 +96,7 @@ class Settings(Architecture):
     parallel: Free[Literal["ddp", "fsdp"]] = "ddp"  # fsdp shards weights, gradients and moments
     activation_checkpointing: Free[bool] = False  # recompute each block in the backward pass
     memory_check: Free[bool] = True  # refuse a run that clearly cannot fit
-    model_check: Indirect[bool] = True  # refuse a network that leaks; False: no verdict
+    model_check: Indirect[bool] = True  # refuse a network that leaks; False: train it unchecked
     deterministic: Free[bool] = False  # repeatable GPU runs, at some cost in speed
     collective_timeout: Free[float] = 180.0  # seconds of silence after which a rank is dead
     dry_run: Free[bool] = False  # print sizes and costs; no allocation, no network
@@ -154,13 +155,16 @@ class Settings(Architecture):
 
     def resolved(self) -> "Settings":
         """A copy in which the defaults that follow from other settings are filled in."""
+        decay_end = self.max_iters if self.lr_decay_iters is None else self.lr_decay_iters
+        warmup = min(LONGEST_WARMUP, decay_end // 10)
         return replace(
             self,
             head_dim=self.head_size,
             tokenizer=self.tokenizer_name,
             tokens_per_step=self.step_tokens,
             eval_tokens=self.eval_tokens or self.eval_iters * self.batch_size * self.block_size,
-            lr_decay_iters=self.max_iters if self.lr_decay_iters is None else self.lr_decay_iters,
+            lr_decay_iters=decay_end,
+            warmup_iters=warmup if self.warmup_iters is None else self.warmup_iters,
             min_lr=self.learning_rate / 10 if self.min_lr is None else self.min_lr,
         )
 

@@ -4,6 +4,13 @@ python train.py config/cpu_small.py --attn_mode=xsa --out_dir=out/xsa
 torchrun --nproc_per_node=8 train.py config/xsa_1p4b.py
 """
 
+# Read `train_step`, and then `loop`. The batch comes from xsagpt/corpus/loader.py, the network and
+# its loss are in model.py, and the optimisers and the schedule in xsagpt/training/optim.py.
+#
+#   s      the settings, declared in configurator.py
+#   world  this process among the others: its rank, their number, its device and dtype
+#   ranks  what makes all processes stop at the same step after a signal
+
 import math
 import os
 import time
@@ -20,18 +27,31 @@ from xsagpt import cli
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged
-from xsagpt.model import GPT
 from xsagpt.resolve import settle
-from xsagpt.runs.saving import Saver, every
-from xsagpt.task import Measure
+from xsagpt.runs.saving import Saver
 from xsagpt.tasks.choose import task_of
 from xsagpt.training import costs, memory
-from xsagpt.training.compile import accumulating, batch_stance, clear_gradients, evaluating
+from xsagpt.training.compile import accumulating, clear_gradients
 from xsagpt.training.lockstep import Lockstep, Stopped, read_results
 from xsagpt.training.metrics import Metrics, evaluation_lines
 from xsagpt.training.optim import learning_rate
-from xsagpt.training.run import Parts, Run, build, launch, open_run  # noqa: F401 (build is for others)
+from xsagpt.training.run import Parts, Run, build, launch, open_run  # noqa: F401
+from xsagpt.training.scoring import evaluate
 from xsagpt.world import World, join_world, whole
+
+
+def micro_batches(
+    tokens: np.ndarray, s: Settings, world: World
+) -> list[tuple[Tensor, Tensor, float]]:
+    """This process's part of the global batch: x (B, T), y (B, T), and the weight of their loss."""
+    x, y = task_of(s).inputs_and_targets(tokens)  # for text, tokens[:, :-1] and tokens[:, 1:]
+    split = (world.size, s.accumulation(world.size), -1)  # (rank, micro-step, B)
+    x, y = x.reshape(*split, *x.shape[1:]), y.reshape(*split, *y.shape[1:])
+    # For text each weight is 1 / micro-steps. A negative target is skipped, and does not count.
+    counts = (y >= 0).sum(axis=(2, 3))
+    weights = counts[world.rank] / counts.sum() * world.size
+    own_x, own_y = world.send(x[world.rank]), world.send(y[world.rank])
+    return list(zip(own_x, own_y, weights.tolist(), strict=True))
 
 
 def train_step(
@@ -42,36 +62,30 @@ def train_step(
     world: World,
     ranks: Lockstep | None = None,
 ) -> dict[str, float]:
-    """One update from the global batch. Each process, or rank, takes its own share of the rows."""
-    model, net, optimizer, scaler = parts
-    micro_steps = s.accumulation(world.size)
-    inputs, targets = (
-        array.reshape(world.size, micro_steps, -1, *array.shape[1:])  # (rank, micro-step, B, T)
-        for array in task_of(s).inputs_and_targets(tokens)
-    )
-    counts = (targets >= 0).sum(axis=(2, 3))  # a negative target is skipped
-    weights = counts[world.rank] / counts.sum() * world.size  # for text, 1 / micro_steps each
-    own_inputs, own_targets = world.send(inputs[world.rank]), world.send(targets[world.rank])
+    """One update from the global batch. `step` updates have come before it."""
+    model, net, optimizer, scaler = parts  # `net` is the model, compiled and under DDP or FSDP
 
     # Forward and backward, adding up the gradients of the micro-batches.
+    batches = micro_batches(tokens, s, world)
     own_loss = torch.zeros((), device=world.device)
-    for i in range(micro_steps):
-        if i > 0 and ranks:
-            ranks.drop_step_if_overdue()  # after a signal; the weights are not yet changed
+    for i, (x, y, weight) in enumerate(batches):
+        if ranks and i > 0:
+            ranks.drop_step_if_overdue()  # after a signal, while the weights are still unchanged
         # Dropout depends on the place in the run alone, so there is no random state to save.
-        place = f"{s.seed} {step} {world.rank * micro_steps + i}"
+        place = f"{s.seed} {step} {world.rank * len(batches) + i}"
         torch.manual_seed(zlib.crc32(place.encode()))
-        with accumulating(net, last=i == micro_steps - 1):
+        with accumulating(net, last=i == len(batches) - 1):  # DDP averages only after the last
             with world.autocast():
-                _, micro_loss = net(own_inputs[i], own_targets[i])
-            micro_loss = micro_loss * float(weights[i])
-            scaler.scale(micro_loss).backward()
+                _, micro_loss = net(x, y)
+            micro_loss = micro_loss * weight
+            scaler.scale(micro_loss).backward()  # the scaler does nothing unless in float16
         own_loss += micro_loss.detach()
     scaler.unscale_(optimizer)
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
-    norm = whole(nn.utils.get_total_norm(gradients))
+    norm = whole(nn.utils.get_total_norm(gradients))  # under FSDP, over all the shards
 
-    loss, grad_norm = read_results(own_loss, norm, step, world, ranks)  # the one wait for the GPU
+    # The mean loss of all processes. This is the step's one wait for the GPU.
+    loss, grad_norm = read_results(own_loss, norm, step, world, ranks)
     # In float16 gradients overflow now and then. The scaler skips that update and scales down.
     gradients_usable = math.isfinite(grad_norm) or scaler.get_scale() > 1
     if not (math.isfinite(loss) and gradients_usable):
@@ -92,73 +106,34 @@ def train_step(
     return {"loss": loss, "lr": lr, "grad_norm": grad_norm}
 
 
-def mean_loss(model: GPT, inputs: Tensor, targets: Tensor) -> Tensor:
-    return model(inputs, targets)[1]
-
-
-def evaluate(
-    model: GPT,
-    tokens: np.ndarray,
-    s: Settings,
-    world: World,
-    ranks: Lockstep | None = None,
-    measure: Measure = mean_loss,
-) -> float:
-    """The mean over the targets of these held-out examples, each of which one rank scores."""
-    inputs, targets = task_of(s).inputs_and_targets(tokens)
-    shares = (targets >= 0).sum(axis=1) / (targets >= 0).sum()
-    total = torch.zeros((), device=world.device)
-    with evaluating(model), world.autocast():
-        for start in range(0, len(tokens), s.batch_size * world.size):
-            if ranks:
-                ranks.stop_if_overdue()
-            first = start + world.rank * s.batch_size
-            rows = slice(first, first + s.batch_size)
-            share = float(shares[rows].sum())
-            if first >= len(tokens):  # under FSDP a rank with no rows left must still take part
-                rows = slice(1)
-            with batch_stance(s, world, len(inputs[rows])):
-                total += share * measure(model, world.send(inputs[rows]), world.send(targets[rows]))
-    mean = world.sum(total).item()
-    if not math.isfinite(mean):
-        raise Diverged(
-            f"training diverged: the validation loss is {mean}. The checkpoints are untouched."
-        )
-    return mean
-
-
 def loop(
     run: Run, metrics: Metrics, saver: Saver, ranks: Lockstep, s: Settings, world: World
 ) -> None:
     """Evaluate and save when due, take a step, log it. After a signal, `ranks` raises Stopped."""
-    progress = run.progress
+    progress = run.progress  # the step and the place in the data, which checkpoints keep
     score = partial(evaluate, run.parts.model, s=s, world=world, ranks=ranks)
-    evaluation = world.gather(metrics.evaluation)[0]  # of this step, if an earlier launch made it
+    scores = world.gather(metrics.evaluation)[0]  # of this step, if an earlier launch made them
 
     while True:
         finished = progress.step >= s.max_iters
-        evaluation_due = finished or every(s.eval_interval, progress.step)
-        if evaluation_due and run.task.lacks(evaluation, finished):
-            evaluation = run.task.evaluate(score, finished, evaluation)
-            metrics.write({"iter": progress.step, **evaluation})
-            progress.note_evaluation(evaluation.get("curve_loss") or evaluation["val_loss"])
-            ranks.must_meet = True  # a signal may have come meanwhile
-        if saver.due(evaluation_due, ranks.clock):
+        evaluation_due = finished or progress.step % s.eval_interval == 0
+        if evaluation_due and run.task.lacks(scores, finished):
+            scores = run.task.evaluate(score, finished, scores)
+            metrics.write({"iter": progress.step, **scores})
+            progress.note_evaluation(scores)
+        if save_due := saver.due(evaluation_due, ranks.clock):
             saver.save()
-            ranks.must_meet = True
         if finished:
             return
 
         began = time.monotonic()
-        batch = ranks.next_batch()
+        batch = ranks.next_batch(after_pause=evaluation_due or save_due)
         data_wait = time.monotonic() - began
         result = train_step(run.parts, batch.tokens, progress.step, s, world, ranks)
         seconds = time.monotonic() - began
 
-        progress.step += 1
-        progress.seconds += seconds
-        progress.shard, progress.row = batch.position
-        evaluation = None
+        progress.note_step(batch.position, seconds)
+        scores = None
         metrics.write(
             {
                 "iter": progress.step,
@@ -173,20 +148,26 @@ def loop(
         )
 
 
+def evaluate_only(run: Run, s: Settings, world: World) -> None:
+    score = partial(evaluate, run.parts.model, s=s, world=world)
+    scores = run.task.evaluate(score, finished=True)
+    if world.rank == 0:
+        print(run.task.describe())
+        print(f"scored on {scores['val_tokens']:,} held-out tokens of {s.dataset}")
+        print(*evaluation_lines(scores, run.progress.step, exact=True), sep="\n")
+
+
 def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None = None) -> int:
-    """Returns the exit status."""
+    """Returns the exit status, which is 0 only if the run is finished."""
     s = memory.with_largest_batch(s, world)
     with open_run(s, world) as run:  # the data, and the model as the last checkpoint left it
         if s.eval_only:
-            row = run.task.evaluate(partial(evaluate, run.parts.model, s=s, world=world), True)
-            if world.rank == 0:
-                lines = evaluation_lines(row, run.progress.step, exact=True)
-                print(run.task.describe(), *lines, sep="\n")
+            evaluate_only(run, s, world)
             return 0
         with launch(run, s, world, stop_requested) as (metrics, saver, ranks):
             with suppress(Stopped):
                 loop(run, metrics, saver, ranks, s, world)
-            saver.save()
+            saver.save()  # at the last step, or at the one that a signal stopped
     return ranks.exit_status(run.progress.step, s.out_dir)
 
 
@@ -196,7 +177,7 @@ def main(argv: Sequence[str]) -> int:
         if os.environ.get("RANK", "0") == "0":
             print(costs.dry_run(s))
         return 0
-    with join_world(s) as world:
+    with join_world(s) as world:  # under torchrun, this connects the processes
         return train(s, world)
 
 

@@ -10,13 +10,13 @@ ROOT = Path(__file__).resolve().parent.parent
 sys.path[0] = str(ROOT)  # this clone, not an installed copy
 
 from xsagpt.arguments import describe  # noqa: E402
-from xsagpt.configurator import Settings, roles  # noqa: E402
+from xsagpt.configurator import Settings  # noqa: E402
 
 HEADING = "## All settings\n"
 
 
 def main() -> None:
-    page, role = ROOT / "docs/settings.md", roles()
+    page, role = ROOT / "docs/settings.md", Settings.roles()
     lines = ["| name | default | role | meaning |", "|---|---|---|---|"]
     for name, default, comment in describe(Settings):
         cells = [f"`{name}`", str(default), role[name], comment.replace("|", r"\|")]

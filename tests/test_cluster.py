@@ -35,8 +35,10 @@ from xsagpt.console import UserError
 from xsagpt.corpus.loader import Loader
 from xsagpt.model import ATTENTION, GPT
 from xsagpt.runs import checkpoint, folder
+from xsagpt.training import run as launching
 from xsagpt.training.compile import warm_up
-from xsagpt.world import World, join_world
+from xsagpt.training.run import build
+from xsagpt.world import World, join_world, own, whole
 
 ENDLESS = {"max_iters": 10**6, "checkpoint_minutes": 0}
 
@@ -75,6 +77,38 @@ def test_a_run_goes_on_under_any_layout():
     train(attn_mode="diff", max_iters=6, batch_size=8)
     run_forked(partial(sharded, max_iters=9, batch_size=1), 4)
     assert_close_runs("out", train("alone", attn_mode="diff", max_iters=9))
+
+
+class ManySlots(torch.optim.Optimizer):
+    """Keeps state in each way that an optimiser can under FSDP, and each slot moves the update."""
+
+    @torch.no_grad()
+    def step(self):
+        for p in (p for p in self.param_groups[0]["params"] if p.dim() == 2):
+            state, grad = self.state[p], p.grad
+            news = {
+                "sharded_rows": grad.abs().sum(1, keepdim=True),
+                "own_rows": own(grad).abs().sum(1),
+                "columns": whole(grad).abs().sum(0),  # as long as a square matrix's rows
+                "whole": whole(grad).abs(),
+                "count": 1,
+            }
+            state |= {name: state.get(name, 0) + new for name, new in news.items()}
+            scale = own(state["sharded_rows"]) + state["own_rows"][:, None] + state["columns"]
+            own(p).sub_(own(grad) / (scale + state["whole"].mean() + 0.01 * state["count"]))
+
+
+def train_with_many_slots(**settings):
+    launching.make_optimizer = lambda model, *_: ManySlots(model.parameters(), {})
+    train(parallel="fsdp", batch_size=1, tokens_per_step=96, model_check=False, **settings)
+
+
+@pytest.mark.slow
+def test_an_optimisers_own_state_goes_on_under_any_layout():
+    for steps, processes in ((2, 2), (3, 1), (5, 3), (6, 2)):
+        run_forked(partial(train_with_many_slots, max_iters=steps), processes)
+    run_forked(partial(train_with_many_slots, out_dir="alone"))
+    assert_close_runs("out", "alone")
 
 
 @pytest.mark.slow
@@ -149,7 +183,7 @@ def test_a_step_has_one_collective_and_one_wait():
 def watch_gradients():
     s = Settings(**runs.TINY).resolved()
     with join_world(s) as world:
-        parts, places = trainer.build(s, world), set()
+        parts, places = build(s, world), set()
         warm_up(parts.net, s, world)
         for p in parts.model.parameters():
             p.register_post_accumulate_grad_hook(

@@ -1,11 +1,10 @@
-"""Streaming as a cluster does it: under a quota, from a large or shared cache, and with stalls."""
+"""Streaming as a cluster does it: from a large or shared cache, and with stalls."""
 
 import errno
 import os
 import random
 import shutil
 import threading
-import time
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -15,108 +14,14 @@ import numpy as np
 import pytest
 
 from tests import runs
-from tests.hub import fineweb, parquet
-from tests.nodes import on_nodes
-from tests.runs import corpus, documents
-from xsagpt.configurator import Settings
-from xsagpt.console import UserError
+from tests.runs import corpus
 from xsagpt.corpus import cache as caches
-from xsagpt.corpus import hub as hubs
-from xsagpt.corpus import links, loader, shards, worker
+from xsagpt.corpus import loader, shards, worker
 from xsagpt.corpus.cache import Cache
 from xsagpt.corpus.loader import Position, batches
-from xsagpt.corpus.nodes import open_index_together
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 TOKENS = np.arange(488, dtype="<u2")  # 996 bytes with the header
-
-
-def client(hub, patience=30):
-    revision = hub.publish("some/files", {f"{i}.bin": b"0123456789" for i in range(5)})
-    return hubs.Hub("some/files", revision, patience, Cache(None))
-
-
-def test_a_signed_url_is_used_again_until_it_expires(hub, monkeypatch):
-    monkeypatch.setenv("HF_TOKEN", "hf_made_up")
-    assert [client(hub).read("0.bin", i, i + 1) for i in range(3)] == [b"0", b"1", b"2"]
-    assert len(hub.resolves) == 1
-    hub.key += 1
-    assert client(hub).read("0.bin", 3, 5) + client(hub).read("0.bin", 5, 6) == b"345"
-    assert (len(hub.resolves), hub.counts["expired"]) == (2, 1)
-    assert hub.counts["tokens sent to the cdn"] == 0
-    assert {path.stat().st_mode & 0o777 for path in Cache(None).links.iterdir()} == {0o600}
-
-
-def test_a_403_straight_after_a_redirect_passes_but_one_from_the_hub_does_not(hub):
-    refusals = [403, 403]
-    hub.fault = lambda path: refusals.pop() if "cdn" in path and refusals else None
-    assert client(hub).read("0.bin", 0, 2) == b"01"
-    hub.fault = lambda path: 403
-    with pytest.raises(UserError, match="1.bin in some/files cannot be read.*403"):
-        client(hub).read("1.bin", 0, 2)
-
-
-@pytest.mark.parametrize("spent_by_others", [False, True])
-def test_the_ratelimit_header_is_obeyed(hub, monkeypatch, spent_by_others):
-    slept = []
-
-    def sleep(seconds):
-        if seconds > 100:  # the window passes
-            slept.append(seconds)
-            hub.window_end = 0
-            links.Links(Cache(None).links).hold(0)
-
-    monkeypatch.setattr(hubs, "time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic))
-    hub.quota = 3
-    if spent_by_others:
-        hub.spend(), hub.spend(), hub.spend()
-    for i in range(2 if spent_by_others else 5):
-        assert client(hub, patience=600).read(f"{i}.bin", 0, 1) == b"0"
-    assert slept == [pytest.approx(300, abs=30)]
-    assert hub.counts["over quota"] == spent_by_others
-
-
-def test_a_url_that_is_due_for_renewal_serves_while_the_quota_is_spent(hub, monkeypatch):
-    monkeypatch.setattr(links, "lifetime", lambda _: 0)
-    client(hub).read("0.bin", 0, 1)
-    hub.quota = 0
-    assert [client(hub).read("0.bin", i, i + 1) for i in (1, 2)] == [b"1", b"2"]
-    assert hub.counts["over quota"] == 1
-
-
-def test_eight_nodes_resolve_each_file_once_also_when_they_start_again(hub):
-    files = [parquet(documents(8, seed), 2) for seed in range(6)]
-    revision = hub.publish("HuggingFaceFW/fineweb", fineweb(files))
-
-    def node(world):
-        s = Settings(**runs.TINY | {"dataset": "fineweb100b", "cache_dir": f"node{world.rank}"})
-        index = open_index_together(s, revision, None, world)
-        reader = hubs.Hub(index.hub.repo, revision, 30, Cache(s.cache_dir))
-        return index.fingerprint, *(reader.read(file.name, 0, 4) for file in index.files)
-
-    for _ in range(2):
-        asked = []
-        hub.fault = asked.append
-        assert len(set(on_nodes(8, node))) == 1
-        assert sum("/resolve/" in path and path.endswith(".parquet") for path in asked) == 6
-        hub.key += 1
-
-
-def test_urls_signed_together_are_not_renewed_together(monkeypatch):
-    """Eight nodes read each of 150 files all the time for three hours."""
-    clock, stored, resolves = SimpleNamespace(time=lambda: now), {}, []
-    monkeypatch.setattr(links, "time", clock)
-    rng = random.Random(0)
-    monkeypatch.setattr(links.random, "SystemRandom", lambda: rng)
-    monkeypatch.setattr(links.Links, "write", lambda _, name, value: stored.update({name: value}))
-    monkeypatch.setattr(links.Links, "read", lambda _, name: stored.get(name, {}))
-    known = links.Links(Path())
-    for now in range(0, 3 * 3600, 300):
-        due = [url for url in map(str, range(8 * 150)) if not known.get(url)]
-        for url in due:
-            known.put(url, f"https://cdn.invalid/a?Expires={now + 3600}")
-        resolves.append(len(due))
-    assert 0 < max(resolves[1:]) < 400
 
 
 def test_the_cost_of_a_shard_does_not_grow_with_the_cache(monkeypatch):

@@ -81,15 +81,14 @@ def test_config_files_as_people_save_them(encoding, newline):
     assert parse("my config.py") == Settings(n_layer=3, max_iters=6, out_dir="é")
 
 
-def test_a_new_setting_matters_unless_declared_otherwise(monkeypatch):
+def test_a_new_setting_matters_unless_declared_otherwise():
     @dataclass(kw_only=True)
     class Edited(Settings):
         shift: float = 0.0
         colour: configurator.Free[Literal["red", "none"] | None] = None
         positions: Literal["rope", "none"] = "rope"
 
-    monkeypatch.setattr(configurator, "Settings", Edited)
-    roles = configurator.roles()
+    roles = Edited.roles()
     assert [roles[name] for name in ("shift", "colour", "n_sink", "dropout")] == [
         "experiment",
         "free",
@@ -126,6 +125,19 @@ def test_an_uneven_batch_is_refused_with_values_that_work(batch, block, tokens, 
         assert Settings(**given | {name: int(value)}).accumulation(processes) >= 1
 
 
+@pytest.mark.parametrize(
+    ("argv", "steps"),
+    [
+        ("", 2000),
+        ("--max_iters=3", 0),
+        ("--max_iters=500", 50),
+        ("xsa_124m --max_iters=5000", 2000),
+    ],
+)
+def test_the_warm_up(argv, steps):
+    assert parse(*argv.split()).resolved().warmup_iters == steps
+
+
 def test_the_schedule():
     s = Settings(learning_rate=1.0, warmup_iters=9, max_iters=109).resolved()
     rates = [learning_rate(step, s) for step in (0, 8, 9, 59, 109, 500)]
@@ -157,6 +169,20 @@ def test_a_run_that_cannot_fit_is_refused():
     with pytest.raises(UserError, match=r"needs about [\d.]+ GB.*parallel=fsdp"):
         train.main(["xsa_2p7b", "--n_embd=25600", "--device=cpu", "--n_layer=200"])
     assert not Path("out").exists()
+
+
+def test_a_dry_run_plans_for_the_larger_batch_where_a_run_would_take_it(capsys, monkeypatch):
+    monkeypatch.setattr("torch.cuda.is_available", lambda: False)
+    plan = ["xsa_1p4b", "--n_layer=1", "--dry_run", "--device=cuda", "--dry_run_devices=8"]
+    said = []
+    for more in ([], ["--batch_size=8"], ["--batch_size=4"]):
+        assert train.main([*plan, *more]) == 0
+        said.append(capsys.readouterr().out.splitlines())
+    (*lines, otherwise), larger, smaller = said
+    assert lines == larger
+    assert otherwise.endswith(
+        f"batch_size=4, {smaller[-1].removeprefix('estimated memory per device').strip()}"
+    )
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)

@@ -30,7 +30,8 @@ from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError
 from xsagpt.model import ATTENTION, GPT
 from xsagpt.runs import checkpoint, storage
-from xsagpt.training import wandb_log
+from xsagpt.training import scoring, wandb_log
+from xsagpt.training.run import build
 from xsagpt.world import World
 
 
@@ -108,16 +109,115 @@ def test_a_run_moves_to_another_machine():
     assert_same_run(train("moved", dataset="renamed.jsonl", cache_dir="new"), train("whole"))
 
 
-def test_notices(capsys, monkeypatch):
+def test_a_longer_run_says_what_changes(capsys):
     train(lr_decay_iters=None)
-    Path("edited.py").write_text(Path(network.__file__).read_text() + "# edited\n")
-    monkeypatch.setattr(network, "__file__", "edited.py")
     train(lr_decay_iters=None, max_iters=8)
-    said = capsys.readouterr().err
-    assert "lr_decay_iters is 8 instead of 6; this moves the learning-rate schedule" in said
-    assert "has been edited since" in said
-    train("again", tokens_per_step=8192, batch_size=128)
+    assert "from here lr_decay_iters is 8, not 6" in capsys.readouterr().out
+
+
+def test_a_run_says_when_it_repeats_its_data(capsys):
+    train(tokens_per_step=8192, batch_size=128)
     assert "pass 2 over corpus.jsonl" in capsys.readouterr().err
+
+
+def train_without(*left_out, **settings):
+    given = [flag for flag in runs.flags(**settings) if flag[2:].split("=")[0] not in left_out]
+    assert trainer.main(given) == 0
+
+
+def test_no_step_is_taken_at_a_rate_of_zero():
+    settings = {"min_lr": 0, "lr_decay_iters": 6}
+    before = snapshot(train(**settings))
+    with pytest.raises(UserError, match="changes nothing. Give --lr_decay_iters=12"):
+        train(**settings, max_iters=12)
+    assert snapshot("out") == before
+    train(min_lr=0, lr_decay_iters=12, max_iters=12)
+    assert min(column("out", "lr")) > 0
+    assert column("out", "val_loss")[-1] < column("out", "val_loss")[-2]
+
+
+def test_the_default_warm_up_fits_the_run_and_follows_its_length():
+    train_without("warmup_iters", "lr_decay_iters", max_iters=3, learning_rate=3e-5)
+    assert column("out", "lr")[0] == pytest.approx(3e-5)
+    train_without("warmup_iters", "lr_decay_iters", max_iters=10, learning_rate=3e-5)
+    train_without("warmup_iters", max_iters=12, lr_decay_iters=20, learning_rate=3e-5)
+    assert json.loads(Path("out/config.json").read_text())["settings"]["warmup_iters"] == 2
+
+
+def test_a_run_that_began_with_2000_steps_of_warm_up_keeps_them():
+    train(warmup_iters=2000, max_iters=3)
+    train_without("warmup_iters")
+    assert column("out", "lr") == pytest.approx([0.01 * t / 2001 for t in range(1, 7)])
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "weight_decay", "min_lr", "lr_decay_iters"])
+def test_a_forgotten_flag_does_not_change_the_recipe(name):
+    settings = {"weight_decay": 0.5, "min_lr": 0.002}
+    before = snapshot(train(max_iters=3, **settings))
+    with pytest.raises(UserError, match=f"has {name}=.*leaves out"):
+        train_without(name, **settings)
+    assert snapshot("out") == before
+
+
+def test_an_interrupted_run_is_not_finished_by_lowering_max_iters(monkeypatch):
+    step = trainer.train_step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(trainer, "train_step", lambda *a: 1 / 0 if a[2] == 4 else step(*a))
+        train(eval_interval=4, final_eval_tokens=160)
+    before = snapshot("out")
+    for steps in (2, 4):
+        with pytest.raises(UserError, match="already at step 4 of 6"):
+            train(max_iters=steps, final_eval_tokens=160)
+    assert snapshot("out") == before
+    assert column(train(max_iters=5, final_eval_tokens=160), "val_tokens")[-1] == 160
+
+
+def test_eval_only_needs_weights():
+    with pytest.raises(UserError, match="out_dir=mistyped holds no checkpoint"):
+        train("mistyped", eval_only=True)
+    assert not Path("mistyped").exists()
+
+
+@pytest.mark.parametrize("where", [{}, {"out_dir": "other", "init_from": "out"}])
+@pytest.mark.parametrize("count", [{}, {"eval_iters": 3}])
+def test_eval_only_scores_the_runs_own_tokens_at_any_batch_size(where, count, capsys):
+    train_without("eval_tokens", eval_iters=3)
+    train_without("eval_tokens", eval_only=True, batch_size=1, **where, **count)
+    said = capsys.readouterr().out
+    assert "scored on 96 held-out tokens" in said
+    assert float(said.split()[-1]) == pytest.approx(column("out", "val_loss")[-1])
+
+
+def test_a_term_in_the_training_loss_stays_out_of_the_validation_loss(monkeypatch):
+    plain, forward = train("plain"), GPT.forward
+
+    def with_a_term(self, idx, targets=None, cache=None):
+        logits, loss = forward(self, idx, targets, cache)
+        return logits, loss if loss is None else loss + 1
+
+    monkeypatch.setattr(GPT, "forward", with_a_term)
+    run = train(model_check=False)
+    assert column(run, "loss") == pytest.approx([loss + 1 for loss in column(plain, "loss")])
+    assert column(run, "val_loss") == column(plain, "val_loss")
+
+
+def test_the_validation_loss_in_pieces_is_the_float64_one(monkeypatch):
+    monkeypatch.setattr(scoring, "MAX_LOGITS", 3 * 16 * 257)  # three rows of the five
+    monkeypatch.setattr(scoring, "WIDE_TOKENS", 7)
+    s = Settings(**runs.TINY | {"batch_size": 8})
+    model, tokens = xsagpt.load(train()), runs.stream(1)[0].tokens[:5]
+    found = scoring.evaluate(model, tokens, s, World(torch.device("cpu"), torch.float32))
+    weights, rows = dict(model.double().named_parameters()), torch.tensor(tokens.astype(int))
+    logits = torch.cat([reference.logits(model.config, weights, row[:-1]) for row in rows])
+    assert found == pytest.approx(F.cross_entropy(logits, rows[:, 1:].flatten()).item(), rel=1e-6)
+
+
+def test_none_takes_a_window_off_and_is_no_silent_way_to_keep_a_cap():
+    train("first", window=4, logit_cap=15.0)
+    assert xsagpt.load(train("kept", init_from="first", head_dim=None)).config.window == 4
+    assert xsagpt.load(train(init_from="first", window=None)).config.window is None
+    with pytest.raises(UserError, match="logit_cap=None, but the weights"):
+        train("other", init_from="first", logit_cap=None)
 
 
 @pytest.mark.parametrize(
@@ -298,10 +398,10 @@ def test_weights_are_tied_by_identity(monkeypatch):
 
 def test_optimiser_slots_of_any_shape_and_dtype_are_restored():
     s, world = Settings(**runs.TINY), World(torch.device("cpu"), torch.float32)
-    first, second = trainer.build(s, world), trainer.build(s, world)
+    first, second = build(s, world), build(s, world)
     p, q = (parts.model.transformer.h[0].mlp.c_fc.weight for parts in (first, second))
     slots = {"rows": torch.rand(len(p), 1), "half": torch.rand_like(p).bfloat16()}
-    first.optimizer.state[p] = slots | {"step": torch.tensor(2**40 + 1)}
+    first.optimizer.state[p] = slots | {"step": torch.tensor(2**40 + 1), "count": 3}
     folder = checkpoint.save(first.model, first.optimizer, checkpoint.Progress(1), s, world)
     checkpoint.load(folder, second.model, second.optimizer)
     torch.testing.assert_close(second.optimizer.state[q], first.optimizer.state[p], rtol=0, atol=0)

@@ -1,12 +1,11 @@
 """From what the user gave to a run's settings, with those that follow from other things."""
 
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from xsagpt import tokenizer_files
-from xsagpt.arguments import gather_options
-from xsagpt.configurator import Settings
+from xsagpt.configurator import LONGEST_WARMUP, Settings
 from xsagpt.console import SettingError, UserError, notice
 from xsagpt.plugins import build_settings
 from xsagpt.runs import outcome
@@ -16,63 +15,6 @@ from xsagpt.source import code
 from xsagpt.task import task_of
 from xsagpt.tasks.alphabet import holds_ids, with_alphabet  # noqa: F401
 from xsagpt.tokenizer import identify
-from xsagpt.weights.growing import starts_as_identity
-from xsagpt.weights.load import SavedModel
-from xsagpt.weights.saved import fit_to_model
-
-# Settings that have no weights, so that init_from may change them: positions and masks.
-WEIGHTLESS = {"block_size", "rope_base", "rope_scaling", "window", "document_mask"}
-
-
-def inherited_tokenizer(source: SavedModel, asked: str | None) -> str:
-    own = tokenizer_files.parse(source.tokenizer)
-    if own and own.digest == tokenizer_files.MISSING:
-        found = tokenizer_files.parse(identify(asked)) if asked else None
-        if not found:
-            raise UserError(
-                f"{source.name} holds no tokenizer.json. Set tokenizer to the one that it was "
-                f"trained with, which has at most {own.size:,} ids."
-            )
-        return str(fit_to_model(found, own.size, own.roles, source.name))
-    if asked and not tokenizer_files.same(identify(asked), source.tokenizer):
-        raise UserError(
-            f"tokenizer={asked}, but the weights of {source.name} have tokenizer={source.tokenizer}"
-        )
-    return source.tokenizer
-
-
-def inherit(given: dict[str, Any]) -> dict[str, Any]:
-    """The network's settings default to those of the weights that init_from names."""
-    init = given["init_from"]
-    source = SavedModel(init)
-    if given.get("eval_only"):
-        source.check_code()
-    elif source.code.state == "stale":  # a new run belongs to today's code
-        notice(f"{init} was trained with other code: {source.code.reason}")
-    theirs = {name: getattr(source.config, name) for name in NETWORK}
-    if given.keys() - (names := {field.name for field in fields(Settings)}):  # an idea's options
-        its_idea = {name: theirs[name] for name in ("attn_mode", "options") if name in theirs}
-        given = gather_options(its_idea | given, names)
-    changes = {
-        name: given[name]
-        for name in sorted(theirs.keys() & given.keys() - WEIGHTLESS)
-        if given[name] not in (theirs[name], None)
-    }
-    if changes and not starts_as_identity(source.config, changes):
-        ours, own = (", ".join(f"{n}={side[n]}" for n in changes) for side in (changes, theirs))
-        raise UserError(
-            f"{ours}, but the weights of {init} have {own}. Only a variant that starts by "
-            "changing nothing can be added to them, such as --attn_mode=xsa --xsa_gate=True."
-        )
-    tokenizer = inherited_tokenizer(source, given.get("tokenizer"))
-    given = theirs | {name: value for name, value in given.items() if value is not None}
-    given["tokenizer"] = tokenizer
-    if given["pos_emb"] == "learned" and given["block_size"] > theirs["block_size"]:
-        raise UserError(
-            f"block_size={given['block_size']}, but {init} has learned only "
-            f"{theirs['block_size']} positions"
-        )
-    return given
 
 
 def with_own_tokenizer(given: dict[str, Any], folder: Path, own: str) -> dict[str, Any]:
@@ -91,6 +33,32 @@ def with_own_tokenizer(given: dict[str, Any], folder: Path, own: str) -> dict[st
     return given | {"tokenizer": own}
 
 
+def scored_as_before(s: Settings, given: dict[str, Any], old: dict[str, Any]) -> Settings:
+    """A run is scored on its own number of tokens, whatever batch_size is now, unless another
+    number is asked for. `old` has its settings."""
+    other_count = given.get("eval_iters", old["eval_iters"]) != old["eval_iters"]
+    tokens = s.eval_tokens or (None if other_count else old["eval_tokens"])
+    if s.eval_only and tokens == old["eval_tokens"] and "final_eval_tokens" not in given:
+        s = replace(s, final_eval_tokens=old["final_eval_tokens"])
+    return replace(s, eval_tokens=tokens)
+
+
+def refuse_omissions(s: Settings, given: dict[str, Any], old: dict[str, Any]) -> None:
+    """A run's recipe changes only where that is asked for, and not because a flag was forgotten.
+    A default may follow what it depends on, as min_lr follows learning_rate."""
+    followed = ["max_iters", "learning_rate", *({"lr_decay_iters"} & given.keys())]
+    now, then = s.resolved(), replace(s, **{name: old[name] for name in followed}).resolved()
+    for name in s.with_role("recipe"):
+        if name in given or name in ("dtype", "eval_tokens") or old[name] == getattr(now, name):
+            continue
+        if name == "learning_rate" or old[name] != getattr(then, name):
+            raise UserError(
+                f"{s.out_dir} has {name}={old[name]}, which this command leaves out. Nothing was "
+                f"changed. Give --{name}={old[name]} to go on as before, or "
+                f"--{name}={getattr(now, name)} to change it."
+            )
+
+
 def settle(given: dict[str, Any], look: bool = True) -> Settings:
     """Resolve the settings. With `look`, a run in out_dir supplies those that it has fixed."""
     folder = Path(given.get("out_dir", Settings.out_dir)).expanduser()
@@ -98,13 +66,16 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
     init = given.get("init_from", "auto")
     record = read_record(folder) if look and not given.get("dry_run") else None
     begun = record and (list_checkpoints(folder) or outcome.finished_at(folder, record))
+    origin: dict[str, Any] = {}  # the record of the run that init_from names
     if init not in ("auto", "scratch") and record and begun:
         fixed = {name: record["settings"][name] for name in (*NETWORK, "tokenizer")}
         if "attn_mode" not in given:
             fixed["attn_mode"] = code.located(fixed["attn_mode"], folder)
         given = fixed | given
     elif init not in OWN_INIT:
-        given = inherit(given)
+        from xsagpt.inherit import inherit  # with the readers of other models' formats
+
+        given, origin = inherit(given)
     if record:
         given = with_own_tokenizer(given, folder, record["settings"]["tokenizer"])
     if not (begun and given.get("tokenizer")):  # a run that has begun goes on as it began
@@ -114,6 +85,12 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
         task_of(s).check(s)
     except ValueError as error:
         raise SettingError(str(error)) from None
-    if record and s.eval_tokens is None and s.eval_iters == record["settings"]["eval_iters"]:
-        s = replace(s, eval_tokens=record["settings"]["eval_tokens"])  # whatever batch_size is now
+    if scored := record or (s.eval_only and origin):
+        s = scored_as_before(s, given, scored["settings"])
+    if record and begun and not s.eval_only:
+        old = record["settings"]
+        if s.warmup_iters is None and old["warmup_iters"] == LONGEST_WARMUP:
+            s = replace(s, warmup_iters=LONGEST_WARMUP)  # once the default at any length
+        if s.max_iters > (outcome.finished_at(folder, record) or -1):  # there are steps to take
+            refuse_omissions(s, given, old)
     return s.resolved()

@@ -15,7 +15,7 @@ from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError, notice
 from xsagpt.files import digest, file_digest, sync, write_json
 from xsagpt.model import GPT
-from xsagpt.runs import storage
+from xsagpt.runs import optimizer_state, storage
 from xsagpt.world import World, own
 
 FORMAT = 1
@@ -34,9 +34,16 @@ class Progress:
     best_step: int | None = None
     scaler: dict[str, Any] = field(default_factory=dict)
 
-    def note_evaluation(self, val_loss: float) -> None:
-        if self.best_val_loss is None or val_loss < self.best_val_loss:
-            self.best_val_loss, self.best_step = val_loss, self.step
+    def note_step(self, position: tuple[int, int], seconds: float) -> None:
+        self.step += 1
+        self.shard, self.row = position
+        self.seconds += seconds
+
+    def note_evaluation(self, scores: dict[str, Any]) -> None:
+        """The last evaluation may read more text. Its curve_loss is on that of the others."""
+        loss = scores.get("curve_loss") or scores["val_loss"]
+        if self.best_val_loss is None or loss < self.best_val_loss:
+            self.best_val_loss, self.best_step = loss, self.step
 
 
 class Damaged(Exception):
@@ -106,27 +113,11 @@ def weights(model: GPT) -> dict[str, Tensor]:
     return {f"model/{name}": tensor.detach() for name, tensor in unique.values()}
 
 
-def moments(model: GPT, optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    return {
-        f"optimizer/{name}/{slot}": tensor
-        for name, p in model.named_parameters()
-        for slot, tensor in optimizer.state.get(p, {}).items()
-    }
-
-
 def optimizers_in(folder: Path) -> dict[str, str]:
     """The name of each weight that has been trained -> "adamw" or "muon"."""
     keys = [key.split("/") for key in read_manifest(folder)["tensors"]]
     trained = {key[1]: "muon" for key in keys if key[0] == "optimizer"}
     return trained | {key[1]: "adamw" for key in keys if key[-1] == "exp_avg_sq"}
-
-
-def empty_slot(p: Tensor, entry: dict[str, Any]) -> Tensor:
-    """Optimiser state of its parameter's shape is sharded like it. Any other is whole."""
-    dtype = getattr(torch, entry["dtype"])
-    if entry["shape"] == list(p.shape):
-        return torch.empty_like(p, dtype=dtype)
-    return torch.empty(entry["shape"], dtype=dtype, device=p.device)
 
 
 def load(folder: Path, model: GPT, optimizer: torch.optim.Optimizer | None = None) -> Progress:
@@ -144,12 +135,7 @@ def load(folder: Path, model: GPT, optimizer: torch.optim.Optimizer | None = Non
                 f"{stored.get(name, 'missing')} there and {needed or 'absent'} in the model"
             )
     if optimizer:
-        parameters = dict(model.named_parameters())
-        for key in sorted(stored.keys() - tensors.keys()):
-            _, name, slot = key.split("/")
-            p = parameters[name]
-            optimizer.state[p][slot] = empty_slot(p, manifest["tensors"][key])
-        tensors |= moments(model, optimizer)
+        tensors |= optimizer_state.make_room(model, optimizer, manifest)
     storage.read(folder, manifest, tensors)
     return Progress(**manifest["progress"])
 
@@ -189,6 +175,7 @@ def save(
     finite = torch.stack([own(p).isfinite().all() for p in model.parameters()]).all()
     if not all(world.gather(bool(finite))):
         raise Diverged(f"the weights are not finite after step {progress.step}; they are not saved")
+    state, numbers = optimizer_state.to_save(model, optimizer, world)
 
     def commit(table: dict[str, Any]) -> None:
         manifest = {
@@ -198,6 +185,7 @@ def save(
             "model": asdict(model.config),
             "tokenizer": s.tokenizer_name,
             "tied_once": True,
+            "numbers": numbers,
             **table,
         }
         tokenizer_files.keep(s.tokenizer_name, partial)
@@ -212,9 +200,7 @@ def save(
 
     try:
         world.on_first(lambda: partial.mkdir(parents=True, exist_ok=True))
-        table = storage.write(
-            partial, weights(model) | moments(model, optimizer), world.rank, world.control
-        )
+        table = storage.write(partial, weights(model) | state, world.rank, world.control)
         world.on_first(lambda: commit(table))
     except (OSError, UserError) as error:
         for path in partial.glob("*"):  # give the space back; the folder tells the next start

@@ -53,6 +53,11 @@ def check_same_experiment(s: Settings) -> Record | None:
         theirs = Path(s.out_dir, "ckpt.pt")
         hint = f". To start from nanoGPT's weights: --init_from={theirs}" * theirs.exists()
         raise UserError(f"init_from=resume, but {s.out_dir} holds no checkpoint of xsagpt{hint}")
+    if s.eval_only and s.init_from == "auto" and not saved:
+        raise UserError(
+            f"eval_only=True, but out_dir={s.out_dir} holds no checkpoint. Give a run's folder, or "
+            "a model as init_from. init_from=scratch scores untrained weights."
+        )
     if s.init_from == "scratch" and saved:
         raise UserError(
             f"init_from=scratch would overwrite the run in {s.out_dir}. Use init_from=auto to "
@@ -71,6 +76,24 @@ def check_same_experiment(s: Settings) -> Record | None:
             "kept; to train it again, choose another out_dir."
         )
     return record
+
+
+def check_steps_left(s: Settings, record: Record | None, step: int) -> None:
+    """Before a run goes on from `step`: it must learn in each step, and end with an evaluation."""
+    decay_end = s.lr_decay_iters or 0
+    if s.decay_lr and s.min_lr == 0 and s.max_iters > max(step, decay_end):
+        raise UserError(
+            f"max_iters={s.max_iters} lies past lr_decay_iters={decay_end}, from where the "
+            "learning rate is min_lr=0 and a step changes nothing. Give "
+            f"--lr_decay_iters={s.max_iters} too, which puts the run on that longer schedule."
+        )
+    if not record or step == outcome.finished_at(Path(s.out_dir), record):
+        return
+    if s.max_iters <= step < (planned := record["settings"]["max_iters"]):
+        raise UserError(
+            f"max_iters={s.max_iters}, but {s.out_dir} is already at step {step} of {planned}. "
+            f"Nothing was changed. Give a max_iters above {step}, or --eval_only to score it."
+        )
 
 
 def locate_data(s: Settings) -> HubName | None:

@@ -1,5 +1,6 @@
 """What a run will cost, worked out with no allocation: parameters, FLOPs and memory."""
 
+import math
 import os
 from dataclasses import dataclass
 from functools import cached_property
@@ -41,13 +42,24 @@ def size_of(model: GPT) -> Size:
 
 
 def dry_run(s: Settings) -> str:
-    """With device=cuda it plans for a GPU with bfloat16, whether or not this machine has one."""
+    """With device=cuda it plans for a GPU with bfloat16, whether or not this machine has one.
+    If it has none, the plan is for one that is large enough for larger_batch_size."""
     processes = s.dry_run_devices or int(os.environ.get("WORLD_SIZE", 1))
     if s.device.startswith("cuda") and not torch.cuda.is_available():
-        kind, dtype = "cuda", getattr(torch, s.dtype.replace("auto", "bfloat16"))
+        kind, dtype, room = "cuda", getattr(torch, s.dtype.replace("auto", "bfloat16")), math.inf
     else:
         device = devices.choose_device(s.device)
         kind, dtype = device.type, devices.choose_dtype(s.dtype, device)
+        room = devices.capacity(device)
+    otherwise = {}
+    if kind == "cuda" and (larger := memory.larger_batch(s, processes)):
+        needed = memory.card_needed(larger, dtype, processes)
+        if needed <= room:
+            smaller = memory.describe(memory.estimate(s, kind, dtype, processes))
+            otherwise[f"on a GPU under {needed / 1e9:.1f} GB"] = (
+                f"batch_size={s.batch_size}, {smaller}"
+            )
+            s = larger
     size, tokens = size_of(skeleton(s)), s.step_tokens * s.max_iters
     lines = {
         "model": f"{s.attn_mode}, {s.n_layer} layers, width {s.n_embd}, "
@@ -62,5 +74,6 @@ def dry_run(s: Settings) -> str:
         "layout": f"{kind}, {str(dtype).removeprefix('torch.')}"
         + (f", {s.parallel}" if processes > 1 else ""),
         "estimated memory per device": memory.describe(memory.estimate(s, kind, dtype, processes)),
+        **otherwise,
     }
     return "\n".join(f"{name:<28} {value}" for name, value in lines.items())

@@ -46,10 +46,10 @@ class Lockstep:
         except (UserError, OSError) as error:
             return False, str(error)
 
-    def next_batch(self) -> Batch:
+    def next_batch(self, after_pause: bool) -> Batch:
         """While one waits for data the ranks meet every second, so a slow download never runs
-        into a collective's time-out."""
-        while self.must_meet and not self.stopped:
+        into a collective's time-out. They also meet after a pause, in which a signal may come."""
+        while (after_pause or self.must_meet) and not self.stopped:
             ready, failure = self.data_status(timeout=1)
             reports = self.world.gather((ready, failure, self.stop.poll()))
             readies, failures, signals = zip(*reports, strict=True)

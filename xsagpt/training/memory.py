@@ -14,6 +14,7 @@ from xsagpt.model import GPT, GPTConfig
 from xsagpt.training.activations import Untraceable, block_bytes, skeleton
 from xsagpt.training.muon import BATCH_NUMBERS
 from xsagpt.training.optim import kind_of
+from xsagpt.training.scoring import WIDE_TOKENS, rows_at_a_time
 from xsagpt.world import World
 
 RUNTIME = 0.5e9  # Python and torch, where they share their memory with the tensors
@@ -61,6 +62,10 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
     in_tables, head = sum(p.nbytes for p in tables(model)), model.lm_head.weight
     tokens, (vocab, width) = s.batch_size * s.block_size, head.shape
     logits = min(tokens, head_rows(device, vocab)) * vocab  # that exist at a time
+    # An evaluation holds more of them, and two float32 copies: of a piece, or with a cap, of all.
+    scored = rows_at_a_time(s, config.vocab_size) * s.block_size
+    widened = scored if s.logit_cap else min(scored, WIDE_TOKENS)
+    scoring = vocab * (scored * dtype.itemsize + widened * 8)
 
     # Of one micro-batch.
     blocks, stream = kept_by_blocks(config, s, device, dtype), 4 * tokens * width
@@ -84,7 +89,7 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
         "last block": moment(gradients * early, kept + max(blocks) / 2, gathered + head.nbytes),
         "tables": moment(gradients, 4 * stream, gathered + in_tables + head.nbytes * s.tie_head),
         "muon": moment(gradients, 0, min(by_muon, 4 * BATCH_NUMBERS) * 3),
-        "evaluation": moment(gradients * early, max(blocks) / 2, gathered + 10 * logits),
+        "evaluation": moment(gradients * early, max(blocks) / 2, gathered + scoring),
         "sharding": {"weights, gradients and optimiser": weights + gradients, "activations": 0},
     }
     parts = max(moments.values(), key=lambda parts: sum(parts.values()))
@@ -102,15 +107,25 @@ def describe(parts: dict[str, float]) -> str:
     return f"{sum(counted.values()) / 1e9:.1f} GB ({each}){besides}"
 
 
+def larger_batch(s: Settings, processes: int) -> Settings | None:
+    """With larger_batch_size in place of batch_size, if the global batch can stay as it is."""
+    if not s.larger_batch_size or s.gradient_accumulation_steps:
+        return None
+    if s.step_tokens % (s.larger_batch_size * s.block_size * processes):
+        return None
+    return replace(s, batch_size=s.larger_batch_size)
+
+
+def card_needed(s: Settings, dtype: torch.dtype, processes: int) -> float:
+    """The bytes of the smallest GPU on which the run fits with room to spare."""
+    return sum(estimate(s, "cuda", dtype, processes).values()) / USABLE
+
+
 def with_largest_batch(s: Settings, world: World) -> Settings:
-    """A GPU is a few percent faster on larger micro-batches. The global batch stays as it is."""
-    if world.device.type != "cuda" or not s.larger_batch_size or s.gradient_accumulation_steps:
+    """A GPU is a few percent faster on larger micro-batches."""
+    if world.device.type != "cuda" or not (larger := larger_batch(s, world.size)):
         return s
-    if s.step_tokens % (s.larger_batch_size * s.block_size * world.size):
-        return s
-    larger = replace(s, batch_size=s.larger_batch_size)
-    needed = sum(estimate(larger, "cuda", world.dtype, world.size).values())
-    fits = needed <= USABLE * devices.capacity(world.device)
+    fits = card_needed(larger, world.dtype, world.size) <= devices.capacity(world.device)
     return larger if all(world.gather(fits)) else s
 
 

@@ -16,6 +16,7 @@ from xsagpt.runs import checkpoint, outcome
 from xsagpt.runs.checkpoint import Progress
 from xsagpt.runs.folder import begin, claim, training_in
 from xsagpt.runs.record import OWN_INIT, Record
+from xsagpt.runs.resume import check_steps_left
 from xsagpt.runs.saving import Saver
 from xsagpt.task import Position, Task
 from xsagpt.tasks.choose import open_data, task_of
@@ -26,7 +27,6 @@ from xsagpt.training.metrics import Metrics
 from xsagpt.training.optim import make_optimizer
 from xsagpt.training.stopping import Stop
 from xsagpt.training.wandb_log import check_wandb
-from xsagpt.weights.load import SavedModel
 from xsagpt.world import World
 
 
@@ -47,13 +47,16 @@ class Run(NamedTuple):
 
 
 def build(
-    s: Settings, world: World, weights: SavedModel | None = None, resumed: Path | None = None
+    s: Settings,
+    world: World,
+    fill: Callable[[GPT], None] | None = None,
+    resumed: Path | None = None,
 ) -> Parts:
     config = s.model_config()
     with world.device:
         model = network_for(config)(config, s.seed)
-    if weights:
-        weights.fill(model)
+    if fill:  # with trained weights, before they are sharded
+        fill(model)
     net = parallelise(model, s, world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     optimizer = make_optimizer(model, s, checkpoint.optimizers_in(resumed) if resumed else None)
@@ -62,9 +65,12 @@ def build(
 
 def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Progress]:
     """From the run's own checkpoint, else from the weights of init_from, else from the seed."""
+    if resumed is None and s.init_from in OWN_INIT:
+        return build(s, world), Progress()
     if resumed is None:
-        weights = None if s.init_from in OWN_INIT else SavedModel(s.init_from)
-        return build(s, world, weights), Progress()
+        from xsagpt.weights.load import SavedModel  # with the readers of other models' formats
+
+        return build(s, world, SavedModel(s.init_from).fill), Progress()
     parts = build(s, world, resumed=resumed)
     progress = checkpoint.load(resumed, parts.model, None if s.eval_only else parts.optimizer)
     if progress.scaler:
@@ -81,11 +87,14 @@ def open_run(s: Settings, world: World) -> Iterator[Run]:
     doubt = world.on_first(lambda: check_before_training(s))
     with claim(s, world) as record:
         resumed = checkpoint.newest_whole(Path(s.out_dir), world=world)
+        if not s.eval_only:
+            step = checkpoint.step_of(resumed) if resumed else 0
+            world.on_first(lambda: check_steps_left(s, record, step))
         with closing(task_of(s)(open_data(s, record, world), s, world)) as task:
             yield Run(task, *restore(resumed, s, world), record, resumed, doubt)
 
 
-def introduction(run: Run, s: Settings, world: World) -> list[str]:
+def introduction(run: Run, record: Record, s: Settings, world: World) -> list[str]:
     model = run.parts.model
     lines = [
         f"{s.attn_mode}, {costs.size_of(model).total:,} parameters "
@@ -97,6 +106,9 @@ def introduction(run: Run, s: Settings, world: World) -> list[str]:
     ]
     if run.resumed:
         lines.append(f"continuing {s.out_dir} from step {run.progress.step}")
+    for change in record["changes"]:
+        if change["iter"] == run.progress.step and change["setting"] in s.roles():
+            lines.append(f"from here {change['setting']} is {change['to']}, not {change['from']}")
     return lines
 
 
@@ -114,7 +126,7 @@ def launch(
         world.on_first(lambda: checkpoint.tidy(folder, resumed))
         metrics = world.together(lambda: Metrics(s, progress.step, record, world.rank))
         stack.callback(metrics.close)
-        for line in introduction(run, s, world):
+        for line in introduction(run, record, s, world):
             metrics.say(line)
         if progress.step < s.max_iters:
             warm_up(parts.net, s, world)

@@ -5,7 +5,6 @@ saved. So rows go out on a thread, and whatever fails there costs only a notice.
 """
 
 import importlib.util
-import os
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -35,20 +34,6 @@ def in_background(action: Callable[[], None]) -> threading.Thread:
     return thread
 
 
-def grouping(out_dir: str) -> dict[str, Any]:
-    """The runs of a sweep or a verdict, tuning trials included, are one group, named after its
-    folder. wandb's own variables win."""
-    parent, kind = Path(out_dir).absolute().parent, "run"
-    if parent.name == "tune" and (parent.parent / "sweep.json").exists():
-        parent, kind = parent.parent, "tuning"
-    if not (parent / "sweep.json").exists():
-        return {}
-    return {
-        "group": os.environ.get("WANDB_RUN_GROUP") or parent.name,
-        "job_type": os.environ.get("WANDB_JOB_TYPE") or kind,
-    }
-
-
 class WandbLog:
     def __init__(self, s: Settings, record: dict[str, Any]) -> None:
         self.rows: SimpleQueue[dict[str, Any] | None] = SimpleQueue()  # None ends them
@@ -65,7 +50,6 @@ class WandbLog:
                 config=record["settings"],
                 allow_val_change=True,
                 settings={"console": "off"},  # or every print would go through its process
-                **grouping(s.out_dir),
             )
         except Exception as error:
             give_up(f"could not start ({error}). Log in, or set WANDB_MODE=offline")
