@@ -26,6 +26,7 @@ from xsagpt.measure.probes import watching
 from xsagpt.measure.runner import Runner, TextOptions, keep_with_run, require
 from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
+from xsagpt.portable import portable
 from xsagpt.rules import Rules
 from xsagpt.weights.load import SavedModel
 
@@ -63,7 +64,7 @@ def attention(bits: int, q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float
 
     # The portable path hands `score` whole rows.
     changed = Rules(rules.mask, score, rules.weigh, rules.kept_share)
-    return ops.keep_share(*ops.portable(q, k, v, changed, p), changed)
+    return ops.keep_share(*portable(q, k, v, changed, p), changed)
 
 
 @contextmanager

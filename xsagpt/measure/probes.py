@@ -9,8 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt import ops
-from xsagpt.model import GPT, Attention, Inputs, wide
+from xsagpt.model import GPT, Attention, Inputs
+from xsagpt.numerics import wide
+from xsagpt.portable import Tile, block_rows, portable, tile_logits, tile_weights, tiles
 from xsagpt.rules import Rules
 
 
@@ -21,15 +22,15 @@ class Map(NamedTuple):
     k: Tensor
     rules: Rules
 
-    def tiles(self) -> Iterator[tuple[ops.Tile, Tensor, Tensor]]:
+    def tiles(self) -> Iterator[tuple[Tile, Tensor, Tensor]]:
         """For each block of queries: q.k / sqrt(D), and the weights that every hook leaves."""
         q, k, rules = self
         shares = q.new_ones(q.shape[:3])
         if rules.kept_share is not None:
-            shares = rules.kept_share(ops.portable(q, k, k, rules, 0)[1])
-        for tile in ops.tiles(q, k.size(2), rules.mask, ops.block_rows(q)):
-            logits = ops.tile_logits(q, k, tile)
-            weights, _ = ops.tile_weights(logits, tile, rules)
+            shares = rules.kept_share(portable(q, k, k, rules, 0)[1])
+        for tile in tiles(q, k.size(2), rules.mask, block_rows(q)):
+            logits = tile_logits(q, k, tile)
+            weights, _ = tile_weights(logits, tile, rules)
             yield tile, logits, weights * shares[:, :, tile.rows, None]
 
 
