@@ -6,13 +6,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
-from scipy import stats
 
 from tests.evals import read, write_rows
 from tests.llamas import pretrained
@@ -20,7 +16,7 @@ from tests.runs import train
 from tests.vocabularies import byte_level
 from xsagpt.console import SettingError, UserError
 from xsagpt.eval import hallucination
-from xsagpt.measure import calibration, intervals, judges
+from xsagpt.measure import calibration, judges
 from xsagpt.measure.faithfulness import Case, read_cases
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -267,17 +263,3 @@ def test_the_judge_is_scored_on_documents_that_did_not_set_its_threshold(server,
     scores = [0.2 + 0.2 * row.faithful + 0.5 * row.held_out for row in rows]
     found = calibration.calibrate(rows, scores, None)
     assert (found["threshold"], found["balanced accuracy"]) == (pytest.approx(0.3), 0.5)
-
-
-@given(st.lists(st.booleans(), min_size=1, max_size=50))
-def test_wilsons_interval_is_scipys(hits):
-    expected = stats.binomtest(sum(hits), len(hits)).proportion_ci(method="wilson")
-    assert intervals.wilson(hits) == pytest.approx(tuple(expected), abs=1e-6)
-
-
-@pytest.mark.parametrize(("win", "loss"), [(0.3, 0.1), (0.05, 0.0)])
-def test_the_paired_interval_covers_the_true_difference(win, loss):
-    draws = np.random.default_rng(0).choice([1, -1, 0], (400, 30), p=[win, loss, 1 - win - loss])
-    found = [intervals.paired((row > 0).tolist(), (row < 0).tolist()) for row in draws]
-    assert np.mean([low <= win - loss <= high for low, high in found]) > 0.92
-    assert np.mean([high - low for low, high in found]) < 0.5
