@@ -30,7 +30,7 @@ from xsagpt.console import Diverged
 from xsagpt.resolve import settle
 from xsagpt.runs.saving import Saver
 from xsagpt.tasks.choose import task_of
-from xsagpt.training import costs, memory
+from xsagpt.training import memory
 from xsagpt.training.compile import accumulating, clear_gradients
 from xsagpt.training.lockstep import Lockstep, Stopped, read_results
 from xsagpt.training.metrics import Metrics, evaluation_lines
@@ -174,6 +174,8 @@ def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None =
 def main(argv: Sequence[str]) -> int:
     s = settle(read_arguments(Settings, argv, __doc__))  # from here on, settings are only read
     if s.dry_run:
+        from xsagpt.training import costs  # counts FLOPs, which training has no need of
+
         if os.environ.get("RANK", "0") == "0":
             print(costs.dry_run(s))
         return 0

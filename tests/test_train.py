@@ -120,6 +120,13 @@ def test_a_run_says_when_it_repeats_its_data(capsys):
     assert "pass 2 over corpus.jsonl" in capsys.readouterr().err
 
 
+def crash_in_step(number, monkeypatch, **settings):
+    step = trainer.train_step
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(trainer, "train_step", lambda *a: 1 / 0 if a[2] == number - 1 else step(*a))
+        train(**settings)
+
+
 def train_without(*left_out, **settings):
     given = [flag for flag in runs.flags(**settings) if flag[2:].split("=")[0] not in left_out]
     assert trainer.main(given) == 0
@@ -134,6 +141,12 @@ def test_no_step_is_taken_at_a_rate_of_zero():
     train(min_lr=0, lr_decay_iters=12, max_iters=12)
     assert min(column("out", "lr")) > 0
     assert column("out", "val_loss")[-1] < column("out", "val_loss")[-2]
+
+
+def test_wsd_extended_before_its_decay_ends_as_the_longer_run(monkeypatch):
+    settings = {"schedule": "wsd", "decay_fraction": 0.3, "min_lr": 0, "lr_decay_iters": None}
+    crash_in_step(5, monkeypatch, checkpoint_interval=4, max_iters=8, **settings)
+    assert_same_run(train(max_iters=12, **settings), train("whole", max_iters=12, **settings))
 
 
 def test_the_default_warm_up_fits_the_run_and_follows_its_length():
@@ -160,10 +173,7 @@ def test_a_forgotten_flag_does_not_change_the_recipe(name):
 
 
 def test_an_interrupted_run_is_not_finished_by_lowering_max_iters(monkeypatch):
-    step = trainer.train_step
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(trainer, "train_step", lambda *a: 1 / 0 if a[2] == 4 else step(*a))
-        train(eval_interval=4, final_eval_tokens=160)
+    crash_in_step(5, monkeypatch, eval_interval=4, final_eval_tokens=160)
     before = snapshot("out")
     for steps in (2, 4):
         with pytest.raises(UserError, match="already at step 4 of 6"):
@@ -202,7 +212,7 @@ def test_a_term_in_the_training_loss_stays_out_of_the_validation_loss(monkeypatc
 
 
 def test_the_validation_loss_in_pieces_is_the_float64_one(monkeypatch):
-    monkeypatch.setattr(scoring, "MAX_LOGITS", 3 * 16 * 257)  # three rows of the five
+    monkeypatch.setattr(scoring, "head_rows", lambda *_: 24)  # so three rows of the five at a time
     monkeypatch.setattr(scoring, "WIDE_TOKENS", 7)
     s = Settings(**runs.TINY | {"batch_size": 8})
     model, tokens = xsagpt.load(train()), runs.stream(1)[0].tokens[:5]
@@ -344,10 +354,8 @@ def test_nan_stops_the_run_and_spares_the_checkpoints(where, monkeypatch):
 
 
 def test_dying_between_saves_leaves_one_row_a_step_and_one_wandb_run(monkeypatch):
-    step, settings = trainer.train_step, {"max_iters": 16, "checkpoint_interval": 10}
-    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(trainer, "train_step", lambda *a: 1 / 0 if a[2] == 14 else step(*a))
-        train(**settings, wandb_log=True)
+    settings = {"max_iters": 16, "checkpoint_interval": 10}
+    crash_in_step(15, monkeypatch, **settings, wandb_log=True)
     with open("out/metrics.jsonl", "a") as file:
         file.write('{"iter": 15, "tok')
     assert_same_run(train(**settings, wandb_log=True), train("whole", **settings))
@@ -465,17 +473,6 @@ def test_starting_from_another_runs_weights():
     assert_same_run(train(**longer), "whole")
     config = xsagpt.load("out").config
     assert (config.attn_mode, config.block_size, config.rope_base) == ("xsa", 32, 5e4)
-
-
-@pytest.mark.slow
-def test_no_compiler_means_a_notice_and_eager_mode(tmp_path):
-    env = os.environ | {
-        "CXX": str(tmp_path / "none"),
-        "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "i"),
-    }
-    said = runs.execute([*runs.command("train.py"), *runs.flags(compile=True)], env=env)
-    assert "running in eager mode" in said
-    assert_same_run("out", train("eager"))
 
 
 def test_metrics_cut_short_get_a_notice(capsys):

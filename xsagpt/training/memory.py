@@ -63,7 +63,7 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
     tokens, (vocab, width) = s.batch_size * s.block_size, head.shape
     logits = min(tokens, head_rows(device, vocab)) * vocab  # that exist at a time
     # An evaluation holds more of them, and two float32 copies: of a piece, or with a cap, of all.
-    scored = rows_at_a_time(s, config.vocab_size) * s.block_size
+    scored = rows_at_a_time(s, device, config.vocab_size) * s.block_size
     widened = scored if s.logit_cap else min(scored, WIDE_TOKENS)
     scoring = vocab * (scored * dtype.itemsize + widened * 8)
 

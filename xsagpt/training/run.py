@@ -20,7 +20,7 @@ from xsagpt.runs.resume import check_steps_left
 from xsagpt.runs.saving import Saver
 from xsagpt.task import Position, Task
 from xsagpt.tasks.choose import open_data, task_of
-from xsagpt.training import costs, memory
+from xsagpt.training import memory
 from xsagpt.training.compile import parallelise, warm_up
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.training.metrics import Metrics
@@ -97,7 +97,7 @@ def open_run(s: Settings, world: World) -> Iterator[Run]:
 def introduction(run: Run, record: Record, s: Settings, world: World) -> list[str]:
     model = run.parts.model
     lines = [
-        f"{s.attn_mode}, {costs.size_of(model).total:,} parameters "
+        f"{s.attn_mode}, {sum(p.numel() for p in model.parameters()):,} parameters "
         f"({sum(p.numel() for p in memory.tables(model)):,} in embeddings and the head), "
         f"on {world.size} x {world.device.type} in {str(world.dtype).removeprefix('torch.')}; "
         f"{s.step_tokens:,} tokens a step in {s.accumulation(world.size)} micro-step(s); "

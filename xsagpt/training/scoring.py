@@ -10,6 +10,7 @@ from torch import Tensor
 
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged
+from xsagpt.loss import head_rows
 from xsagpt.model import GPT
 from xsagpt.numerics import wide
 from xsagpt.task import SKIPPED, Measure
@@ -18,7 +19,6 @@ from xsagpt.training.compile import batch_stance, evaluating
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.world import World
 
-MAX_LOGITS = 2**29  # held at a time: 1 GB in bfloat16
 WIDE_TOKENS = 1024  # whose logits are in float32 at a time
 
 
@@ -34,8 +34,9 @@ def cross_entropy(model: GPT, inputs: Tensor, targets: Tensor) -> Tensor:
     return torch.stack(sums).sum() / (targets != SKIPPED).sum().clamp_min(1)
 
 
-def rows_at_a_time(s: Settings, vocab_size: int) -> int:
-    return max(1, min(s.batch_size, MAX_LOGITS // (s.block_size * vocab_size)))
+def rows_at_a_time(s: Settings, device: str, vocab_size: int) -> int:
+    """With no gradient to keep, there is room for twice the logits that a training step holds."""
+    return max(1, min(s.batch_size, 2 * head_rows(device, vocab_size) // s.block_size))
 
 
 def evaluate(
@@ -49,7 +50,7 @@ def evaluate(
     """The mean over the targets of these held-out examples, each of which one rank scores."""
     inputs, targets = task_of(s).inputs_and_targets(tokens)
     counts = (targets != SKIPPED).sum(axis=1)
-    size = rows_at_a_time(s, model.config.vocab_size)
+    size = rows_at_a_time(s, world.device.type, model.config.vocab_size)
     total = torch.zeros((), device=world.device)
     with evaluating(model), world.autocast():
         for start in range(0, len(tokens), size * world.size):

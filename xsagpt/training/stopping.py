@@ -10,7 +10,7 @@ from typing import Any
 
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 TORCHRUN = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
-# A sweep gives its own pid, since it may be dead before this line runs.
+# Any other launcher may give its pid, and the process then stops when that one dies.
 LAUNCHER = TORCHRUN or int(os.environ.get("XSAGPT_LAUNCHER") or os.environ.get("XSAGPT_SWEEP", 0))
 
 
