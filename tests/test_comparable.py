@@ -2,6 +2,7 @@
 
 import ast
 import json
+import sys
 from pathlib import Path
 
 import pytest
@@ -11,24 +12,20 @@ from hypothesis import strategies as st
 from tests import runs
 from tests.runs import snapshot, train
 from tests.sweeps import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
-from xsagpt import pinned
-from xsagpt.model import ATTENTION
-from xsagpt.source import comparable, syntax
+from xsagpt.model import ATTENTION, GPTConfig
+from xsagpt.source import code, comparable, syntax, tree
 
-OPTIMISER = ("xsagpt/training/optim.py", "fused=True", "eps=0.1, fused=True")
-END = "keep_old_variants_working(globals())\n"
+OPTIMISER = ("training/optim.py", "fused=True", "eps=0.1, fused=True")
 
 
 @pytest.fixture
 def edit(monkeypatch):
     """Makes a file of the project read as if it had been edited before this process began."""
-    read, edits = pinned.read_once, {}
-    monkeypatch.setattr(pinned, "read_once", lambda path: edits.get(path) or read(path))
 
     def replace(name, old, new):
-        source = read(runs.ROOT / name).decode()
+        source = code.RUNNING[name].decode()
         assert old in source
-        edits[runs.ROOT / name] = source.replace(old, new).encode()
+        monkeypatch.setitem(code.RUNNING, name, source.replace(old, new).encode())
 
     return replace
 
@@ -63,45 +60,61 @@ def test_a_run_that_went_on_under_other_code_is_like_no_other(edit):
 
 
 @pytest.mark.parametrize(
-    ("file", "old", "new", "retrained"),
+    ("file", "old", "new", "stale"),
     [
-        ("model.py", "# heads first", "# first the heads", ""),
-        ("train.py", "Train a GPT", "Trains a GPT", ""),
-        ("xsagpt/study/stats.py", "import ", "import os, ", ""),
-        ("model.py", END, END + "import os\nclass A(Attention): x = os\nATTENTION['a'] = A\n", ""),
-        ("model.py", "    n_layer: int", "    mine: int = 0\n    n_layer: int", ""),
-        ("model.py", '"lambda_q1": 0.1', '"lambda_q1": 0.2', "diff"),
-        ("model.py", "- 2 * distance", "- 3 * distance", "local"),
-        ("model.py", END, END + "ExclusiveAttention.start = 0\n", "xsa"),
-        ("model.py", END, END + "ATTENTION.update(xsa=Attention)\n", "xsa"),
-        ("model.py", END, END + "for n in 'ab': ATTENTION[n] = Attention\n", "xsa diff local gate"),
-        ("model.py", "torch.tensor([0.5])", "torch.tensor([0.4])", "all"),
-        ("model.py", END, END + "torch.set_float32_matmul_precision('medium')\n", "all"),
-        ("model.py", END, END + "MLP.forward = lambda self, x: x\n", "all"),
-        ("xsagpt/portable.py", "1e-20", "1e-2", "all"),
-        ("xsagpt/corpus/loader.py", "import ", "import os, ", "all"),
-        ("train.py", "0 < s.grad_clip", "1 < s.grad_clip", "all"),
+        ("model.py", "  # ", "  # so: ", False),
+        ("model.py", "must be positive", "is not above 0", False),
+        ("train.py", "Train a GPT", "Trains a GPT", False),
+        ("study/stats.py", "\nimport ", "\nimport os, ", False),
+        ("corpus/hub.py", "\nimport ", "\nimport os, ", False),
+        ("training/metrics.py", "\nimport ", "\nimport os, ", False),
+        ("checks/leaks.py", "\nimport ", "\nimport os, ", False),
+        ("ideas/shaw.py", "\nimport ", "\nimport os, ", False),
+        ("model.py", "value <= 0", "value < 0", True),
+        ("model.py", '"lambda_q1": 0.1', '"lambda_q1": 0.2', True),
+        ("train.py", "0 < s.grad_clip", "1 < s.grad_clip", True),
+        (*OPTIMISER, True),
     ],
 )
-def test_what_an_edit_costs(edit, file, old, new, retrained):
+def test_what_an_edit_costs(edit, file, old, new, stale):
     def describe():
-        modes = ["sa", "xsa", "diff", "local", "gate"]
-        return {mode: comparable.own_code(mode) for mode in modes}, comparable.shared_code()
+        return comparable.own_code(GPTConfig(attn_mode="gate")), comparable.shared_code()
 
-    own, shared = describe()
+    before = describe()
     edit(file, old, new)
-    own_now, shared_now = describe()
-    changed = " ".join(mode for mode in own if own[mode] != own_now[mode])
-    assert ("all" if shared != shared_now else changed) == retrained
+    assert (describe() != before) == stale
 
 
-def test_a_class_from_another_module_counts_as_the_ideas_own(edit, monkeypatch):
-    from tests.released_variants import Gated
+def test_what_model_py_imports_counts_wherever_it_lies():
+    files = {"model.py": b"from .net.a import A", "net/a.py": b"from .b import B", "net/b.py": b""}
+    files |= {"net/__init__.py": b""}
+    assert tree.digests(files | {"mine.py": b"", "ideas/new.py": b""}).keys() == files.keys()
 
-    monkeypatch.setitem(ATTENTION, "mine", Gated)
-    before = comparable.own_code("mine")
-    edit("tests/released_variants.py", '"temperature": 0.3', '"temperature": 0.2')
-    assert comparable.own_code("mine") != before
+
+def test_the_files_that_count_exist():
+    for listed in (*tree.COUNTED, *tree.NOT_COUNTED):
+        assert any(name.startswith(listed) for name in code.RUNNING), listed
+
+
+def test_a_copy_of_the_code_has_its_digests_and_is_what_runs():
+    tree.write(tree.read(runs.ROOT), copy := Path("copy").absolute())
+    assert tree.digests(tree.read(copy)) == comparable.shared_code()
+    command = [sys.executable, "-P", "-c", "import xsagpt; print(*xsagpt.__path__)"]
+    assert runs.execute(command, env=tree.environment(copy)).strip() == str(copy / "xsagpt")
+
+
+def test_a_class_from_another_module_counts_as_the_ideas_own(monkeypatch):
+    monkeypatch.setitem(ATTENTION, "mine", type("Mine", (ATTENTION["sa"],), {}))
+    own = comparable.own_code(GPTConfig(attn_mode="mine"))
+    assert own == [syntax.meaning(Path(__file__).read_bytes())]
+
+
+def test_a_nested_format_is_the_same_in_every_python():
+    ours, theirs = (ast.parse("f'{x:{width}}'", mode="eval").body for _ in range(2))
+    theirs.values[0].format_spec.values.append(ast.Constant(""))  # as 3.12.1 and 3.12.3 parse it
+    assert syntax.outline(ours) == syntax.outline(theirs)
+    source = b"def f(x, *, w=1):\n    return f'{x!r:>{w}} of {w:{x}}'"
+    assert syntax.meaning(source) == "2ea009aa9d8a"
 
 
 LOOK_ALIKES = ["x[a:]", "x[:a]", "x[::a]", "f(a)", "f(*a)", "f(a=a)", "f(**a)", "x = 0", "x = 0.0"]
@@ -109,6 +122,10 @@ LOOK_ALIKES += ["x = ''", "x = None", "x = False", "if a:\n b\n c", "if a:\n b\n
 LOOK_ALIKES += ["from a import b", "from c import b", "from .a import b", "from a import b as c"]
 LOOK_ALIKES += [
     "f'{a}'",
+    "raise A('why')",
+    "raise B('why')",
+    "f('why')",
+    "f('how')",
     "f'{a!r}'",
     "def f(a, b=1): pass",
     "def f(a, *, b=1): pass",
@@ -118,6 +135,6 @@ LOOK_ALIKES += [
 
 @given(st.permutations(LOOK_ALIKES))
 def test_programs_that_differ_have_different_meanings(programs):
-    meanings = [syntax.meaning(ast.parse(f'"""Words."""\n{text}  # more')) for text in programs]
-    assert meanings == [syntax.meaning(ast.parse(text)) for text in programs]
+    meanings = [syntax.meaning(f'"""Words."""\n{text}  # more'.encode()) for text in programs]
+    assert meanings == [syntax.meaning(text.encode()) for text in programs]
     assert len(set(meanings)) == len(programs)

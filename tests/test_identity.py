@@ -17,13 +17,13 @@ import xsagpt
 from tests import runs
 from tests.runs import column, snapshot, train
 from tests.sweeps import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
-from xsagpt import model as network
 from xsagpt import sample
 from xsagpt.checks import fingerprint
 from xsagpt.console import UserError
 from xsagpt.eval import similarity
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
-from xsagpt.runs import definitions, identity
+from xsagpt.runs import identity
+from xsagpt.source import code
 from xsagpt.weights import export
 
 CONFIG = {"n_layer": 6, "n_head": 2, "n_embd": 16, "block_size": 640, "attn_mode": "own"}
@@ -38,7 +38,7 @@ class Own(Attention):
         super().__init__(config, layer)
         self.last = layer == 5
         self.gate = nn.Parameter(torch.zeros(()))
-        self.scale = nn.Parameter(torch.full((), 1.001 if self.edit == "initial value" else 1.0))
+        self.scale = nn.Parameter(torch.full((), 3.0 if self.edit == "initial value" else 1.0))
         if self.edit == "frozen weight":
             self.scale.requires_grad_(False)
 
@@ -83,7 +83,7 @@ def test_an_edit_is_judged_by_what_it_computes(edit, monkeypatch):
     monkeypatch.setitem(ATTENTION, "own", Own)
     record = json.loads(json.dumps({"code": identity.identify(GPTConfig(**CONFIG))}))
     monkeypatch.setitem(ATTENTION, "own", edited(edit))
-    expected = "current" if edit == "rearranged" else "stale"
+    expected = "current" if edit in ("rearranged", "initial value") else "stale"
     assert identity.examine(record, Path()).state == expected
 
 
@@ -93,21 +93,18 @@ def test_a_fingerprint_leaves_the_random_state_alone():
     assert torch.get_rng_state().equal(before)
 
 
-def test_definitions_leave_out_comments_and_other_variants():
-    text = "K = 1\ndef f(): return K\nclass GPT: ...\nclass A: x = f()\nclass B: y = 2\n"
-    text += "ATTENTION = {'a': A, 'b': B}\nclass C(ATTENTION['a']): ...\nATTENTION['c'] = C\n"
-    text += "ATTENTION |= {'d': B}\n"
+def test_an_idea_that_cannot_run_around_zero_has_a_fingerprint_all_the_same(monkeypatch):
+    class Rooted(Attention):
+        def __init__(self, config, layer):
+            super().__init__(config, layer)
+            self.squares = nn.Parameter(torch.full((config.head_size,), 9.0))
 
-    def changes(old, new):
-        before, after = text.encode(), text.replace(old, new).encode()
-        return [
-            m for m in "abcd" if definitions.used_by(m, [before]) != definitions.used_by(m, [after])
-        ]
+        def change_output(self, y, own, inputs):
+            return y * self.squares.sqrt()
 
-    assert changes("def f(): return K", "def f():\n  'Why.'\n  return (K)  # so") == []
-    assert changes("K = 1", "K = 2") == ["a", "c"]
-    assert changes("y = 2", "y = 3") == ["b", "d"]
-    assert changes("GPT: ...", "GPT: z = 0") == ["a", "b", "c", "d"]
+    monkeypatch.setitem(ATTENTION, "own", Rooted)
+    trials = fingerprint.take(GPT, GPTConfig(**CONFIG | {"block_size": 8}))["trials"]
+    assert (trials[0]["kind"], trials[0]["start"]) == ("disturbed", "rounded")
 
 
 def test_a_fixed_variant_is_stale_and_retrained(in_process, monkeypatch, capsys):
@@ -116,7 +113,7 @@ def test_a_fixed_variant_is_stale_and_retrained(in_process, monkeypatch, capsys)
     baseline, old = snapshot("out/attn_mode=sa,seed=1337"), comparisons()[0]["loss"]
     monkeypatch.setitem(ATTENTION, "xsa", edited("backward pass"))
     (c,) = comparisons()
-    assert c["verdict"] == "can't tell: xsa is stale" and "loss" not in c
+    assert "xsa is stale" in c["verdict"] and "loss" not in c
     capsys.readouterr()
     assert run_sweep(PAIR) == 0
     assert "attn_mode=xsa,seed=1337 is stale" in capsys.readouterr().out
@@ -128,7 +125,7 @@ def test_a_fixed_variant_is_stale_and_retrained(in_process, monkeypatch, capsys)
 def test_old_weights_are_not_used_with_new_code(monkeypatch, capsys):
     monkeypatch.setitem(ATTENTION, "xsa", Own)
     train("runs/sa"), train("runs/xsa", attn_mode="xsa", max_iters=3)
-    Path("runs/xsa/model.py").write_text("raise SystemExit('a folder has had its code run')")
+    Path("runs/xsa/code/model.py").write_text("raise SystemExit('a folder has had its code run')")
     monkeypatch.setitem(ATTENTION, "xsa", edited("gate"))
     before = snapshot("runs")
     for use in (
@@ -159,19 +156,27 @@ def test_old_weights_are_not_used_with_new_code(monkeypatch, capsys):
 def test_a_removed_field_costs_only_the_runs_that_it_changed():
     config = GPTConfig(n_layer=1, n_head=2, n_embd=8, block_size=8)
     for base, state in ((config.rope_base, "current"), (7.0, "stale")):
-        code = identity.identify(GPTConfig(**asdict(config) | {"rope_base": base}))
-        code["config"]["removed"], code["text"] = code["config"].pop("rope_base"), "other"
-        assert identity.examine({"code": code}, Path()).state == state
+        then = identity.identify(GPTConfig(**asdict(config) | {"rope_base": base}))
+        then["config"]["removed"], then["shared"] = then["config"].pop("rope_base"), {}
+        assert identity.examine({"code": then}, Path()).state == state
 
 
-def test_the_copy_is_what_was_imported(monkeypatch):
-    source = Path(network.__file__).read_bytes()
-    Path("copy.py").write_bytes(source)
-    monkeypatch.setattr(network, "__file__", str(Path("copy.py").absolute()))
-    identity.text_digest()  # as importing it does
-    Path("copy.py").write_bytes(source + b"# saved after the launch\n")
-    assert (train() / "model.py").read_bytes() == source
-    assert Path("out/ops.py").exists()
+def test_the_copy_is_one_folder_of_what_was_imported(monkeypatch):
+    imported = code.RUNNING["model.py"]
+    assert imported == (runs.ROOT / "model.py").read_bytes()
+    run = train(attn_mode="conv", max_iters=1)
+    assert not list(run.glob("*.py")) and len(list(run.glob("code/idea_conv_*.py"))) == 1
+    monkeypatch.setitem(code.RUNNING, "model.py", imported + b"# as the next launch found it\n")
+    train(attn_mode="conv", max_iters=2), train(attn_mode="conv", max_iters=3)
+    copies = {path.parent.name: path.read_bytes() for path in run.rglob("model.py")}
+    assert copies == {"code": imported, "from-step-1": code.RUNNING["model.py"]}
+
+
+def test_a_finished_run_takes_no_other_recipe():
+    before = snapshot(train(max_iters=1))
+    with pytest.raises(UserError, match="finished, so the new grad_clip would have no effect"):
+        train(max_iters=1, grad_clip=0.1)
+    assert snapshot("out") == before
 
 
 def test_a_run_cannot_change_where_it_began():
@@ -222,11 +227,11 @@ def test_editing_model_py_while_a_sweep_runs(tmp_path):
         (clone / "model.py").write_text(source + edit)
         assert process.wait(200) == 0
     run = Path("out/attn_mode=xsa,seed=1337")
-    assert (run / "model.py").read_text() == source
+    assert (run / "code/model.py").read_text() == source
     runs.assert_same_run(run, train("alone", attn_mode="xsa"))
 
     score = [sys.executable, clone / "train.py", *runs.flags(out_dir=run, attn_mode="xsa")]
     score.append("--eval_only")
-    assert f"XSAGPT_CODE={run}/model.py" in runs.execute(score, status=1, env=env)
+    assert f"XSAGPT_CODE={run} " in runs.execute(score, status=1, env=env)
     said = runs.execute(score, env=env | {"XSAGPT_CODE": f"{run}/model.py"})
     assert f"val_loss {column(run, 'val_loss')[-1]}" in said

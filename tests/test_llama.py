@@ -182,7 +182,7 @@ def test_a_mistake_in_an_exports_config_is_named():
     stored = read("exported/config.json")
     for change, message in (
         ({"format": "1"}, "format is missing, or is no int"),
-        ({"format": 2}, "Upgrade"),
+        ({"format": 3}, "Upgrade"),
         ({"model": stored["model"] | {"rope_base": None}}, "rope_base=None"),
         ({"model": stored["model"] | {"norm_eps": float("nan")}}, "norm_eps=nan"),
     ):

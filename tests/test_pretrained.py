@@ -10,9 +10,11 @@ import pytest
 import torch
 import transformers
 from torch.testing import assert_close
+from transformers.dynamic_module_utils import get_relative_imports
 
 import xsagpt
 from tests import runs
+from tests.llamas import edit_config
 from tests.models import VARIANTS, lively, tokens
 from tests.runs import train
 from xsagpt import sample
@@ -46,6 +48,35 @@ def test_gpt2_starts_a_run(gpt2, vocabulary, capsys):
     assert float(capsys.readouterr().out.split()[-1]) < 6  # 10.8 if untrained
     with pytest.raises(UserError, match="learned only 1024 positions"):
         xsagpt.train.main(["--init_from=gpt2", "--block_size=2048"])
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"n_inner": 24, "activation_function": "gelu", "layer_norm_epsilon": 0.01},
+        {"tie_word_embeddings": False, "reorder_and_upcast_attn": True},
+    ],
+)
+def test_any_model_of_type_gpt2_gives_transformers_logits(settings):
+    shape = {"vocab_size": 70, "n_positions": 20, "n_embd": 16, "n_layer": 2, "n_head": 4}
+    config = transformers.GPT2Config(**shape, **settings, bos_token_id=0, eos_token_id=0)
+    theirs, idx = transformers.GPT2LMHeadModel(config).eval(), tokens(2, 20, vocab=70)
+    with torch.no_grad():
+        for p in theirs.parameters():
+            p += 0.3 * torch.randn_like(p)
+    theirs.save_pretrained("theirs")
+    assert_close(xsagpt.load("theirs")(idx)[0], theirs(idx).logits, atol=2e-5, rtol=0)
+    edit_config(scale_attn_by_inverse_layer_idx=True)
+    with pytest.raises(UserError, match="has scale_attn_by_inverse_layer_idx=true"):
+        xsagpt.load("theirs")
+
+
+def test_a_folder_called_gpt2_is_not_mistaken_for_openais():
+    train("gpt2", max_iters=1)
+    with pytest.raises(UserError, match="Give openai-community/gpt2 or ./gpt2"):
+        xsagpt.load("gpt2")
+    assert xsagpt.load("./gpt2").config.n_embd == 16
 
 
 def test_nanogpts_checkpoint_data_and_config(capsys):
@@ -133,6 +164,13 @@ def test_an_export_gives_the_same_logits_and_text(variant):
 def exported(request):
     export.main([str(train(tie_head=request.param)), "exported"])
     return transformers.AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
+
+
+def test_an_export_imports_each_of_its_files_directly():
+    """transformers 5.0 to 5.9 copy no others from a local folder."""
+    export.main([str(train(attn_mode="gate", max_iters=1)), "exported"])
+    files = {path.stem for path in Path("exported").glob("*.py")} - {"modeling_xsagpt"}
+    assert set(get_relative_imports("exported/modeling_xsagpt.py")) == files
 
 
 def test_the_trainer_gets_the_same_step_however_it_accumulates(exported):

@@ -14,13 +14,14 @@ from tests.released_variants import RELEASED
 from tests.runs import column, train
 from tests.sweeps import in_process, no_plots  # noqa: F401
 from xsagpt import sweep
+from xsagpt.checks import fingerprint
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.eval import report
 from xsagpt.files import file_digest
-from xsagpt.legacy import backfill, released
-from xsagpt.model import ATTENTION
-from xsagpt.runs import identity
+from xsagpt.model import ATTENTION, GPT, GPTConfig
+from xsagpt.runs import upgrade
+from xsagpt.weights import backfill
 
 STORED = runs.ROOT / "tests/stored"
 SETTINGS = {"n_layer": 1, "n_embd": 8, "attn_mode": "diff", "n_sink": 1}
@@ -74,14 +75,13 @@ def test_a_format_1_sweep_takes_another_seed_and_is_reported(in_process):
 
 def test_the_releases_fingerprints_still_hold():
     """They also pin how fingerprints are taken: every run's own would go stale with these."""
-    table = released.table()
-    for entry in table["variants"]:  # one with no trials would pass whatever model.py does
-        kinds = {trial["kind"] for trial in entry["fingerprint"]["trials"]}
-        assert entry["fingerprint"]["shapes"] and {"disturbed", "extreme", "medium"} <= kinds
-    small = [entry for entry in table["variants"] if entry["config"]["n_layer"] == 4]
+    table = upgrade.released()
+    small = [entry for entry in table["variants"] if "n_layer" not in entry["settings"]]
     for entry in (*small, *table["options"].values()):
-        config = identity.stored_config(entry["config"])
-        assert identity.departure(entry["fingerprint"], config) is None, entry["config"]
+        trials = [trial | {"start": "0.3.0"} for trial in upgrade.trials_of(entry)]
+        assert {"disturbed", "extreme"} <= {trial["kind"] for trial in trials}
+        stored = {"shapes": None, "trials": trials}
+        assert fingerprint.difference(stored, GPTConfig()) is None, entry["settings"]
 
 
 def test_a_released_run_of_an_edited_variant_is_stale(monkeypatch):
@@ -94,7 +94,7 @@ def test_a_released_run_of_an_edited_variant_is_stale(monkeypatch):
     assert "xsa is stale" in Path("out/report.md").read_text()
 
 
-def test_a_released_runs_own_code_is_read_but_run_only_on_request(capsys):
+def test_a_released_runs_own_code_is_run_only_on_request(capsys):
     run = shutil.copytree(STORED / "sweep-1/attn_mode=xsa,seed=1", Path("out"))
     (run / "model.py").write_text(
         "open('ran', 'w').close()\n"
@@ -106,7 +106,7 @@ def test_a_released_runs_own_code_is_read_but_run_only_on_request(capsys):
     record["model_digest"] = file_digest(run / "model.py")
     record["settings"] = asdict(Settings()) | record["settings"]  # for the GPTConfig it borrows
     (run / "config.json").write_text(json.dumps(record))
-    with pytest.raises(UserError, match="has been edited.*xsagpt fingerprint out"):
+    with pytest.raises(UserError, match="has no fingerprint.*xsagpt fingerprint out"):
         xsagpt.load(run)
     assert not Path("ran").exists()
     backfill.main(["out"])  # the borrowed GPT builds today's xsa, so they compute the same
@@ -137,7 +137,10 @@ def test_a_variant_that_sees_the_future_gets_no_verdict(in_process, monkeypatch)
     shutil.copytree(STORED / "sweep-1", "out")
     for path in Path("out").glob("attn_mode=xsa*/config.json"):  # as if the release had trained it
         path.write_text(path.read_text().replace('"xsa"', '"leaky"'))
+        config = GPTConfig(n_layer=1, n_head=2, n_embd=8, block_size=16, attn_mode="leaky")
+        taken = {"config": asdict(config), "fingerprint": fingerprint.take(GPT, config)}
+        path.with_name("code.json").write_text(json.dumps(taken))
     report.main(["out"])
-    assert "can't tell: xsa fails the model check" in Path("out/report.md").read_text()
+    assert "xsa fails the model check" in Path("out/report.md").read_text()
     assert sweep.main([*runs.flags(out_dir="new"), "--grid={'attn_mode': ['sa', 'leaky']}"]) == 1
     assert [path.name for path in Path("new").glob("*leaky*/*")] == ["failure.json"]

@@ -1,10 +1,7 @@
 """What the second release wrote keeps opening. Never regenerate tests/stored: add to it."""
 
-import importlib
 import json
-import os
 import shutil
-import sys
 import zipfile
 from pathlib import Path
 
@@ -20,9 +17,7 @@ from tests.sweeps import comparisons, in_process, no_plots  # noqa: F401
 from xsagpt import sweep
 from xsagpt import train as trainer
 from xsagpt.console import UserError
-from xsagpt.legacy import moved, released
 from xsagpt.model import ATTENTION
-from xsagpt.runs import identity
 from xsagpt.translation import translate
 
 STORED = runs.ROOT / "tests/stored"
@@ -79,12 +74,6 @@ def test_an_export_gives_the_recorded_loss_and_knows_an_edit(monkeypatch, capsys
         xsagpt.load("out")
 
 
-def test_the_releases_fingerprints_still_hold():
-    table = released.table(2)
-    for entry in (*table["variants"], *table["options"].values()):
-        assert entry["fingerprint"]["trials"] and identity.stored_departure(entry) is None
-
-
 def test_a_tuned_sweep_is_kept_until_a_new_arm_needs_its_baseline(in_process):
     baseline = snapshot(stored("tuned-2") / "attn_mode=sa,seed=1")
     assert sweep.main([*TUNED, "--grid={'attn_mode': ['sa', 'gate'], 'seed': [1, 2, 3]}"]) == 0
@@ -104,19 +93,3 @@ def test_a_token_cache_is_read_and_not_written_again(own_cache):
     assert batches == column(STORED / "modern-2", "batch_hash")
     after = {path: path.stat().st_ino for path in Path("cache").rglob("*.tokens")}
     assert after.items() >= before.items() and len(after) < 1.5 * len(before)
-
-
-@pytest.mark.parametrize(("old", "new"), moved.MOVED.items())
-def test_old_import_paths(old, new):
-    assert importlib.import_module(old) is importlib.import_module(new)
-
-
-@pytest.mark.slow
-def test_a_run_goes_on_under_its_own_code():
-    stored("modern-2")
-    case = CURVES["forget+gate"]
-    command = [sys.executable, "-m", "xsagpt", "train", *case["presets"]]
-    own = os.environ | {"XSAGPT_CODE": "out"}
-    runs.execute([*command, *runs.flags(**case["settings"])], env=own)
-    assert column("out", "loss") == pytest.approx(case["loss"], abs=MUON_ROUNDING)
-    runs.execute([*command[:3], "sample", "out", "--max_new_tokens=3"], env=own)

@@ -1,7 +1,9 @@
 """What 0.3.0 wrote keeps opening. Never regenerate tests/stored: add to it."""
 
 import json
+import os
 import shutil
+import sys
 import tarfile
 from pathlib import Path
 
@@ -12,6 +14,8 @@ import xsagpt
 from tests import runs
 from tests.runs import column, snapshot
 from xsagpt import train as trainer
+from xsagpt.console import UserError
+from xsagpt.model import ATTENTION
 from xsagpt.runs import identity
 from xsagpt.runs.record import read_config
 
@@ -60,3 +64,31 @@ def test_the_runs_of_a_verdict_are_not_stale():
     folders = [path.parent for path in Path("out").rglob("finished.json")]
     states = {identity.examine_result(read_config(run), run).state for run in folders}
     assert len(folders) > 10 and states == {"current"}
+
+
+def test_an_edit_to_its_idea_is_still_seen():
+    unpack("runs")
+    run, source = Path("shifted-3"), Path("tilt.py").read_text()
+    assert identity.examine_result(read_config(run), run).state == "current"
+    Path("tilt.py").write_text(source + "    init_std = {}\n")  # which changes no trained weight
+    ATTENTION.forget_edited()
+    assert identity.examine(read_config(run), run).state == "current"
+    assert identity.examine_result(read_config(run), run).state == "stale"
+    Path("tilt.py").write_text(source.replace("v + mixed", "v - mixed"))
+    ATTENTION.forget_edited()
+    with pytest.raises(UserError, match="XSAGPT_CODE=shifted-3 brings back its ideas' files"):
+        xsagpt.load(run)
+
+
+@pytest.mark.slow
+def test_its_own_copy_of_an_idea_runs_over_todays_network():
+    unpack("runs")
+    Path("tilt.py").unlink()
+    shutil.move("shifted-3", "out")
+    command = [sys.executable, "-m", "xsagpt", "train", *flags("shifted")]
+    runs.execute(command, env=os.environ | {"XSAGPT_CODE": "out/model.py"})
+    assert column("out", "loss") == pytest.approx(CURVES["shifted"]["loss"], abs=MUON_ROUNDING)
+    score = f"import torch, xsagpt; t = torch.tensor([{CURVES['export']['tokens']}])\n"
+    score += "print(xsagpt.load('export-3')(t[:, :-1], t[:, 1:])[1].item())"
+    said = runs.execute([sys.executable, "-c", score], env=os.environ | {"XSAGPT_CODE": "export-3"})
+    assert float(said.split()[-1]) == pytest.approx(CURVES["export"]["loss"], abs=1e-4)

@@ -145,9 +145,9 @@ def test_a_finished_runs_results_are_never_overwritten(in_process, capsys):
     assert snapshot("out") == before
     assert comparisons()[0]["difference"]["seeds"] == 1
 
-    train(xsa, attn_mode="xsa", learning_rate=0.5)
+    with pytest.raises(UserError, match="learning_rate, min_lr would have no effect"):
+        train(xsa, attn_mode="xsa", learning_rate=0.5)
     assert json.loads((xsa / "config.json").read_text())["settings"]["learning_rate"] == 0.01
-    assert "learning_rate, min_lr has no effect" in capsys.readouterr().err
 
     results = (train("alone", checkpoint_interval=4) / "metrics.jsonl").read_bytes()
     shutil.rmtree("alone/checkpoints/step-00000006")

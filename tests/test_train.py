@@ -62,8 +62,8 @@ def test_steps_match_a_plain_float64_loop():
 def test_the_folder(capsys):
     run = train(max_iters=40, eval_interval=15, keep_checkpoints=2, milestone_interval=25)
     record = json.loads((run / "config.json").read_text())
-    assert (record["format"], record["settings"]["min_lr"]) == (1, 0.001)
-    assert (run / "model.py").read_bytes() == Path(network.__file__).read_bytes()
+    assert (record["format"], record["settings"]["min_lr"]) == (2, 0.001)
+    assert (run / "code/model.py").read_bytes() == Path(network.__file__).read_bytes()
     assert [row["iter"] for row in rows(run, "val_loss")] == [0, 15, 30, 40]
     assert column(run, "val_loss")[-1] < column(run, "val_loss")[0] - 2
     assert saved_steps(run) == [25, 30, 40]

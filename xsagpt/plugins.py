@@ -9,7 +9,6 @@ import importlib
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import cache
-from pathlib import Path
 from typing import Any, get_type_hints
 
 import xsagpt
@@ -31,7 +30,7 @@ class Plugin:
 
 @cache
 def plugins() -> list[Plugin]:
-    folders = sorted(file.parent.name for file in Path(xsagpt.__path__[-1]).glob("*/plugin.py"))
+    folders = sorted(file.parent.name for file in xsagpt.TOP.glob("*/plugin.py"))
     return [importlib.import_module(f"xsagpt.{folder}.plugin").PLUGIN for folder in folders]
 
 

@@ -11,7 +11,7 @@ from xsagpt.plugins import build_settings
 from xsagpt.runs import outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import NETWORK, OWN_INIT, read_record
-from xsagpt.source import code
+from xsagpt.source import paths
 from xsagpt.task import task_of
 from xsagpt.tasks.alphabet import holds_ids, with_alphabet  # noqa: F401
 from xsagpt.tokenizer import identify
@@ -70,7 +70,7 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
     if init not in ("auto", "scratch") and record and begun:
         fixed = {name: record["settings"][name] for name in (*NETWORK, "tokenizer")}
         if "attn_mode" not in given:
-            fixed["attn_mode"] = code.located(fixed["attn_mode"], folder)
+            fixed = paths.located(fixed, folder)
         given = fixed | given
     elif init not in OWN_INIT:
         from xsagpt.inherit import inherit  # with the readers of other models' formats

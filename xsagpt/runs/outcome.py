@@ -75,7 +75,7 @@ def finished_at(folder: Path, record: dict[str, Any]) -> int | None:
     step = last_evaluation(folder)
     if step is not None and step >= record["settings"]["max_iters"]:
         saved = step in map(step_of, list_checkpoints(folder))
-        unmarked = "code" not in record  # version 0.1.0 wrote no finished.json
+        unmarked = record["code"].get("release") == 1  # version 0.1.0 wrote no finished.json
         if saved or (unmarked and not any(folder.glob("checkpoints/*.partial"))):
             return step
     return read_json(folder / "finished.json").get("step")

@@ -12,19 +12,20 @@ from pathlib import Path
 from typing import Any
 
 import xsagpt
-from xsagpt import model as network
-from xsagpt.configurator import Settings, with_role
+from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
-from xsagpt.files import write_atomic, write_json
+from xsagpt.files import read_json, write_atomic, write_json
 from xsagpt.model import Architecture
+from xsagpt.plugins import claimed
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
-from xsagpt.source.code import copy_network
+from xsagpt.runs.upgrade import upgraded
+from xsagpt.source import code, tree
 from xsagpt.world import World
 
-FORMAT = 1
+FORMAT = 2
 Record = dict[str, Any]  # the content of config.json
-EXPERIMENT, RECIPE = with_role("experiment"), with_role("recipe")
+EXPERIMENT, RECIPE = Settings.with_role("experiment"), Settings.with_role("recipe")
 NETWORK = [field.name for field in fields(Architecture) if field.name in EXPERIMENT]
 OWN_INIT = ("auto", "scratch", "resume")
 
@@ -36,7 +37,8 @@ class Unreadable(UserError):
 def with_defaults(stored: dict[str, Any]) -> dict[str, Any]:
     """A setting that was added after a run had its default there."""
     own = {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
-    return asdict(Settings()) | own
+    kind, own = claimed(own)
+    return asdict(kind()) | own
 
 
 def read_config(folder: Path) -> Record | None:
@@ -48,9 +50,10 @@ def read_config(folder: Path) -> Record | None:
         record = json.loads(path.read_bytes())
         if not (newer := record["format"] > FORMAT):
             record["settings"] = with_defaults(record["settings"])
-            _ = record["data"]["fingerprint"], record["changes"], record["model_digest"]
+            record = upgraded(record, folder)
+            _ = record["data"]["fingerprint"], record["changes"], record["code"]["fingerprint"]
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        traces = (path.name, "model.py", "metrics.jsonl", "checkpoints")
+        traces = (path.name, "code", "model.py", "metrics.jsonl", "checkpoints")
         if found := [name for name in traces if (folder / name).exists()]:
             raise Unreadable(
                 f"{folder} holds {found[0]} but no readable config.json of an xsagpt run. "
@@ -74,7 +77,7 @@ def read_record(folder: Path) -> Record | None:
 
 
 def git_commit() -> str | None:
-    root = Path(network.__file__).parent
+    root = xsagpt.TOP
     if (root / "COMMIT").is_file():  # a sweep's snapshot
         return (root / "COMMIT").read_text() or None
     if (root / ".git").exists():
@@ -86,41 +89,32 @@ def git_commit() -> str | None:
     return None
 
 
-def recipe_changes(old: dict[str, Any], new: dict[str, Any], step: int) -> list[dict[str, Any]]:
-    changes = []
-    for name in RECIPE:
-        if old[name] != new[name]:
-            changes.append({"iter": step, "setting": name, "from": old[name], "to": new[name]})
-            moves = name == "lr_decay_iters" and new["decay_lr"]
-            effect = "; this moves the learning-rate schedule" if moves else ""
-            notice(f"from step {step}, {name} is {new[name]} instead of {old[name]}{effect}")
-    for name in sorted(old.keys() - new.keys()):
-        notice(f"{name} was {old[name]} up to step {step}, and is no longer a setting")
-    return changes
+def recipe_changes(old: Record, s: Settings, new: Record, step: int) -> list[dict[str, Any]]:
+    changed = [name for name in s.with_role("recipe") if old[name] != new[name]]
+    return [{"iter": step, "setting": name, "from": old[name], "to": new[name]} for name in changed]
 
 
-def carry_code(record: Record, old: Record, folder: Path, step: int) -> None:
-    """A run that goes on under edited files keeps a copy of those too."""
-    before, code = old.get("code", {}), record["code"]
-    mode, now = record["settings"]["attn_mode"], (code["shared"], code["own"])
-    computes_the_same = identity.examine(old, folder, mode).usable
-    code["ideas"] = before.get("ideas", {}) | code["ideas"]
-    code["earlier"] = before.get("earlier", [])
-    if (then := (before.get("shared"), before.get("own"))) != now:
-        own = then[1] or code["own"]  # older releases recorded neither
-        code["earlier"] = [*code["earlier"], {"until": step, "shared": then[0], "own": own}]
-    if before.get("text") == code["text"]:
-        code["copy"] = before.get("copy", "model.py")
-    else:
-        code["copy"] = f"model.from-step-{step}.py"
-        copy_network(folder, mode, f".from-step-{step}.py")
-        notice(
-            f"model.py or an idea's file has been edited since step {step}; "
-            f"the new one is kept as {folder / code['copy']}"
+def carry_code(record: Record, old: Record, s: Settings, step: int) -> None:
+    """A run that goes on under edited files says so, and keeps a copy of those too."""
+    folder, before, now = Path(s.out_dir), old["code"], record["code"]
+    now["ideas"], now["earlier"] = before["ideas"] | now["ideas"], before["earlier"]
+    if (before["shared"], before["own"]) != (now["shared"], now["own"]):
+        then = {"until": step, "shared": before["shared"], "own": before["own"]}
+        now["earlier"] = [*before["earlier"], then]
+    kept = tree.under(folder / before["copy"], "**/*.py")
+    same = code.files_of(s.model_config()).items() <= kept.items()
+    now["copy"] = before["copy"] if same else f"code/from-step-{step}"
+    if not identity.examine(old, folder, s).usable:  # the user has set XSAGPT_CODE=current
+        record["changes"].append({"iter": step, "setting": "model.py", "code": before})
+
+
+def refuse_new_recipe(s: Settings, old: Record) -> None:
+    recipe = s.with_role("recipe")
+    if unused := [n for n in recipe if getattr(s, n) not in (old["settings"][n], "auto")]:
+        raise UserError(
+            f"{s.out_dir} is finished, so the new {', '.join(unused)} would have no effect. "
+            "Choose another out_dir, or raise max_iters to train it further."
         )
-    if not computes_the_same:  # the user has asked for this, with XSAGPT_CODE=current
-        digests = {"from": old["model_digest"], "to": record["model_digest"]}
-        record["changes"].append({"iter": step, "setting": "model.py", **digests, "code": before})
 
 
 def guard_results(folder: Path, finished: int | None, step: int) -> None:
@@ -138,17 +132,17 @@ def guard_results(folder: Path, finished: int | None, step: int) -> None:
 
 
 def write_record(s: Settings, old: Record | None, data: Record, step: int, world: World) -> Record:
-    """Write config.json and the copy of the network's code, with a notice of what has changed."""
+    """Write config.json and the copy of the network's code."""
     folder, launch = Path(s.out_dir), {"launch_id": os.urandom(8).hex()}
     finished = outcome.finished_at(folder, old) if old else None
-    guard_results(folder, finished, step)
     if old and step == finished and step >= max(s.max_iters, old["settings"]["max_iters"]):
+        refuse_new_recipe(s, old)
+        guard_results(folder, finished, step)
         # Nothing is left to train, so the record goes on saying how the run was made.
-        if unused := [n for n in RECIPE if getattr(s, n) not in (old["settings"][n], "auto")]:
-            notice(f"{folder} is finished, so the new {', '.join(unused)} has no effect")
-        write_json(folder / "config.json", old | launch)
+        write_json(folder / "config.json", read_json(folder / "config.json") | launch)
         return old | launch
 
+    guard_results(folder, finished, step)
     settings = asdict(s) | {"dtype": str(world.dtype).removeprefix("torch.")}
     record: Record = {
         "format": FORMAT,
@@ -157,7 +151,6 @@ def write_record(s: Settings, old: Record | None, data: Record, step: int, world
         "versions": {"xsagpt": xsagpt.__version__, "python": platform.python_version()}
         | {name: version(name) for name in ("torch", "numpy", "tiktoken")},
         "commit": git_commit(),
-        "model_digest": identity.model_digest(),
         "device": world.device.type,
         "processes": world.size,
         "run_id": old["run_id"] if old else os.urandom(8).hex(),
@@ -171,11 +164,12 @@ def write_record(s: Settings, old: Record | None, data: Record, step: int, world
         settings["init_from"] = old["settings"]["init_from"]  # where the weights began
         record["init_path"] = old.get("init_path")
         record["unchecked"] |= old.get("unchecked", False)
-        record["changes"] = old["changes"] + recipe_changes(old["settings"], settings, step)
-        carry_code(record, old, folder, step)
+        record["changes"] = old["changes"] + recipe_changes(old["settings"], s, settings, step)
+        carry_code(record, old, s, step)
     write_json(folder / "config.json", record)
-    if not (old and step):  # second, since a model.py with no config.json is not ours to replace
-        copy_network(folder, s.attn_mode)
+    # Second, since a folder called code with no config.json is not ours to write in.
+    for name, content in code.files_of(s.model_config()).items():
+        write_atomic(folder / record["code"]["copy"] / name, content)
     return record
 
 

@@ -10,6 +10,7 @@ from xsagpt.corpus.sources import HubName
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import OWN_INIT, Record, locate_weights, read_record
+from xsagpt.source import paths
 from xsagpt.task import Source, task_of
 from xsagpt.world import World
 
@@ -22,9 +23,7 @@ def refuse(s: Settings, differences: list[str]) -> UserError:
 
 
 def refuse_changes(s: Settings, record: Record, names: list[str]) -> None:
-    old = record["settings"]
-    if identity.same_mode(record, s.attn_mode):
-        old = old | {"attn_mode": s.attn_mode}
+    old = record["settings"] | paths.respelled(record, s)
     if changed := [name for name in names if old[name] != getattr(s, name)]:
         raise refuse(s, [f"{n} is {old[n]} there and {getattr(s, n)} now" for n in changed])
 
@@ -69,7 +68,7 @@ def check_same_experiment(s: Settings) -> Record | None:
         refuse_changes(s, record, s.with_role("experiment"))
     if record and saved:
         refuse_other_start(s, record)
-        identity.require_current(identity.examine(record, folder, s.attn_mode), s.out_dir, folder)
+        identity.require_current(record, folder, s.out_dir, s)
     elif record and (step := outcome.finished_at(folder, record)):
         raise UserError(
             f"{folder} finished at step {step}, but its checkpoints are gone. Its results are "

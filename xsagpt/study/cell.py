@@ -74,7 +74,7 @@ class Cell:
         )
         if not (saved or finished or diverged):
             return "new", failure.get("message", "")
-        if not (code := identity.examine_result(record, folder, s.attn_mode)).usable:
+        if not (code := identity.examine_result(record, folder, s)).usable:
             return "stale", code.reason
         if diverged:
             return "diverged", failure["message"]

@@ -60,10 +60,10 @@ def other_history(a: Run, b: Run) -> str:
 def other_code(a: Run, b: Run) -> str:
     """The code that they shared must have been the same. Older releases did not record it, so
     there a variant that model.py has lost is held only against a baseline from the same file."""
-    if how := comparable.shared_difference(*(comparable.shared_by(run.record) for run in (a, b))):
+    if how := comparable.shared_difference(a.record, b.record):
         return f"the arms were trained with different code: {how}"
     lost = [run for run in (a, b) if run.code.state == "unknown"]
-    if lost and comparable.older_release(a.record) and a.text != b.text:
+    if lost and comparable.older_release(a.record) in (1, 2) and a.text != b.text:
         return f"the arms were trained with different code, and {lost[0].code.reason}"
     return ""
 
@@ -171,7 +171,7 @@ class Comparison:
             opening = f"the model check of {arm} says: "
             if not any(note.startswith(opening) for note in self.notes):  # one seed's is enough
                 self.note(opening + run.doubt)
-        elif run.doubt is None and comparable.older_release(run.record):
+        elif run.doubt is None and comparable.older_release(run.record) in (1, 2):
             self.note(f"the trained weights of {arm} can no longer be checked for leaks")
         elif run.doubt is None:
             self.withhold(f"the trained weights of {arm} were not checked, and no longer can be")

@@ -139,7 +139,7 @@ class Run:
     @property
     def text(self) -> str:
         """A digest of the files that it was last trained with."""
-        return self.record.get("code", {}).get("text") or self.record["model_digest"]
+        return self.record["model_digest"]
 
     @property
     def diverged(self) -> bool:
@@ -148,7 +148,8 @@ class Run:
     @property
     def may_have_diverged(self) -> bool:
         """Outside a sweep, version 0.1.0 left no word of a divergence."""
-        return not self.in_sweep and "code" not in self.record and self.steps not in self.curve
+        first = self.record.get("code", {}).get("release") == 1
+        return not self.in_sweep and first and self.steps not in self.curve
 
     @cached_property
     def trouble(self) -> str:

@@ -11,56 +11,27 @@ from pathlib import Path
 from filelock import FileLock
 
 import xsagpt
-from xsagpt import pinned
 from xsagpt.console import notice
-from xsagpt.modes import FILE, copy_name
 from xsagpt.runs.record import git_commit
-from xsagpt.source import code
+from xsagpt.source import code, tree
 
-PACKAGE, TOP = Path(xsagpt.__path__[0]), Path(xsagpt.__path__[-1])  # one folder, once installed
+
+def running() -> tree.Files:
+    """The code as this process has read it, with every idea that it has loaded."""
+    files = code.RUNNING | code.loaded_idea_files()
+    return {name: content for name, content in files.items() if name != "COMMIT"}
 
 
 def write(folder: Path) -> None:
-    """The package as a wheel lays it out, with the code as this process has read it."""
-    package, caches = folder / "xsagpt", shutil.ignore_patterns("__pycache__", "*.pyi")
-
-    def copy(source: str | Path, target: str | Path) -> None:
-        Path(target).write_bytes(pinned.read_once(Path(source)))
-
-    shutil.copytree(PACKAGE, package, ignore=caches, copy_function=copy)
-    if TOP != PACKAGE:
-        for name in ("config", "ideas", "translation"):
-            shutil.copytree(
-                TOP / name, package / name, ignore=caches, copy_function=copy, dirs_exist_ok=True
-            )
-        for script in TOP.glob("*.py"):
-            if not (package / script.name).exists():  # the package's own comes first
-                copy(script, package / script.name)
-    code.copy_network(package)
-    for typed, module in code.TABLE.asked.items() if code.TABLE else ():
-        if FILE.fullmatch(typed):
-            (package / f"{copy_name(typed)}.py").write_bytes(module.__source__)
-        else:
-            (package / "ideas" / f"{typed}.py").write_bytes(module.__source__)
-    (package / "COMMIT").write_text(git_commit() or "")
-
-
-def content(folder: Path) -> dict[Path, bytes]:
-    return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.py")}
-
-
-def environment(folder: Path) -> dict[str, str]:
-    """Of a process that imports xsagpt from `folder`. The user's own modules stay in reach."""
-    path = [str(folder), str(PACKAGE.parent), os.environ.get("PYTHONPATH")]
-    kept = {name: value for name, value in os.environ.items() if name != pinned.VARIABLE}
-    return kept | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+    tree.write(running() | {"COMMIT": (git_commit() or "").encode()}, folder)
 
 
 @contextmanager
 def taken() -> Iterator[dict[str, str]]:
+    """Gives the environment of a process that runs from the copy."""
     with tempfile.TemporaryDirectory(prefix="xsagpt-sweep-") as folder:
         write(Path(folder))
-        yield environment(Path(folder))
+        yield tree.environment(Path(folder))
 
 
 def share_with_job(root: Path, command: Sequence[str]) -> None:
@@ -69,7 +40,7 @@ def share_with_job(root: Path, command: Sequence[str]) -> None:
     module that is running, and its arguments."""
     job = os.environ.get("SLURM_ARRAY_JOB_ID") or os.environ.get("SLURM_JOB_ID")
     folder = root.resolve() / ".code" / f"job-{job}"
-    if not job or PACKAGE.resolve().parent == folder:
+    if not job or xsagpt.PACKAGE.resolve().parent == folder:
         return
     later = "SLURM_ARRAY_JOB_ID" in os.environ or int(os.environ.get("SLURM_RESTART_COUNT", 0))
     if not later and os.environ.get("RANK", "0") != "0":
@@ -79,9 +50,7 @@ def share_with_job(root: Path, command: Sequence[str]) -> None:
             shutil.rmtree(folder, ignore_errors=True)
             write(folder)
             return
-    with tempfile.TemporaryDirectory() as now:
-        write(Path(now))
-        if content(Path(now)) == content(folder):
-            return
+    if running().items() <= tree.read(folder).items():
+        return
     notice(f"the code has been edited since job {job} began; using the job's own, in {folder}")
-    os.execve(sys.executable, [sys.executable, "-P", "-m", *command], environment(folder))
+    os.execve(sys.executable, [sys.executable, "-P", "-m", *command], tree.environment(folder))

@@ -131,7 +131,7 @@ def add_costs(finding: Finding, plan: Plan, trained: Trained) -> None:
 def log_time_ratio(finding: Finding, plan: Plan) -> stats.Difference:
     """Of a step. The runs' own times drift with the machine, so the arms are timed in turns."""
     pair = largest_pair(plan.texts[0].cells)
-    code = [[cell.labels, comparable.own_code(cell.settings.attn_mode)] for cell in pair]
+    code = [[cell.labels, comparable.own_code(cell.settings.model_config())] for cell in pair]
     path = plan.root / "step_times" / f"{digest([code, comparable.shared_code()])[:12]}.json"
     seconds = read_json(path).get("seconds")
     if not seconds and pace.can_be_timed(pair):

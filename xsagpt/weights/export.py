@@ -17,10 +17,10 @@ from safetensors.torch import save_file
 from xsagpt import cli, tokenizer_files
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, table
-from xsagpt.files import write_json
+from xsagpt.files import write_atomic, write_json
 from xsagpt.runs import identity
 from xsagpt.runs.checkpoint import weights
-from xsagpt.source import code
+from xsagpt.source import paths
 from xsagpt.tokenizer import Tokenizer, byte_spelling
 from xsagpt.weights import exported_code
 from xsagpt.weights.load import EXPORT_FORMAT, SavedModel
@@ -129,11 +129,10 @@ tokenizer = AutoTokenizer.from_pretrained("{name}", trust_remote_code=True)
 def export(source: SavedModel, target: Path) -> None:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not an empty folder. Nothing was changed.")
-    mode = source.config.attn_mode
-    sources = exported_code.files_for(mode)
-    model, tokenizer = source.load(), Tokenizer(source.tokenizer)
+    sources = exported_code.files_for(source.config)
+    model, tokenizer = source.load(), Tokenizer(source.tokenizer, source.cache_dir)
     network = asdict(model.config)
-    network["attn_mode"] = code.with_files(mode, exported_code.public_names(mode))
+    network |= paths.with_files(network, exported_code.public_names(source.config))
     special = special_ids(tokenizer)
     config = {
         "format": EXPORT_FORMAT,
@@ -144,7 +143,6 @@ def export(source: SavedModel, target: Path) -> None:
             "AutoModelForCausalLM": "modeling_xsagpt.XsagptForCausalLM",
         },
         "model": network,
-        "model_digest": identity.model_digest(),
         "code": identity.identify(model.config) | {"config": network, "ideas": {}},
         "tokenizer": source.tokenizer,
         "vocab_size": model.config.vocab_size,
@@ -169,7 +167,7 @@ def export(source: SavedModel, target: Path) -> None:
         save_file(tensors, partial / "model.safetensors", {"format": "pt"})
         shutil.copymode(partial / "config.json", partial / "model.safetensors")
         for name, text in sources.items():
-            (partial / name).write_bytes(text)
+            write_atomic(partial / name, text)
         count = sum(p.numel() for p in model.parameters())
         (partial / "README.md").write_text(model_card(source, network, target.name, count), "utf-8")
         partial.replace(target)

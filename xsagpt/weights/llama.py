@@ -3,17 +3,13 @@
 import json
 import math
 import re
-from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from xsagpt import tokenizer_files
 from xsagpt.console import UserError
 from xsagpt.model import GPTConfig
-from xsagpt.weights.saved import finder, fit_to_model, read_roles, read_settings, read_weights
 
 # Every key of config.json must be in one of the four tables below, or the model is refused.
 # The keys that are read, and the types that their values may have.
@@ -121,11 +117,7 @@ def take_rope(c: dict[str, Any]) -> tuple[tuple[float, ...], list[str]]:
 
 
 def llama_config(name: str, stored: dict[str, Any]) -> GPTConfig:
-    family = str(stored.get("model_type"))
-    if family not in DEFAULTS:
-        raise UserError(
-            f"{name} has model_type={family}, which is not one of {', '.join(DEFAULTS)}"
-        )
+    family = stored["model_type"]
     c: dict[str, Any] = DEFAULTS[family] | stored
     scaling, refused = take_rope(c)
     window = c.get("sliding_window") if family == "mistral" else None
@@ -175,7 +167,7 @@ def llama_config(name: str, stored: dict[str, Any]) -> GPTConfig:
         raise UserError(f"the config.json of {name} cannot be used: {problem}") from None
 
 
-def our_weights(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
+def llama_weights(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
     pattern = "|".join(map(re.escape, NAMES))
     weights = {
         re.sub(pattern, lambda match: NAMES[match[0]], name): tensor
@@ -187,33 +179,3 @@ def our_weights(theirs: dict[str, Tensor]) -> dict[str, Tensor]:
         if all(part in weights for part in parts):
             weights[query.replace("q_proj", "c_attn")] = torch.cat([weights.pop(p) for p in parts])
     return weights
-
-
-class Llama:
-    """In a folder, or on the hub. The weights are downloaded only once they are needed."""
-
-    def __init__(self, name: str) -> None:
-        self.name, self.folder = name, Path(name).expanduser()
-        self.revision: str | None = None
-        if not self.folder.is_dir():
-            self.folder = tokenizer_files.download(name, "config.json").parent
-            self.revision = self.folder.name  # the hub's cache has a folder for each commit
-        self.config = llama_config(name, read_settings(self.folder / "config.json"))
-
-    def file(self, name: str) -> Path | None:
-        """None if the model has no such file."""
-        if self.revision:
-            with suppress(tokenizer_files.NoSuchFile):
-                return tokenizer_files.download(self.name, name, self.revision)
-        return finder(self.folder)(name)
-
-    def tokenizer(self) -> str:
-        size, path = self.config.vocab_size, self.file(tokenizer_files.FILE)
-        if path is None:  # it still gives logits
-            roles = read_roles(self.file, None)
-            return str(tokenizer_files.Name(size, size - 1, tokenizer_files.MISSING, roles))
-        found = tokenizer_files.read(path)
-        return str(fit_to_model(found, size, read_roles(self.file, found), self.name))
-
-    def weights(self) -> dict[str, Tensor]:
-        return our_weights(read_weights(self.name, self.file))

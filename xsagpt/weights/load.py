@@ -14,13 +14,14 @@ from xsagpt.arguments import convert
 from xsagpt.console import SettingError, UserError, notice
 from xsagpt.files import read_json
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.networks import network_for, translates
+from xsagpt.plugins import network_for, plugin_of
 from xsagpt.runs import checkpoint, identity
 from xsagpt.runs.record import read_config
+from xsagpt.runs.upgrade import upgraded
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.gpt2 import GPT2, gpt2_config, gpt2_weights
-from xsagpt.weights.llama import Llama
 from xsagpt.weights.nanogpt import read_nanogpt
+from xsagpt.weights.pretrained import Pretrained
 from xsagpt.weights.saved import (
     exported_tokenizer,
     finder,
@@ -29,14 +30,15 @@ from xsagpt.weights.saved import (
     sampling_settings,
 )
 
-EXPORT_FORMAT = 1
+EXPORT_FORMAT = 2
 
 
 def check_export(export: dict[str, Any], path: Path) -> None:
     """Its config.json may have been edited by hand."""
     if isinstance(export.get("format"), int) and export["format"] > EXPORT_FORMAT:
         raise UserError(f"{path.parent} has format {export['format']}. Upgrade xsagpt.")
-    for key, kind in (("format", int), ("tokenizer", str), ("model", dict)):
+    made_by = ("model_digest", str) if export.get("format") == 1 else ("code", dict)
+    for key, kind in (("format", int), ("tokenizer", str), ("model", dict), made_by):
         if not isinstance(export.get(key), kind):
             raise UserError(f"{path}: {key} is missing, or is no {kind.__name__}")
     for key, kind in get_type_hints(GPTConfig).items():
@@ -49,7 +51,7 @@ def check_export(export: dict[str, Any], path: Path) -> None:
 
 class SavedModel:
     """Trained weights, not yet loaded: a run or one of its checkpoints, an export, a GPT-2 name,
-    nanoGPT's ckpt.pt, or a model of Llama's family in a folder or on the hub."""
+    nanoGPT's ckpt.pt, or a model of GPT-2's or Llama's family in a folder or on the hub."""
 
     def __init__(self, name: str | Path, translator: bool = False) -> None:
         self.name, path = str(name), Path(name).expanduser()
@@ -57,18 +59,21 @@ class SavedModel:
         self.step: int | None = None
         self.record: dict[str, Any] = {}  # config.json, if these are the weights of a run
         self.folder, self.code = path, identity.Finding("current")
-        self.checked = False
+        self.made_by: dict[str, Any] = {}  # that or an export's, until its code has been checked
         self.conditions: dict[str, Any] = {}  # of a measurement: its dtype, the tokens it read
         self.sampling: dict[str, Any] = {}  # from its generation_config.json
         self.weights: Callable[[], dict[str, Tensor]]
         if (short := self.name.removeprefix("openai-community/")) in GPT2:
             self.config, self.tokenizer = gpt2_config(short), "gpt2"
             self.weights = lambda: gpt2_weights(short)
-            if path.exists():
-                notice(f"{name} is OpenAI's model. For the one on this machine, give ./{name}")
+            if short == self.name and path.exists():
+                raise UserError(
+                    f"{name} is both OpenAI's model and a path here. "
+                    f"Give openai-community/{short} or ./{name}"
+                )
         elif (export := read_json(path / "config.json")).get("model_type") == "xsagpt":
             check_export(export, path / "config.json")
-            self.describe(export, export)
+            self.describe(export, upgraded(export, path))
             self.tokenizer = exported_tokenizer(path, self.tokenizer)
             self.sampling = sampling_settings(finder(path))
             self.weights = lambda: read_weights(self.name, finder(path))
@@ -77,9 +82,9 @@ class SavedModel:
             or "architectures" in export
             or (not path.exists() and tokenizer_files.is_hub_name(self.name))
         ):
-            llama = Llama(self.name)
-            self.config, self.tokenizer = llama.config, llama.tokenizer()
-            self.weights, self.sampling = llama.weights, sampling_settings(llama.file)
+            theirs = Pretrained(self.name)
+            self.config, self.tokenizer = theirs.config, theirs.tokenizer()
+            self.weights, self.sampling = theirs.weights, sampling_settings(theirs.file)
         elif folder := checkpoint.newest_whole(path, "model"):
             manifest = checkpoint.read_manifest(folder)
             self.checkpoint, self.step = folder, manifest["progress"]["step"]
@@ -97,30 +102,31 @@ class SavedModel:
             read_settings(finder(path)("config.json"))  # which says so, if that is damaged
             raise UserError(
                 f"{name} {'holds no model' if path.is_dir() else 'does not exist'}. Give a run's "
-                f"folder, an export, nanoGPT's ckpt.pt, a Llama-family model's folder or "
-                f"owner/name, or one of {', '.join(GPT2)}."
+                f"folder, an export, nanoGPT's ckpt.pt, the folder or owner/name of a "
+                f"model of GPT-2's or Llama's family, or one of {', '.join(GPT2)}."
             )
-        if translator and not translates(self.config):
+        if translator and not plugin_of(self.config):
             raise UserError(f"{name} is a language model, not a run of `xsagpt translation`")
-        if translates(self.config) and not translator:
+        if plugin_of(self.config) and not translator:
             raise UserError(f"{name} is a translator: use `xsagpt translate` or `xsagpt bleu`")
 
     def run_record(self) -> dict[str, Any]:
         """With the code as it was at this checkpoint's step."""
         record = read_json(self.folder / "config.json")
         if "settings" not in record:
-            notice(f"{self.name} has no readable config.json, so its code cannot be checked")
             return {}
         record = read_config(self.folder) or {}
         for change in reversed(record["changes"]):
             if "code" in change and self.step <= change["iter"]:
-                record |= {"code": change["code"], "model_digest": change["from"]}
+                record["code"] = change["code"]
         return record
 
     def describe(self, stored: dict[str, Any], record: dict[str, Any]) -> None:
-        self.tokenizer = stored["tokenizer"]
+        self.tokenizer, self.made_by = stored["tokenizer"], record
         if record:
             self.code = identity.examine(record, self.folder)
+        else:
+            notice(f"{self.name} has no readable config.json, so its code cannot be checked")
         if self.code.state == "unknown":
             self.check_code()
         try:
@@ -132,9 +138,15 @@ class SavedModel:
 
     def check_code(self) -> None:
         """Refuse weights that today's code would turn into another network. Speaks only once."""
-        if not self.checked:
-            identity.require_current(self.code, self.name, self.folder)
-        self.checked = True
+        if self.made_by:
+            identity.require_current(self.made_by, self.folder, self.name)
+        self.made_by = {}
+
+    @property
+    def cache_dir(self) -> str | None:
+        """A run's own, unless it comes from a machine with other folders."""
+        own = self.record and self.record["settings"]["cache_dir"]
+        return own if own and Path(own).expanduser().parent.is_dir() else None
 
     def which_step(self) -> str | None:
         """For a run's folder: the step that is loaded, and how to get its best."""
@@ -213,4 +225,4 @@ class SavedModel:
 
 def load_model(name: str | Path, device: str = "cpu") -> tuple[GPT, Tokenizer]:
     source = SavedModel(name)
-    return source.load(device), Tokenizer(source.tokenizer)
+    return source.load(device), Tokenizer(source.tokenizer, source.cache_dir)

@@ -1,11 +1,10 @@
-"""Give runs of the first release the fingerprint that later runs take as they start.
+"""Take the fingerprint of a run of the first release whose model.py had been edited.
 
 python -m xsagpt fingerprint out/study/*/
 
 This executes the model.py in each folder, so use it only on runs that you trust.
 """
 
-import importlib.util
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, fields
@@ -16,9 +15,9 @@ from xsagpt import cli
 from xsagpt.arguments import read_model_arguments
 from xsagpt.checks import fingerprint
 from xsagpt.console import UserError
-from xsagpt.files import read_json, write_json
-from xsagpt.legacy import released
+from xsagpt.files import file_digest, read_json, write_json
 from xsagpt.runs import identity
+from xsagpt.runs.upgrade import upgraded
 from xsagpt.tokenizer import vocab_size
 
 
@@ -28,8 +27,12 @@ class Options:
 
 
 def execute(path: Path) -> ModuleType:
-    module = sys.modules["saved_model"] = ModuleType("saved_model")  # dataclasses look it up
-    exec(compile(importlib.util.decode_source(path.read_bytes()), path, "exec"), vars(module))
+    """As a package of its own, whose relative imports find the files beside it."""
+    for name in [name for name in sys.modules if name.startswith("saved_model.")]:
+        del sys.modules[name]  # another folder's
+    module = sys.modules["saved_model"] = ModuleType("saved_model")
+    vars(module).update(__package__="saved_model", __path__=[str(path.parent)])
+    exec(compile(path.read_bytes(), path, "exec"), vars(module))
     return module
 
 
@@ -38,24 +41,23 @@ def backfill(folder: Path) -> identity.Finding:
     if "model_digest" not in record:
         raise UserError(f"{folder} holds no run and no export")
     if "code" not in record:
-        if not (copy := released.saved_model(record, folder)):
+        copies = {file_digest(copy): copy for copy in folder.glob("model*.py")}
+        if not (copy := copies.get(record["model_digest"])):
             raise UserError(f"{folder} lacks the model.py that it was trained with")
         stored = record.get("model") or record["settings"]
         stored = stored | {"vocab_size": vocab_size((record | stored)["tokenizer"])}
         try:
             saved = execute(copy)
+            names = {field.name for field in fields(saved.GPTConfig)} & stored.keys()
             given = {
-                field.name: stored[field.name]
-                for field in fields(saved.GPTConfig)
-                if field.name in stored
+                n: tuple(stored[n]) if isinstance(stored[n], list) else stored[n] for n in names
             }
-            given = {k: tuple(v) if isinstance(v, list) else v for k, v in given.items()}
             config = saved.GPTConfig(**given)
         except Exception as error:  # the user's code, which may raise anything
             raise UserError(f"{copy} fails with {type(error).__name__}: {error}") from None
         code = {"config": asdict(config), "fingerprint": fingerprint.take(saved.GPT, config)}
         write_json(folder / "code.json", code)
-    return identity.examine(record, folder)
+    return identity.examine(upgraded(record, folder), folder)
 
 
 def main(argv: Sequence[str]) -> None:

@@ -1,1 +1,0 @@
-"""What exists only so that older programs and runs keep working. See also legacy_variants.py."""
