@@ -1,6 +1,7 @@
 """The kernel of cpu_source.py as a back end, and as operators that torch.compile can call."""
 
 import ctypes
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -21,8 +22,15 @@ def library(H: int, D: int, DV: int) -> Any:
     """Built with torch.compile's compiler, and kept in its cache."""
     from torch._inductor.codecache import CppCodeCache
 
-    source = f"constexpr int H = {H}, D = {D}, DV = {DV};\n{SOURCE}"
-    return CppCodeCache.load_async(source, "cpu", extra_flags=("-ffp-contract=fast",))()
+    def load(attempt: int) -> Any:
+        source = f"constexpr int H = {H}, D = {D}, DV = {DV};  // attempt {attempt}\n{SOURCE}"
+        return CppCodeCache.load_async(source, "cpu", extra_flags=("-ffp-contract=fast",))()
+
+    # A kill while it links leaves an empty library in that cache. Another source gets a new one.
+    for attempt in range(3):
+        with suppress(OSError):
+            return load(attempt)
+    return load(3)
 
 
 def call(name: str, *given: Tensor) -> None:

@@ -11,15 +11,18 @@ SOURCE = r"""
 
 #if defined(__AVX512F__)
 constexpr int LANES = 16, ROWS = 8;  // ROWS x 2 sums stay in registers
-#else
+#elif defined(__AVX2__)
 constexpr int LANES = 8, ROWS = 4;
+#else
+#error "with vectors of 128 bits, this is many times slower than PyTorch's kernel"
 #endif
 constexpr int Q = 32;  // queries in a block
 constexpr int QK = H * D, V = H * DV;  // from one position to the next, in (B, T, H, channels)
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
-static inline vec& at(const float* p) { return *(vec*)p; }
+// Not a function that returns vec&: through a reference, clang forgets that p may be unaligned.
+#define at(p) (*(vec*)(p))
 static float* aligned(std::vector<float>& room) {  // to a cache line
   return (float*)(((size_t)room.data() + 63) / 64 * 64);
 }
@@ -79,8 +82,8 @@ struct Head {
       ivec own, earliest = *(const ivec*)(first + start + lane);
       for (int i = 0; i < LANES; i++) own[i] = start + lane + i;
       for (int j = low; j < end; j++) {
-        vec& logit = at(out + (j - low) * Q + lane);
-        logit = (earliest <= j) & (own >= j) ? logit + bias[j] : vec{} - INFINITY;
+        float* logit = out + (j - low) * Q + lane;
+        at(logit) = (earliest <= j) & (own >= j) ? at(logit) + bias[j] : vec{} - INFINITY;
       }
     }
     return low;
