@@ -1,16 +1,23 @@
 """The CPU's kernel for short sequences, against the dense formula in float64."""
 
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
 import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from xsagpt import ops
-from xsagpt.kernels import cpu
+from xsagpt.kernels import cpu, folded
 from xsagpt.kernels.choose import choose_backends
-from xsagpt.model import GPT, GPTConfig
+from xsagpt.model import GPTConfig
 from xsagpt.rules import Mask, Rules
 
+pytestmark = pytest.mark.skipif(not cpu.is_faster(1), reason="needs AVX2")
 B, H, D = 2, 2, 16
 
 
@@ -75,16 +82,52 @@ def test_what_it_cannot_do_is_left_to_the_other_back_ends(rules, queries):
 
 def backends(**changes):
     shape = {"n_layer": 1, "n_embd": H * D, "n_head": H, "block_size": 24, "vocab_size": 9}
-    model = GPT(GPTConfig(**shape | changes), 0)
-    choose_backends(model, torch.float32, compiled=True)
-    return model.transformer.h[0].attn.softmax_backend
+    return choose_backends(GPTConfig(**shape | changes), torch.device("cpu"), torch.float32, True)[
+        0
+    ]
 
 
 def test_an_idea_gets_it_unasked_and_only_while_it_agrees(monkeypatch, capsys):
     assert backends(attn_mode="xsa+gate") is cpu.attention
-    assert backends(attn_mode="forget").keywords == {"own_kernel": True}
+    assert backends(attn_mode="forget") is folded.folded_in_our_kernel
     assert backends(block_size=1024) is backends(dropout=0.1) is ops.attention
     right = cpu.with_bias
     monkeypatch.setattr(cpu, "with_bias", lambda q, *rest: right(1.01 * q, *rest))
     assert backends() is ops.attention
     assert "short sequences is not used (it differs" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("capability", ["DEFAULT", "SVE256", "VSX"])
+def test_other_processors_keep_pytorchs_kernel(capability, monkeypatch, capsys):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    assert backends() is ops.attention and backends(attn_mode="forget") is folded.folded
+    assert not capsys.readouterr().err
+
+
+OFFSET_TENSORS = """
+import torch
+from xsagpt import ops
+from xsagpt.kernels import cpu
+from xsagpt.rules import Rules
+
+whole = torch.randn(1 + 4 * 32 * 2 * 16, requires_grad=True)
+q, k, v, dy = whole[1:].view(4, 1, 32, 2, 16).transpose(2, 3)  # 4 bytes past a boundary
+ys = (attention(q, k, v, Rules(), 0.0) for attention in (cpu.attention, ops.attention))
+torch.testing.assert_close(*([y, *torch.autograd.grad(y, whole, dy)] for y in ys), atol=1e-4, rtol=0)
+print(cpu.library(2, 16, 16)._name)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("compiler", ["g++", "clang++"])
+def test_offset_tensors_are_safe_and_an_empty_library_is_built_again(compiler, tmp_path):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    env = os.environ | {"CXX": compiler, "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+
+    def library():
+        command = [sys.executable, "-c", OFFSET_TENSORS]
+        return Path(subprocess.check_output(command, env=env, text=True).strip())
+
+    library().write_bytes(b"")
+    assert library().stat().st_size > 0

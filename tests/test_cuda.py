@@ -18,7 +18,7 @@ from xsagpt.eval import needles, outliers, positions, similarity
 from xsagpt.kernels import choose, flex
 from xsagpt.measure import scoring
 from xsagpt.model import ATTENTION, Gaussian
-from xsagpt.training.compile import parallelise
+from xsagpt.training.compile import backends_for, parallelise
 from xsagpt.world import World
 
 pytestmark = pytest.mark.gpu
@@ -91,9 +91,8 @@ def test_deterministic_runs_repeat_bit_for_bit(mode):
 
 def test_an_edited_formula_turns_the_fused_kernel_off(monkeypatch, capsys):
     def backend(**settings):
-        model = lively(torch.float32, attn_mode="local", head_dim=16, **settings).cuda()
-        choose.choose_backends(model, torch.bfloat16, compiled=True)
-        return model.transformer.h[0].attn.softmax_backend
+        config = lively(attn_mode="local", head_dim=16, **settings).config
+        return choose.choose_backends(config, torch.device("cuda", 0), torch.bfloat16, True)[0]
 
     assert backend() is choose.in_triton and not capsys.readouterr().err
     assert backend(dropout=0.1) is choose.by_hand and "no dropout" in capsys.readouterr().err
@@ -119,10 +118,10 @@ def test_flex_attention_matches_float64(settings, capsys):
     for device, kind in (("cuda", torch.float32), ("cpu", torch.float64)):
         model = lively(kind, **settings).to(device)
         if device == "cuda":
-            parallelise(model, Settings(), World(torch.device("cuda", 0), torch.float16))
-            assert model.transformer.h[0].attn.softmax_backend is flex.attention, (
-                capsys.readouterr()
-            )
+            world = World(torch.device("cuda", 0), torch.float16)
+            model.backends = backends_for(model.config, Settings(), world)
+            assert model.backends[0] is flex.attention, capsys.readouterr()
+            parallelise(model, Settings(), world)
         with torch.autocast("cuda", torch.float16):
             (100 * model(idx[:, :-1].to(device), idx[:, 1:].to(device))[1]).backward()
         results.append([p.grad for p in model.parameters()])
@@ -137,7 +136,7 @@ def test_trains_compiled_resumes_and_samples(mode, dtype, capsys):
     for steps in (3, 6):
         train(**settings, device="cuda", dtype=dtype, compile=True, max_iters=steps)
     said = capsys.readouterr().err
-    assert "eager mode" not in said and "is not used" not in said, said
+    assert "is not used" not in said, said
     expected = train("cpu", **settings)
     assert column("out", "loss") == pytest.approx(column(expected, "loss"), abs=0.02)
     assert column("out", "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=0.1)

@@ -20,7 +20,8 @@ from xsagpt.eval import outliers, similarity
 from xsagpt.generate import generate
 from xsagpt.kernels import choose
 from xsagpt.measure.scoring import loglikelihoods
-from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
+from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig, Inputs
+from xsagpt.rules import Mask, Rules
 from xsagpt.training import costs
 
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "vocab_size": 70}
@@ -70,7 +71,48 @@ def test_the_loss_follows_an_edited_head_and_skips_negative_targets(name, monkey
     assert_close(*grads, rtol=1e-9, atol=1e-12)
     with torch.no_grad():
         assert_close([loss, model(idx, targets)[1]], [expected] * 2, rtol=1e-12, atol=0)
-    assert (model.head_loss.buffer.numel() > 0) == (name == "unchanged")
+    assert (head.HEADS[model].buffer.numel() > 0) == (name == "unchanged")
+
+
+def plain_loss(logits, targets, **options):
+    return F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum", **options)
+
+
+LOSSES = {
+    "unchanged": GPT.summed_loss,
+    "z-loss": lambda _, z, t: plain_loss(z, t) + 1e-4 * z.logsumexp(-1)[t >= 0].square().sum(),
+    "smoothed": lambda _, z, t: plain_loss(z, t, label_smoothing=1e-3),
+    "halved in place": lambda _, z, t: plain_loss(z, t).mul_(0.5),
+    "a learned temperature": lambda self, z, t: plain_loss(z * self.sinks.sum().sigmoid(), t),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_the_models_own_loss_is_for_training_alone_and_may_be_taken_twice(name, monkeypatch):
+    monkeypatch.setattr(GPT, "summed_loss", LOSSES[name])
+    monkeypatch.setattr(head, "head_rows", lambda *_: 7)
+    model, idx, (targets, others) = lively(n_sink=1).train(), tokens(2, 20), tokens(2, 2, 20)
+    targets[0, :4] = -1
+    hidden = model.hidden(idx)
+    logits, weights = model.logits(hidden).flatten(0, 1), list(model.parameters())
+    loss = sum(head.head_loss(model, hidden, t) for t in (targets, others))
+    expected = sum(
+        LOSSES[name](model, logits, t.flatten()) / (t >= 0).sum() for t in (targets, others)
+    )
+    found = [[x, *torch.autograd.grad(x, weights, retain_graph=True)] for x in (loss, expected)]
+    assert_close(*found, rtol=1e-9, atol=1e-12)
+    assert (head.HEADS[model].buffer.numel() > 0) == (name == "unchanged")
+    assert_close(model.eval()(idx, targets)[1], plain_loss(logits, targets.flatten()) / 36)
+
+
+@pytest.mark.parametrize("length", [40, 255, 256])
+@pytest.mark.parametrize("window", [None, 30])
+def test_dropout_gives_a_map_one_mask_for_all_of_a_wide_value(length, window):
+    q, k, half = torch.randn(3, 1, 2, length, 8)
+    rules = Rules(Mask(window))
+    y, plain = (ops.attention(q, k, half.repeat(1, 1, 1, 2), rules, p) for p in (0.5, 0.0))
+    assert_close(y[..., :8], y[..., 8:])
+    assert (y - plain).abs().mean() > 0.05
 
 
 def test_what_a_variant_sets_is_kept_and_the_rest_is_drawn_by_name(register):
@@ -161,7 +203,8 @@ def test_a_hook_runs_once_whether_or_not_it_calls_super(parent, register):
             for mode in (mine, theirs.removeprefix("sa+"))
         )
         ours.load_state_dict(plain.state_dict())
-        assert_close(ours(x, None), 2 * plain(x, None))
+        outputs = [f(x, Inputs(tokens(2, 9), None, Mask(), {})) for f in (ours, plain)]
+        assert_close(outputs[0], 2 * outputs[1])
 
 
 def test_a_variant_that_needs_another_layer_trains_with_the_memory_check(register):
@@ -190,9 +233,8 @@ def test_recomputing_blocks_changes_nothing_with_state_between_layers():
 
 def test_an_edited_gaussian_turns_the_hand_written_gradient_off(monkeypatch, capsys):
     def backend(**given):
-        model = lively(torch.float32, **{"attn_mode": "local"} | given)
-        choose.choose_backends(model, torch.float32, compiled=False)
-        return model.transformer.h[0].attn.softmax_backend
+        config = GPTConfig(**SMALL | {"attn_mode": "local", "block_size": 80} | given)
+        return choose.choose_backends(config, torch.device("cpu"), torch.float32, False)[0]
 
     assert backend() is backend(attn_mode="diff+local+xsa", value_residual=True) is choose.by_hand
     assert backend(window=5) is backend(attn_mode="local+forget") is ops.attention

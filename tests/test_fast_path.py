@@ -1,6 +1,7 @@
 """Compiling, the benchmark's plumbing, and sampling. No test here is timed."""
 
 import json
+import os
 import subprocess
 import sys
 from functools import partial
@@ -21,19 +22,22 @@ from scripts import gpu_check
 from tests import runs
 from tests.models import BACKBONE, WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
 from tests.runs import column, train
-from xsagpt import bench, sample
+from xsagpt import bench, ops, sample
 from xsagpt import device as devices
 from xsagpt.benchmark import peers
 from xsagpt.benchmark.race import Contender, Result
 from xsagpt.configurator import Settings
 from xsagpt.generate import generate, threaded_linear
 from xsagpt.kernels import choose, flex
-from xsagpt.model import ATTENTION, GPT
+from xsagpt.kernels.trial import trials
+from xsagpt.loss import head_loss
+from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
 from xsagpt.rules import Mask
-from xsagpt.training import costs
-from xsagpt.training.compile import parallelise
+from xsagpt.training import costs, work
+from xsagpt.training.compile import backends_for, parallelise
 from xsagpt.world import World
 
+CPU = torch.device("cpu")
 modes = pytest.mark.parametrize("mode", ATTENTION)
 WHOLE_GRAPH = {"sa", "xsa", "diff", "local", "diff2", "gate", "sink_logit", "conv", "shared_keys"}
 
@@ -55,7 +59,9 @@ def test_compiling_changes_nothing_and_layers_share_their_graphs(variant, monkey
         return loss, torch.autograd.grad(loss, list(model.parameters()))
 
     expected = gradients()
-    parallelise(model, Settings(), World(torch.device("cpu"), torch.float32))
+    world = World(torch.device("cpu"), torch.float32)
+    model.backends = backends_for(model.config, Settings(), world)
+    parallelise(model, Settings(), world)
     assert_close(gradients(), expected, rtol=1e-3, atol=1e-5)
     graphs = counter.frame_count
     kinds = len({type(block.attn) for block in model.transformer.h})
@@ -92,8 +98,8 @@ def test_flex_attentions_blocks_cover_the_mask(length, window, n_sink, ends):
 def test_deterministic_runs_keep_learned_logits_out_of_flex_attention(mode, refused):
     """FlexAttention adds up the gradients of what a score function reads with atomics."""
     model = lively(torch.float32, attn_mode=mode, window=4)
-    trial = choose.Trial(model, model.transformer.h[0].attn)
-    (rules,) = trial.rules()
+    (trial,), _ = trials(model.config, CPU)
+    ((*_, rules),) = trial.calls()
     assert bool(choose.flex_refusal(rules, trial.x, 0.0, deterministic=True)) == refused
     assert not choose.flex_refusal(rules, trial.x, 0.0, deterministic=False)
 
@@ -101,37 +107,110 @@ def test_deterministic_runs_keep_learned_logits_out_of_flex_attention(mode, refu
 @pytest.mark.parametrize("too_large", [0, 2, len(flex.BY_TILE_SIZE)])
 def test_flex_attention_takes_the_first_tiles_that_fit(too_large):
     """`make rehearse` compiles them, for shaw and for diff with document_mask."""
-    model = lively(torch.float32, attn_mode="shaw")
-    trial = choose.Trial(model, model.transformer.h[0].attn)
+    config = lively(attn_mode="shaw").config
+    (trial,), _ = trials(config, CPU)
 
     def compile_(backend, *_, **__):
         if backend in flex.BY_TILE_SIZE[:too_large]:
             raise RuntimeError("out of resource: shared memory, Required: 262144")
+        return backend
 
-    rules = trial.rules()
-    trial.rules, trial.require_agreement = lambda: rules, compile_
-    trial.device = torch.device("cuda")
-    ((_, test),) = choose.candidates(trial, torch.bfloat16, compiled=True)
+    trial.agreeing = compile_
     if too_large < len(flex.BY_TILE_SIZE):
-        assert test() is flex.BY_TILE_SIZE[too_large]
+        assert choose.try_flex(trial, config, torch.bfloat16) is flex.BY_TILE_SIZE[too_large]
     else:
         with pytest.raises(RuntimeError, match="smallest tiles"):
-            test()
+            choose.try_flex(trial, config, torch.bfloat16)
 
 
-def test_a_trial_runs_earlier_layers_on_the_portable_path(monkeypatch):
-    """It runs them in float32, which a fast back end was not chosen for."""
-    model, seen = lively(torch.float32, attn_mode="local", n_layer=2), []
-    first = model.transformer.h[0].attn
-    portable = first.softmax_backend
+@pytest.mark.parametrize("test", [choose.try_flex, choose.try_triton])
+def test_a_t4_is_not_given_tritons_kernels(test, monkeypatch):
+    config = lively(attn_mode="local", head_dim=16).config
+    (trial,), _ = trials(config, CPU)
+    trial.agreeing = lambda backend, *_, **__: backend
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    assert test(trial, config, torch.float16) in (flex.attention, choose.in_triton)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    with pytest.raises(choose.Unsuited, match="no tensor cores"):
+        test(trial, config, torch.float16)
 
-    def choose_one(*_):
-        seen.append(first.softmax_backend)
-        return choose.in_triton
 
-    monkeypatch.setattr(choose, "choose", choose_one)
-    choose.choose_backends(model, torch.bfloat16, compiled=True)
-    assert seen == [portable, portable] and first.softmax_backend is choose.in_triton
+def test_an_idea_that_rules_out_a_narrow_copy_is_tried_at_its_own_size(monkeypatch):
+    class Mine(ATTENTION["local"]):
+        def change_output(self, y, own, inputs):
+            return y + inputs.x.view(2, 400, 2, 80).transpose(1, 2)
+
+    monkeypatch.setitem(ATTENTION, "mine", Mine)
+    config = GPTConfig(attn_mode="mine", n_layer=2, n_head=2, n_embd=160, block_size=400)
+    state = torch.get_rng_state()
+    chosen = choose.choose_backends(config, CPU, torch.float32, compiled=False)
+    assert chosen == [choose.by_hand, ops.attention] and torch.get_rng_state().equal(state)
+
+
+class Centred(Attention):
+    """Its output, and so the gradients, depend on a buffer that it updates."""
+
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.register_buffer("mean", torch.zeros(config.kv_heads, config.head_size))
+
+    def change_qkv(self, q, k, v, inputs):
+        centred = v - self.mean.clone()
+        if self.training:
+            self.mean.lerp_(v.detach().mean((0, 1)), 0.1)
+        return q, k, centred
+
+
+class Skips(Attention):
+    """As a U-net's: the early layers push onto a list, and the late ones pop. Each adds a loss."""
+
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.early = layer < config.n_layer // 2
+
+    def change_qkv(self, q, k, v, inputs):
+        inputs.add_loss(v.square().mean())
+        if self.early:
+            inputs.shared.setdefault("skips", []).append(v)
+            return q, k, v
+        return q, k, v * inputs.shared["skips"].pop()
+
+
+@pytest.mark.parametrize("compiled", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("idea", [Centred, Skips])
+def test_recomputing_leaves_the_same_gradients_and_buffers(idea, compiled, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))
+    monkeypatch.setattr(devices, "can_compile", lambda _: True)
+    monkeypatch.setitem(ATTENTION, "mine", idea)
+    plain, recomputed = (lively(attn_mode="mine", n_layer=4).train() for _ in range(2))
+    s = Settings(compile=compiled, activation_checkpointing=True)
+    parallelise(recomputed, s, World(CPU, torch.float32))
+    found = []
+    for model in (plain, recomputed):
+        for idx in tokens(2, 2, 12):
+            model(idx, idx)[1].backward()
+        found.append([*model.buffers(), *(p.grad for p in model.parameters())])
+    assert_close(*found, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.slow
+def test_without_a_compiler_the_error_names_the_flag(tmp_path):
+    env = os.environ | {"CXX": "none", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
+    command = [*runs.command("train.py"), *runs.flags(compile=True)]
+    done = subprocess.run(command, env=env, capture_output=True, text=True)
+    assert done.returncode and "--compile=False" in done.stderr and "Traceback" not in done.stderr
+
+
+def test_a_second_target_is_counted(monkeypatch):
+    def twice(self, hidden, targets):
+        return head_loss(self, hidden, targets) + head_loss(self, hidden, targets.roll(-1, 1))
+
+    config = GPTConfig(n_layer=1, n_head=2, n_embd=16, block_size=8, vocab_size=128)
+    once = work.flops_per_token(config)
+    monkeypatch.setattr(GPT, "training_loss", twice)
+    assert work.flops_per_token(config) == once + 6 * 16 * 128
 
 
 def test_the_rehearsal_says_at_once_what_it_lacks():
@@ -141,12 +220,11 @@ def test_the_rehearsal_says_at_once_what_it_lacks():
     assert done.returncode == 1 and f"the rehearsal needs {lacking}" in done.stderr
 
 
-def test_a_mac_takes_its_gpu_only_when_asked(monkeypatch, capsys):
+def test_a_mac_takes_its_gpu_only_when_asked(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.mps, "is_available", lambda: True)
-    devices.mention_mps.cache_clear()
     assert [devices.choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
-    assert "--device=mps" in capsys.readouterr().err
+    assert not devices.can_compile(torch.device("mps"))
 
 
 def test_gpu_check_takes_every_card(monkeypatch):

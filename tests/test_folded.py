@@ -6,7 +6,7 @@ import torch
 from xsagpt import ops
 from xsagpt.kernels.choose import choose_backends
 from xsagpt.kernels.folded import can_fold, folded
-from xsagpt.model import GPT, GPTConfig
+from xsagpt.model import ATTENTION, Attention, GPTConfig
 from xsagpt.rules import Mask, Rules
 
 B, H, T, D = 2, 3, 21, 4
@@ -61,7 +61,19 @@ def test_a_score_function_that_changes_its_kind_stops_the_run():
 @pytest.mark.parametrize(("mode", "backend"), [("forget", folded), ("shaw", ops.attention)])
 def test_an_idea_gets_it_unasked(mode, backend):
     config = GPTConfig(attn_mode=mode, n_layer=2, n_embd=16, n_head=2, block_size=24, vocab_size=9)
-    model = GPT(config, 0)
-    choose_backends(model, torch.float32, compiled=True)
-    chosen = [block.attn.softmax_backend for block in model.transformer.h]
-    assert [getattr(each, "func", each) for each in chosen] == [backend] * 2
+    assert choose_backends(config, torch.device("cpu"), torch.float32, True) == [backend] * 2
+
+
+def test_each_layer_answers_for_itself(monkeypatch):
+    class Mine(Attention):
+        def __init__(self, config, layer):
+            super().__init__(config, layer)
+            self.layer = layer
+
+        def change_logits(self, inputs):
+            return DO_NOT["cap"] if self.layer == 1 else FOLD["alibi"](TABLE)
+
+    monkeypatch.setitem(ATTENTION, "mine", Mine)
+    config = GPTConfig(attn_mode="mine", n_layer=3, n_embd=16, n_head=2, block_size=24)
+    chosen = choose_backends(config, torch.device("cpu"), torch.float32, True)
+    assert chosen == [folded, ops.attention, folded]

@@ -12,16 +12,11 @@ from pathlib import Path
 
 import torch
 
-from xsagpt.console import UserError, notice
-
-
-@cache  # once in a process
-def mention_mps() -> None:
-    notice("running on the CPU. --device=mps takes this Mac's GPU, on which xsagpt is untested")
+from xsagpt.console import UserError
 
 
 def choose_device(wanted: str) -> torch.device:
-    """auto: CUDA if there is any, else the CPU."""
+    """auto: CUDA if there is any, else the CPU. A Mac's GPU is untested, so must be asked for."""
     alone = int(os.environ.get("WORLD_SIZE", 1)) == 1  # MPS has no collectives
     present = {
         "cuda": torch.cuda.is_available(),
@@ -31,8 +26,6 @@ def choose_device(wanted: str) -> torch.device:
     kind = wanted.split(":")[0]
     if wanted == "auto":
         kind = "cuda" if present["cuda"] else "cpu"
-        if present["mps"]:
-            mention_mps()
     if not present.get(kind):
         usable = ", ".join(k for k in present if present[k])
         raise UserError(f"device={wanted} is not available here. Available: {usable}")
@@ -99,16 +92,19 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor.to(device)
 
 
+@cache
 def can_compile(device: torch.device) -> bool:
-    """Compile something tiny: a compiler on the PATH may still lack Python's headers."""
-    try:
-        if device.type == "mps":
-            raise RuntimeError("its MPS back end is a prototype")
-        torch.compile(lambda x: x.sin() + 1, dynamic=False)(torch.ones(64, device=device))
-    except Exception as error:
-        reason = str(error).strip().split("\n")[0][:200]
-        notice(f"torch.compile does not work here ({reason}); running in eager mode", True)
+    """Not on MPS, whose compiler is a prototype. Elsewhere, one that does not work is an error."""
+    if device.type == "mps":
         return False
+    try:
+        torch.compile(lambda x: x.sin() + 1, dynamic=False)(torch.ones(64, device=device))
+    except RuntimeError as error:
+        reason = str(error).strip().split("\n")[0][:200]
+        raise UserError(
+            f"torch.compile does not work here ({reason}). It needs a C++ compiler and Python's "
+            "headers. Install them, or give --compile=False, which is slower."
+        ) from None
     return True
 
 

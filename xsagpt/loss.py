@@ -1,4 +1,4 @@
-"""The cross-entropy of a model's logits, some rows at a time, so that they never all exist.
+"""The mean loss of a model's logits, some rows at a time, so that they never all exist.
 
 The gradients are made in the forward pass, so the logits are neither kept nor computed twice.
 """
@@ -6,15 +6,17 @@ The gradients are made in the forward pass, so the logits are neither kept nor c
 import math
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
-from .captured import Captured
 from .numerics import eager, matmul_dtype, wide
 
-Logits = Callable[[Tensor], Tensor]  # GPT.logits
+Gradients = dict[Tensor, Tensor]  # by weight
 
 
 def head_rows(device: str, vocab: int) -> int:
@@ -22,51 +24,33 @@ def head_rows(device: str, vocab: int) -> int:
     return max(256, (2**28 if device == "cuda" else 2**25) // vocab // 256 * 256)
 
 
-class Head(Captured):
-    """What `logits` does, found by watching it run on one row. So an edit to it is followed."""
-
-    def __init__(self, logits: Logits, hidden: Tensor) -> None:
-        super().__init__()
-        self.calls: list[tuple[Any, tuple[Any, ...], Any]] = []  # function, arguments, result
-        self.row = hidden.new_zeros(1, 1, hidden.size(-1))
-        with torch.no_grad(), self:
-            self.result = logits(self.row)
-        self.vocab = self.result.size(-1)
-
-    def call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if function is F.linear and len(args) > 1:  # its shape is enough
-            result = args[0].new_zeros(*args[0].shape[:-1], len(args[1]))
-        else:
-            result = function(*args, **kwargs)
-        self.calls.append((function, (*args, *kwargs.values()), result))
-        return result
-
-    def is_plain(self) -> bool:
-        """Is it one learned matrix, with the padding ids cut off, and nothing else?"""
-        if [call[0] for call in self.calls] != [F.linear, Tensor.__getitem__]:
-            return False
-        (_, (x, _, *bias), padded), (_, (cut, index), result) = self.calls
-        return (
-            x is self.row
-            and all(b is None for b in bias)
-            and len(self.tensors) == 1
-            and cut is padded
-            and index == (..., slice(None, self.vocab))
-            and result is self.result
-        )
+def cross_entropy(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum")
 
 
-def summed_loss(logits: Logits, x: Tensor, targets: Tensor) -> Tensor:
-    return F.cross_entropy(wide(logits(x[None])[0]), targets, ignore_index=-1, reduction="sum")
+def chunk_loss(model: Any, x: Tensor, targets: Tensor) -> Tensor:
+    """The sum over x (N, C). Only training has the model's own `summed_loss`."""
+    summed_loss = model.summed_loss if model.training else cross_entropy
+    return summed_loss(wide(model.logits(x[None])[0]), targets)
 
 
-def softmax_in_place(logits: Tensor, counted: Tensor) -> Tensor:
-    """Overwrite logits (N, V) with softmax, or 0 where not counted. Returns log-sum-exp (N, 1)."""
-    top = wide(logits).amax(-1, keepdim=True)
-    exp = (logits - top).exp()
-    total = exp.sum(-1, keepdim=True)
-    logits.copy_(exp * (counted / total))
-    return top + total.log()
+@eager
+def head_loss(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
+    """hidden (B, T, C) and targets (B, T), of which a negative one is skipped -> the mean loss."""
+    x, targets = hidden.flatten(0, 1), targets.flatten().clamp_min(-1)
+    count, vocab = (targets >= 0).sum(), model.config.vocab_size
+    rows = min(len(x), head_rows(x.device.type, 64 * math.ceil(vocab / 64)))
+    if not torch.is_grad_enabled():
+        chunks = zip(x.split(rows), targets.split(rows), strict=True)
+        return sum(chunk_loss(model, *chunk) for chunk in chunks) / count
+    head = HEADS.setdefault(model, Head())
+    if is_plain(model, x, targets):
+        x = x.to(matmul_dtype(x))
+        with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+            total, dx, dweights = head.by_hand(model.lm_head.weight, vocab, x, targets, rows)
+    else:
+        total, dx, dweights = head.by_autograd(model, x, targets, rows)
+    return Precomputed.apply(total, count, [dx, *dweights.values()], x, *dweights)
 
 
 class Precomputed(torch.autograd.Function):
@@ -84,52 +68,46 @@ class Precomputed(torch.autograd.Function):
         return None, None, None, wide(dx) * scale, *(dw.mul_(scale) for dw in dweights)
 
 
-class HeadLoss:
-    def __init__(self) -> None:
-        self.buffer = torch.empty(0)  # kept from step to step, or it would fragment the heap
-        self.summed_loss = summed_loss  # attributes, so that a trainer can compile them
-        self.softmax_in_place = softmax_in_place
+def softmax_in_place(logits: Tensor, counted: Tensor) -> Tensor:
+    """Overwrite logits (N, V) with softmax, or 0 where not counted. Returns log-sum-exp (N, 1)."""
+    top = wide(logits).amax(-1, keepdim=True)
+    exp = (logits - top).exp()
+    total = exp.sum(-1, keepdim=True)
+    logits.copy_(exp * (counted / total))
+    return top + total.log()
 
-    @eager
-    def __call__(self, logits: Logits, hidden: Tensor, targets: Tensor) -> Tensor:
-        head, device = Head(logits, hidden), hidden.device.type
-        x, targets = hidden.flatten(0, 1), targets.flatten().clamp_min(-1)
-        count, weights = (targets >= 0).sum(), list(head.tensors.values())
-        rows = min(len(x), head_rows(device, 64 * math.ceil(head.vocab / 64)))
-        if not torch.is_grad_enabled():
-            total = wide(x.new_zeros(()))
-            for xs, ts in zip(x.split(rows), targets.split(rows), strict=True):
-                total += summed_loss(logits, xs, ts)
-            return total / count
-        if head.is_plain():
-            x = x.to(matmul_dtype(x))
-            with torch.no_grad(), torch.autocast(device, enabled=False):
-                total, grads = self.by_hand(x, weights[0], targets, rows, head.vocab)
-        else:
-            total, grads = self.by_autograd(logits, x, weights, targets, rows)
-        return Precomputed.apply(total, count, grads, x, *weights)
+
+class Head:
+    """Two ways to the summed loss, and to its gradients for x (N, C) and for the weights."""
+
+    def __init__(self, compile_: Callable[[Any], Any] = lambda function: function) -> None:
+        self.chunk_loss, self.softmax_in_place = compile_(chunk_loss), compile_(softmax_in_place)
+        self.buffer = torch.empty(0)  # kept from step to step, or it would fragment the heap
 
     def by_autograd(
-        self, logits: Logits, x: Tensor, weights: list[Tensor], targets: Tensor, rows: int
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The summed loss, and its gradients for x and each of the weights, whatever the head."""
-        total = wide(x.new_zeros(()))
-        dx = []
-        dweights = [torch.zeros_like(weight) for weight in weights]
+        self, model: Any, x: Tensor, targets: Tensor, rows: int
+    ) -> tuple[Tensor, Tensor, Gradients]:
+        """For any `logits` and any `summed_loss`."""
+        weights = [p for p in model.parameters() if p.requires_grad]
+        total, dx, dweights = wide(x.new_zeros(())), [], Gradients()
         for xs, ts in zip(x.detach().split(rows), targets.split(rows), strict=True):
             xs = xs.detach().requires_grad_()
-            loss = self.summed_loss(logits, xs, ts)
-            dxs, *new = torch.autograd.grad(loss, [xs, *weights], materialize_grads=True)
-            for dweight, part in zip(dweights, new, strict=True):
-                dweight += part
+            loss = self.chunk_loss(model, xs, ts)
+            dxs, *parts = torch.autograd.grad(loss, [xs, *weights], allow_unused=True)
+            for weight, part in zip(weights, parts, strict=True):
+                if part is not None:
+                    if weight not in dweights:
+                        dweights[weight] = torch.zeros_like(weight)
+                    dweights[weight] += part
             dx.append(dxs)
             total += loss.detach()
-        return total, [torch.cat(dx), *dweights]
+        return total, torch.cat(dx), dweights
 
     def by_hand(
-        self, x: Tensor, weight: Tensor, targets: Tensor, rows: int, vocab: int
-    ) -> tuple[Tensor, list[Tensor]]:
-        """The same for a plain head, in one buffer: first of the logits, then their gradient."""
+        self, weight: Tensor, vocab: int, x: Tensor, targets: Tensor, rows: int
+    ) -> tuple[Tensor, Tensor, Gradients]:
+        """For a plain head, in three quarters of the time: one buffer holds first the logits, and
+        then their gradient."""
         shape, buffer = (rows, len(weight)), self.buffer
         if (buffer.shape, buffer.dtype, buffer.device) != (shape, x.dtype, x.device):
             buffer = self.buffer = x.new_empty(shape)
@@ -152,11 +130,46 @@ class HeadLoss:
                 torch.addmm(dw, logits.T, xs, out_dtype=dw.dtype, out=dw)
             else:
                 dw.add_(logits.T @ xs)
-        return total, [dx, dw]
+        return total, dx, {weight: dw}
 
 
-HEAD_LOSS = HeadLoss()
+HEADS: WeakKeyDictionary[Any, Head] = WeakKeyDictionary()  # by model. A trainer's is compiled
 
 
-def head_loss(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
-    return HEAD_LOSS(model.logits, hidden, targets)
+class NotPlain(Exception):
+    pass
+
+
+class Calls(TorchFunctionMode):
+    """Lists the calls of torch's functions. It stops before any that is not in `allowed`."""
+
+    def __init__(self, *given: Tensor, allowed: list[Any] | None = None) -> None:
+        super().__init__()
+        self.values, self.allowed, self.calls = list(given), allowed, list[Any]()
+
+    def name(self, x: Tensor) -> str:
+        return str([number for number, value in enumerate(self.values) if value is x])
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self.calls.append((func, tree_map_only(Tensor, self.name, (args, kwargs))))
+        if self.allowed is not None and self.calls[-1] not in self.allowed:
+            raise NotPlain
+        self.values.append(func(*args, **kwargs or {}))
+        return self.values[-1]
+
+
+def is_plain(model: Any, x: Tensor, targets: Tensor) -> bool:
+    """Does `chunk_loss` make just the calls that `by_hand` stands for? Both run on no rows, which
+    costs nothing. So no edit to `logits` or `summed_loss` is missed, however slight."""
+    weight, targets = model.lm_head.weight, targets[:0]
+    x = x[:0].to(weight.dtype)
+    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
+        with Calls(x, targets, weight) as plain:
+            logits = F.linear(x[None], weight, None)[..., : model.config.vocab_size]
+            cross_entropy(wide(logits[0]), targets)
+        try:
+            with Calls(x, targets, weight, allowed=plain.calls) as own:
+                result = chunk_loss(model, x, targets)
+        except NotPlain:
+            return False
+    return own.calls == plain.calls and result is own.values[-1]

@@ -8,29 +8,14 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .blocked import causal_in_blocks
-from .cache import LayerCache
-from .captured import Captured
-from .numerics import matmul_dtype, wide
-from .portable import Tile, block_rows, portable, tile_logits, tile_weights, tiles
+from .numerics import matmul_dtype, wide  # noqa: F401
+from .portable import Tile, block_rows, portable, tile_logits, tile_weights, tiles  # noqa: F401
 from .ranges import fused_ranges
 from .rules import Rules
-
-# The kernels and the probes take these from here, so that they get a run's own under XSAGPT_CODE.
-__all__ = [
-    "Captured",
-    "LayerCache",
-    "Tile",
-    "block_rows",
-    "tile_logits",
-    "tile_weights",
-    "tiles",
-    "wide",
-]
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
     """q (B, H, T, D) is at the last T positions of k and v (B, H, S, D). p is the dropout."""
-    rules.followed = True
     if rules.are_plain():
         return causal(q, k, v, p)
     mask, D = rules.mask, q.size(3)
@@ -52,11 +37,12 @@ def keep_share(y: Tensor, log_sum: Tensor, rules: Rules) -> Tensor:
 
 
 def causal(q: Tensor, k: Tensor, v: Tensor, p: float) -> Tensor:
-    """PyTorch's fused kernels, which take no v that is wider than q."""
+    """PyTorch's fused kernels. The fastest take no v that is wider than q, so that is split. But
+    not under dropout, where a map has one mask for all of v."""
     T, S, D = q.size(2), k.size(2), q.size(3)
-    if v.size(3) > D and q.is_cpu and T >= 256:  # there, cheaper than two fused calls
+    if v.size(3) > D and q.is_cpu and (p or T >= 256):  # there, cheaper than two fused calls
         return causal_in_blocks(q, k, v, p)
-    if v.size(3) > D:
+    if v.size(3) > D and not p:
         return torch.cat([causal(q, k, part, p) for part in v.split(D, dim=3)], dim=3)
     mask = None  # is_causal aligns the queries with the first keys, so it needs T == S
     if 1 < T < S:

@@ -73,7 +73,7 @@ def dropped(weights: Tensor, p: float, seed: int) -> Tensor:
     return weights * torch.empty_like(weights).bernoulli_(1 - p, generator=generator).div_(1 - p)
 
 
-class Cut(torch.autograd.Function):
+class PortableCut(torch.autograd.Function):
     """A tile's part of q, k and v, and the whole three for the next tile. So the tiles add their
     gradients into one tensor, where plain slicing would make one of the full size for each."""
 
@@ -96,7 +96,7 @@ def portable(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> tuple[T
     seed = int(torch.randint(2**30, ())) if p else 0
 
     def attend(tile: Tile, *whole: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, *rest = Cut.apply(tile, *whole)
+        q, k, v, *rest = PortableCut.apply(tile, *whole)
         with torch.autocast(q.device.type, enabled=False):
             weights, log_sum = tile_weights((q * q.size(3) ** -0.5) @ k.mT, tile, rules)
             y = dropped(weights, p, seed + tile.rows.start) @ v

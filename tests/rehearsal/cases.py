@@ -55,6 +55,6 @@ def planted():
     return [
         case("planted: CPU tensor", "t4", 1, f"{idea}:LeftOnTheCpu --compile=False", "same device"),
         case("planted: memory", "t4", 1, f"{idea}:HiddenMemory --compile=False", "estimates only"),
-        case("planted: kernel", "t4", 1, f"{idea}:TwoLookUps", "multiple indexing operations"),
+        case("planted: kernel", "4090", 1, f"{idea}:TwoLookUps", "multiple indexing operations"),
         case("planted: too large", "t4", 1, too_large, "CUDA out of memory"),
     ]

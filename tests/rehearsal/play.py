@@ -13,7 +13,6 @@ from torch._dynamo.utils import counters
 from torch._inductor.codecache import PyCodeCache
 
 from tests.rehearsal import card, stand_ins
-from xsagpt import device as devices
 from xsagpt import train
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
@@ -75,14 +74,14 @@ def watch_peak(result):
 
 def watch_fallbacks(result):
     """Where a kernel does not compile or fit, a real run takes a slower path, with a notice."""
-    for module in (choose, devices):
+    say = choose.notice
 
-        def notice(message, *rest, say=module.notice):
-            if sys.exception() and not isinstance(sys.exception(), choose.Unsuited):
-                result.faults.append(f"{traceback.format_exc()}\n{message}")
-            say(message, *rest)
+    def notice(message, *rest):
+        if not isinstance(sys.exception(), choose.Unsuited):
+            result.faults.append(f"{traceback.format_exc()}\n{message}")
+        say(message, *rest)
 
-        module.notice = notice
+    choose.notice = notice
 
 
 def kernels_with_atomics():

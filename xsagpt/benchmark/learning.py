@@ -17,6 +17,7 @@ from xsagpt.benchmark.race import Work
 from xsagpt.benchmark.subjects import alone, open_data
 from xsagpt.configurator import Settings
 from xsagpt.corpus.loader import Position, batches
+from xsagpt.training.run import build
 
 Curve = dict[int, float]  # steps -> validation loss; the last is the run's end
 
@@ -28,7 +29,7 @@ class Learner(NamedTuple):
 
 def ours(s: Settings) -> Learner:
     world = alone(s)
-    parts = train.build(s, world)
+    parts = build(s, world)
     return Learner(
         lambda tokens, step: train.train_step(parts, tokens, step, s, world),
         lambda tokens: train.evaluate(parts.model, tokens, s, world),

@@ -20,7 +20,8 @@ from xsagpt.corpus.shards import Corpus
 from xsagpt.generate import generate
 from xsagpt.model import GPT
 from xsagpt.tokenizer import gpt2_vocabulary
-from xsagpt.training.compile import parallelise
+from xsagpt.training.compile import backends_for, parallelise
+from xsagpt.training.run import build
 from xsagpt.world import World
 
 PROMPT = 32  # tokens
@@ -39,7 +40,7 @@ def step(s: Settings) -> Work:
     """train.py's own step."""
     world, tokens = alone(s), random_batch(s)
     with devices.deterministic(s.deterministic):
-        parts = train.build(s, world)
+        parts = build(s, world)
 
     def work() -> None:
         with devices.deterministic(s.deterministic):
@@ -51,8 +52,10 @@ def step(s: Settings) -> Work:
 def block(s: Settings) -> Work:
     """Forward and backward through one block of the variant, on one sequence."""
     world = alone(s)
+    config = replace(s, n_layer=1, attn_layers=(0,), n_sink=0).model_config(2)
+    backends = backends_for(config, s, world)
     with world.device:
-        model = GPT(replace(s, n_layer=1, attn_layers=(0,), n_sink=0).model_config(2))
+        model = GPT(config, None, backends)
         x = torch.randn(1, s.block_size, s.n_embd, requires_grad=True)
         inputs = model.inputs_for(torch.zeros(1, s.block_size, dtype=torch.long), None, {})
     layer = parallelise(model, s, world).get_submodule("transformer.h.0")

@@ -14,7 +14,7 @@ from xsagpt.kernels.cpu_source import SOURCE
 from xsagpt.rules import Rules
 
 BLOCK = 32  # queries
-LONGEST = 544  # beyond that, PyTorch's kernel is as fast
+LONGEST = 544  # at 1,024 PyTorch's kernel is as fast for a head_dim of 64, and faster for 128
 
 
 @cache
@@ -64,6 +64,11 @@ forward.register_autograd(
 )
 
 
+def is_faster(length: int) -> bool:
+    """Than PyTorch's kernel. It needs vectors of 256 bits or more, which Arm's NEON lacks."""
+    return length <= LONGEST and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 def suits(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> bool:
     """Whatever the score function. It takes no cache, no dropout and no gap among the keys."""
     mask, whole = rules.mask, q.shape == k.shape and q.shape[:3] == v.shape[:3]
@@ -74,7 +79,6 @@ def suits(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> bool:
 
 def with_bias(q: Tensor, k: Tensor, v: Tensor, rules: Rules, bias: Tensor) -> Tensor:
     """`bias` (B, H, S) is added to each key's logits, and stands for any score function."""
-    rules.followed = True
     B, T, pad = len(q), q.size(2), -q.size(2) % BLOCK
     first = rules.mask._replace(n_sink=0).first(slice(None), torch.arange(T)).expand(B, T)
     q, k, v = (t.float().transpose(1, 2) for t in (q, k, v))
@@ -86,8 +90,8 @@ def with_bias(q: Tensor, k: Tensor, v: Tensor, rules: Rules, bias: Tensor) -> Te
     return ops.keep_share(y[:, pad:].transpose(1, 2), log_sum[..., pad:], rules)
 
 
-def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *rest: Tensor) -> Tensor:
+def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
     """As ops.attention, in float32."""
-    if rest or rules.score is not None or not suits(q, k, v, rules, p):
-        return ops.attention(q, k, v, rules, p, *rest)
+    if rules.score is not None or not suits(q, k, v, rules, p):
+        return ops.attention(q, k, v, rules, p)
     return with_bias(q, k, v, rules, torch.zeros(q.shape[:3]))

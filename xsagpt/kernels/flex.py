@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
 from xsagpt import ops
+from xsagpt.numerics import matmul_dtype
 from xsagpt.rules import Mask, Rules
 
 BLOCK = 128  # queries and keys in a block of the mask
@@ -48,8 +49,7 @@ def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, tiles: An
     def score(logit: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return logit if rules.score is None else rules.score(logit, b, h, i, j)
 
-    rules.followed = True
-    q, k, v = (t.to(ops.matmul_dtype(v)) for t in (q, k, v))
+    q, k, v = (t.to(matmul_dtype(v)) for t in (q, k, v))
     blocks, wanted = block_mask(rules.mask, q.size(2), q.device), rules.kept_share is not None
     y, extras = flex_attention(
         q, k, v, score, blocks, kernel_options=tiles, return_aux=AuxRequest(lse=wanted)

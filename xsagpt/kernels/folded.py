@@ -5,6 +5,7 @@ PyTorch's, it becomes one more channel of the keys, against a 1 in the queries.
 """
 
 import math
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -14,6 +15,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from xsagpt import ops
 from xsagpt.kernels import cpu
+from xsagpt.numerics import wide
 from xsagpt.rules import Rules, Score
 
 aten = torch.ops.aten
@@ -23,7 +25,7 @@ CHANGED = "the score function is no longer of the kind that it began as: give --
 def can_fold(rules: Rules, q: Tensor) -> bool:
     """Judged by the operations that the score function makes, so it holds for any weights."""
     score = rules.score
-    if score is None or rules.weigh or rules.kept_share or rules.mask.rules:
+    if score is None or rules.weigh or rules.kept_share or rules.mask.rules or q.size(2) < 2:
         return False
     first, last_two = q.new_zeros(1, 1, 1, 1, dtype=torch.long), torch.arange(2) + q.size(2) - 2
     arguments = q.new_zeros(1, 1, 2, 2), first, first.clone(), last_two[:, None].clone(), last_two
@@ -81,8 +83,7 @@ def folded(
     """A back end for a layer whose score function `can_fold`. It takes no cache."""
     if rules.score is None or rules.weigh or rules.kept_share or q.shape != k.shape:
         return ops.attention(q, k, v, rules, p)
-    rules.followed = True
-    (B, H, T, D), (q, k, v) = q.shape, map(ops.wide, (q, k, v))
+    (B, H, T, D), (q, k, v) = q.shape, map(wide, (q, k, v))
     with torch.autocast(q.device.type, enabled=False):
         if own_kernel and cpu.suits(q, k, v, rules, p):
             return cpu.with_bias(q, k, v, rules, key_terms(rules.score, k)[:, :, 0])
@@ -94,3 +95,6 @@ def folded(
             for part in v.split(D, dim=3)
         ]
     return torch.cat(ys, dim=3) if len(ys) > 1 else ys[0]
+
+
+folded_in_our_kernel = partial(folded, own_kernel=True)

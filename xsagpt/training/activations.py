@@ -1,6 +1,8 @@
 """What each block keeps for its backward pass. It is traced, so a new variant needs no formula."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +13,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from xsagpt import device as devices
+from xsagpt import ops
 from xsagpt.configurator import Settings
-from xsagpt.kernels.choose import flex_refusal, learned_tensors
+from xsagpt.inputs import Backend
+from xsagpt.kernels.choose import flex_refusal, one_logit
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.networks import stand_in_for
+from xsagpt.plugins import plugin_of, stand_in_for
 from xsagpt.rules import Rules
-from xsagpt.task import task_of
 
 # Operators that torch.compile neither fuses with their neighbours nor runs a second time.
 KERNELS = re.compile(r"mm$|conv|scaled_dot|linalg|solve|softmax|sort|cumsum|dropout|bernoulli")
@@ -38,9 +41,10 @@ def size(tensors: Storages) -> int:
 class Ledger(TorchDispatchMode):
     """Notes what autograd saves, and what each tensor was computed from."""
 
-    def __init__(self, weights: list[UntypedStorage]) -> None:
+    def __init__(self) -> None:
         super().__init__()
-        self.weights = set(weights)
+        self.weights: Storages = set()
+        self.read: list[UntypedStorage] = []  # by any operator
         self.saved: list[UntypedStorage] = []
         self.sources: dict[UntypedStorage, list[UntypedStorage]] = {}  # of cheap operators' results
         self.combined: Storages = set()  # made from several tensors of their own size
@@ -51,6 +55,7 @@ class Ledger(TorchDispatchMode):
         if func.namespace == "prim":  # only asks for the device
             return result
         inputs = storages((args, kwargs))
+        self.read += inputs
         outputs = [output for output in storages(result) if output not in inputs]
         if func is torch.ops.aten.native_layer_norm.default:  # the residual stream is recomputed
             self.combined.difference_update(inputs)
@@ -102,41 +107,52 @@ class Ledger(TorchDispatchMode):
         return size(self.counted) - before
 
 
-def attention_as_on_a_gpu(ledger: Ledger, s: Settings) -> Any:
-    """A back end that computes nothing, and keeps what the one that a GPU would choose keeps."""
+def keeping(ledger: Ledger, s: Settings, device: str) -> Backend:
+    """A back end that computes nothing, and keeps what the one that a run would choose keeps."""
 
-    def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float, *more: Tensor) -> Tensor:
-        rules.followed = True
-        has_kernel = s.compile and not flex_refusal(rules, q, p, s.deterministic)
-        if more or not (rules.are_plain() or has_kernel):  # the portable path
+    def attention(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
+        if device != "cuda" and rules.are_plain():
+            return ops.attention(q, k, v, rules, p)
+        in_flex = device == "cuda" and s.compile and not flex_refusal(rules, q, p, s.deterministic)
+        if not (rules.are_plain() or in_flex):  # the portable path
             q, k, v = q.float(), k.float(), v.float()
         B, H, T, _ = q.shape  # the kernels lay y out as q is, so joining its heads copies nothing
         y = v.new_empty(B, T, H, v.size(3)).requires_grad_().transpose(1, 2)
-        kept = storages([q, k, v, y, more, learned_tensors(rules, q)])
-        ledger.saved += kept
-        ledger.must_exist(kept)
+        ledger.read = storages([q, k, v, y])
+        one_logit(rules, q)  # what the score function reads is kept too
+        ledger.saved += ledger.read
+        ledger.must_exist(ledger.read)
         return y if rules.kept_share is None else y * rules.kept_share(q[..., 0].float())[..., None]
 
     return attention
 
 
-def skeleton(config: GPTConfig) -> GPT:
+def skeleton(config: GPTConfig, backend: Backend | None = None) -> GPT:
     with torch.device("meta"):
-        return stand_in_for(config)(config)
+        return stand_in_for(config)(config, None, [backend] * config.n_layer if backend else None)
+
+
+@contextmanager
+def hollow(config: GPTConfig, backend: Backend | None) -> Iterator[GPT]:
+    """The network, to be run on tensors that have only shapes."""
+    model = skeleton(config, backend)
+    with FakeTensorMode(allow_non_fake_inputs=True):  # on "cpu", since autocast refuses "meta"
+        model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
+        yield model
 
 
 def block_bytes(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype) -> list[int]:
     """For each block, on one micro-batch. Weights that autocast has copied are left out."""
-    model, sizes = skeleton(config), []
-    compiled = device == "cuda" and s.compile and task_of(s).fixed_shapes
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        model._apply(lambda t: torch.empty(t.shape, dtype=t.dtype))
-        ledger = Ledger(storages(list(model.parameters())))
-        if device == "cuda" and task_of(s).fixed_shapes:
-            model.backends = [attention_as_on_a_gpu(ledger, s)] * config.n_layer
+    ledger, sizes = Ledger(), []
+    ours = not plugin_of(config)  # a plug-in's network has its own back end, and is not compiled
+    compiled = ours and device == "cuda" and s.compile
+    with hollow(config, keeping(ledger, s, device) if ours else None) as model:
+        ledger.weights.update(storages(list(model.parameters())))
         for block in model.transformer.h:
             block.register_forward_pre_hook(
-                lambda _, inputs: ledger.must_exist(storages([inputs[0], inputs[1].rope]))
+                lambda _, given: ledger.must_exist(
+                    storages([given[0], given[1].rope, given[1].shared])
+                )
             )
             block.register_forward_hook(lambda *_: sizes.append(ledger.close_block(compiled)))
         model.transformer.h[0].register_forward_pre_hook(lambda *_: ledger.saved.clear())

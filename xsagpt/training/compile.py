@@ -12,66 +12,57 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
+from xsagpt.console import UserError
+from xsagpt.inputs import Backend, Inputs
 from xsagpt.kernels.choose import choose_backends
-from xsagpt.loss import HEAD_LOSS
-from xsagpt.model import GPT, Inputs
-from xsagpt.task import task_name, task_of
+from xsagpt.loss import HEADS, Head
+from xsagpt.model import GPT, GPTConfig
+from xsagpt.tasks.choose import task_of
 from xsagpt.training.activations import depends_on_values
 from xsagpt.world import World
 
+Buffers = dict[tuple[nn.Module, str], Tensor]
 
-def recomputing(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """A block that keeps only its input, and runs again in the backward pass."""
 
-    def run(x: Tensor, inputs: Inputs) -> Tensor:
-        before = dict(inputs.shared)  # the second run must not see what came after the first
+def ready_compiler(s: Settings, world: World) -> bool:
+    """False if this run is not compiled."""
+    if not (s.compile and task_of(s).fixed_shapes and devices.can_compile(world.device)):
+        return False
+    # Or code that turns autocast off would still get its gradients in 16 bits.
+    torch._functorch.config.backward_pass_autocast = "off"
+    torch._dynamo.config.optimize_ddp = False  # blocks are already separate graphs
+    # A stack's kinds of layer each need a graph. Past this limit the rest would run eagerly.
+    torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
+    return True
 
-        def once(x: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-            own = inputs.for_layer(inputs.cache, inputs.backend)
-            own.shared = dict(before)
-            return forward(x, own), own.shared
 
-        y, after = checkpoint(once, x, use_reentrant=False)
-        inputs.shared.clear()
-        inputs.shared.update(after)
-        return y
-
-    return run
+def backends_for(config: GPTConfig, s: Settings, world: World) -> list[Backend] | None:
+    """For the network's constructor. None leaves it its own."""
+    if not task_of(s).fixed_shapes:
+        return None
+    return choose_backends(config, world.device, world.dtype, ready_compiler(s, world))
 
 
 def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     """What a training step calls. Parameters keep their names on `model` in every layout."""
-    fixed_shapes = task_of(s).fixed_shapes
-    compiled = s.compile and fixed_shapes and devices.can_compile(world.device)
-    if compiled:  # or code that turns autocast off would still get its gradients in 16 bits
-        torch._functorch.config.backward_pass_autocast = "off"
-    if fixed_shapes:
-        choose_backends(model, world.dtype, compiled)
-    elif s.compile:
-        notice(f"{task_name(s)} is not compiled, since its batches come in many shapes")
-    compile_static = partial(torch.compile, dynamic=False)
+    compiled, compile_static = ready_compiler(s, world), partial(torch.compile, dynamic=False)
     # As in a mixture of experts: each batch has other shapes, and may leave some weights unused.
     varies = (compiled or world.size > 1) and depends_on_values(model.config)
     if compiled:
-        torch._dynamo.config.optimize_ddp = False  # blocks are already separate graphs
-        # A stack's kinds of layer each need a graph. Past this limit the rest would run eagerly.
-        torch._dynamo.config.recompile_limit = max(torch._dynamo.config.recompile_limit, 64)
-        HEAD_LOSS.softmax_in_place = compile_static(HEAD_LOSS.softmax_in_place)
-        HEAD_LOSS.summed_loss = compile_static(HEAD_LOSS.summed_loss)
+        HEADS[model] = Head(compile_static)
     if compiled and world.device.type == "cuda":  # where each of their small kernels costs a launch
-        ends = (model, "embed"), (model.transformer.ln_f, "forward")
-        for module, method in ends:
+        for module, method in (model, "embed"), (model.transformer.ln_f, "forward"):
             setattr(module, method, compile_static(getattr(module, method)))
     for block in model.transformer.h:
         if compiled:  # blocks of one kind share a graph, so start-up does not grow with depth
             block.forward = torch.compile(block.forward, dynamic=None if varies else False)
         if s.activation_checkpointing:
-            block.forward = recomputing(block.forward)
+            block.forward = partial(recomputed, block, block.forward)
     if world.size == 1:
         return model
     if s.parallel == "ddp":
@@ -87,6 +78,43 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
             )
         net.set_reduce_scatter_unused_params(True)
     return net
+
+
+def recomputed(
+    block: nn.Module, forward: Callable[..., Tensor], x: Tensor, inputs: Inputs
+) -> Tensor:
+    """The block keeps only its input, and runs again in the backward pass. That second run gets
+    copies of `shared` and of the buffers as the first found them, and so changes neither."""
+    shared = tree_map(lambda value: value, inputs.shared)  # copies the lists in it too
+    buffers = {
+        (module, name): buffer.clone()
+        for module in block.modules()
+        for name, buffer in module.named_buffers(recurse=False)
+    }
+
+    def once(x: Tensor) -> tuple[Tensor, dict[str, Any]]:
+        own = inputs.for_layer(inputs.cache, inputs.backend)
+        own.shared = tree_map(lambda value: value, shared)
+        return forward(x, own), own.shared
+
+    y, after = checkpoint(
+        once, x, use_reentrant=False, context_fn=lambda: (nullcontext(), standing_in(buffers))
+    )
+    inputs.shared.clear()
+    inputs.shared.update(after)
+    return y
+
+
+@contextmanager
+def standing_in(buffers: Buffers) -> Iterator[None]:
+    real = {place: getattr(*place) for place in buffers}
+    try:
+        for place, buffer in buffers.items():
+            setattr(*place, buffer)
+        yield
+    finally:
+        for place, buffer in real.items():
+            setattr(*place, buffer)
 
 
 def layer_norm_of_any_dtype(norm: nn.LayerNorm, x: Tensor) -> Tensor:

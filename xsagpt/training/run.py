@@ -21,7 +21,7 @@ from xsagpt.runs.saving import Saver
 from xsagpt.task import Position, Task
 from xsagpt.tasks.choose import open_data, task_of
 from xsagpt.training import memory
-from xsagpt.training.compile import parallelise, warm_up
+from xsagpt.training.compile import backends_for, parallelise, warm_up
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.training.metrics import Metrics
 from xsagpt.training.optim import make_optimizer
@@ -53,8 +53,9 @@ def build(
     resumed: Path | None = None,
 ) -> Parts:
     config = s.model_config()
+    backends = backends_for(config, s, world)
     with world.device:
-        model = network_for(config)(config, s.seed)
+        model = network_for(config)(config, s.seed, backends)
     if fill:  # with trained weights, before they are sharded
         fill(model)
     net = parallelise(model, s, world)
