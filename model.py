@@ -18,15 +18,16 @@ from torch import Tensor, nn
 __package__ = __package__ or "xsagpt"  # so that `import model` works in a clone
 
 # Relative, so that an export loads where xsagpt is not installed.
-from .assembly import check_mode, mixer_class
+from .assembly import check_ideas, class_for, stack
 from .cache import LayerCache
-from .initial import initialising
+from .initial import fan_in, initialised
 from .inputs import ADDED_LOSS, Backend, Inputs
 from .loss import head_loss
-from .mixer import Mixer, Option  # noqa: F401 (ideas import Option from here)
-from .modes import Modes, parts_of
+from .mixer import Mixer
+from .modes import Modes
 from .numerics import wide
 from .ops import attention
+from .part import Layer, Option  # noqa: F401 (ideas import Option from here)
 from .rules import Mask, Rules, Score
 
 
@@ -41,8 +42,9 @@ class Architecture:
     head_dim: int | None = None  # channels per head; None: n_embd / n_head
     block_size: int = 1024  # context length in tokens, sinks not counted
     attn_mode: str = "sa"  # a name such as xsa, a file such as my_idea.py, or several joined by +
-    options: dict[str, Any] = field(default_factory=dict)  # the idea's own; each is also a flag
-    attn_layers: tuple[int, ...] | None = None  # layers that use it, from 0; None: its default
+    idea: str | None = None  # the same, for ideas of any part: the MLP, the optimiser and so on
+    options: dict[str, Any] = field(default_factory=dict)  # the ideas' own; each is also a flag
+    attn_layers: tuple[int, ...] | None = None  # layers with attn_mode, from 0; None: its default
     local_window: Literal["query", "layer", "head", "fixed"] = "query"  # what sets local's width
     xsa_gate: bool = False  # xsa removes only a learned share, tanh(alpha), starting from none
     qk_norm: bool = False  # RMSNorm on each head's queries and keys
@@ -76,6 +78,13 @@ class Architecture:
     def kv_heads(self) -> int:
         return self.n_kv_head or self.n_head
 
+    @property
+    def label(self) -> str:
+        """attn_mode and idea together, as in xsa+leaky."""
+        if self.idea and self.attn_mode != "sa":
+            return f"{self.attn_mode}+{self.idea}"
+        return self.idea or self.attn_mode
+
     def check(self) -> None:
         sizes = ("n_layer", "n_head", "n_kv_head", "n_embd", "head_dim", "block_size", "mlp_width")
         for name in (*sizes, "window", "rope_base", "norm_eps", "logit_cap"):
@@ -104,9 +113,9 @@ class Architecture:
             raise ValueError(f"rope_scaling={scaling} is not four numbers such as 8,1,4,8192")
         if not set(self.attn_layers or ()) <= set(range(self.n_layer)):
             raise ValueError(f"attn_layers={self.attn_layers} must lie in 0..{self.n_layer - 1}")
-        if self.xsa_gate and "xsa" not in parts_of(self.attn_mode, ATTENTION):
+        if self.xsa_gate and "xsa" not in ATTENTION.names_in(self):
             raise ValueError(f"xsa_gate=True needs attn_mode=xsa, not {self.attn_mode}")
-        check_mode(self, ATTENTION, Attention)
+        check_ideas(self, ATTENTION, Attention)
 
 
 @dataclass(kw_only=True)
@@ -147,6 +156,7 @@ def rotate(x: Tensor, rope: Tensor | None) -> Tensor:
 class Attention(Mixer):
     """Standard causal attention, and the base of every variant."""
 
+    part_kind = "attention"
     honoured_masks = ("window", "document_mask")
     hooks: ClassVar[tuple[str, ...]] = (
         *("change_qkv", "change_normed_qk", "encode_positions", "change_mask", "change_logits"),
@@ -387,21 +397,29 @@ class LocalAttention(Attention):
 
 
 # What attn_mode can name: these classes, each file in ideas/, and any file by its path.
-ATTENTION = Modes(__name__, __file__)
-ATTENTION |= {
-    "sa": Attention,
-    "xsa": ExclusiveAttention,
-    "diff": DifferentialAttention,
-    "local": LocalAttention,
-}
+ATTENTION = Modes(
+    __name__,
+    {
+        "sa": Attention,
+        "xsa": ExclusiveAttention,
+        "diff": DifferentialAttention,
+        "local": LocalAttention,
+    },
+)
 
 
-class Norm(nn.Module):
-    """LayerNorm or RMSNorm of the residual stream."""
+def make(part: type[Layer], config: GPTConfig, layer: int | None) -> Any:
+    """That part, or the idea in its place. For xsa+gate, one class inherits from both."""
+    return class_for(part, config, ATTENTION, layer)(config, layer)
 
-    def __init__(self, config: GPTConfig) -> None:
-        super().__init__()
-        self.config = config
+
+class Norm(Layer):
+    """LayerNorm or RMSNorm of the residual stream. Outside the blocks, `layer` is None."""
+
+    part_kind = "norm"
+
+    def __init__(self, config: GPTConfig, layer: int | None) -> None:
+        super().__init__(config, layer)
         self.weight = nn.Parameter(torch.ones(config.n_embd))
         has_bias = config.bias and config.norm == "layer"
         self.bias = nn.Parameter(torch.zeros(config.n_embd)) if has_bias else None
@@ -414,10 +432,11 @@ class Norm(nn.Module):
         return F.layer_norm(x, weight.shape, weight, bias, self.config.norm_eps)
 
 
-class MLP(nn.Module):
+class MLP(Layer):
+    part_kind = "mlp"
+
     def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__()
-        self.config = config
+        super().__init__(config, layer)
         hidden = config.mlp_width or 4 * config.n_embd
         self.c_fc = nn.Linear(config.n_embd, hidden, bias=config.bias)
         if config.mlp == "swiglu":
@@ -435,15 +454,15 @@ class MLP(nn.Module):
         return self.c_proj(hidden)
 
 
-class Block(nn.Module):
+class Block(Layer):
+    part_kind = "block"
+
     def __init__(self, config: GPTConfig, layer: int) -> None:
-        super().__init__()
-        self.config = config
-        self.ln_1 = Norm(config)
-        # The class that attn_mode names. For xsa+gate, one that inherits from both.
-        self.attn = mixer_class(config, layer, ATTENTION, Attention)(config, layer)
-        self.ln_2 = Norm(config)
-        self.mlp = MLP(config, layer)
+        super().__init__(config, layer)
+        self.ln_1 = make(Norm, config, layer)
+        self.attn = make(Attention, config, layer)
+        self.ln_2 = make(Norm, config, layer)
+        self.mlp = make(MLP, config, layer)
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
         p = self.config.dropout
@@ -451,47 +470,60 @@ class Block(nn.Module):
         return x + dropout(self.mlp(self.ln_2(x, inputs), inputs), p, self)
 
 
-class GPT(nn.Module):
-    def __init__(
-        self, config: GPTConfig, seed: int | None = None, backends: list[Backend] | None = None
-    ) -> None:
+class Network(type):
+    """What `GPT(config, seed)` does around `__init__`, so that a subclass gets it too."""
+
+    def __call__(
+        cls, config: GPTConfig, seed: int | None = None, backends: list[Backend] | None = None
+    ) -> Any:
         """`backends` has a faster form of `attention` for each layer: see kernels/choose.py."""
-        super().__init__()
-        self.config = config
-        self.backends = backends or [attention] * config.n_layer
+        idea = class_for(GPT, config, ATTENTION)
+        chosen = cls if issubclass(cls, idea) else idea if cls is GPT else stack((idea, cls))
+        # Weights that __init__ does not set are drawn from (seed, their name).
+        model = initialised(lambda: type.__call__(chosen, config), seed)
+        model.backends = backends or model.backends
+        return model
+
+
+class GPT(Layer, metaclass=Network):
+    part_kind = "gpt"
+    drawn: tuple[str, ...] = ()  # buffers that an idea drew at random, and did not ask to be saved
+
+    def __init__(self, config: GPTConfig, *_: Any, **__: Any) -> None:
+        super().__init__(config)
+        self.backends: list[Backend] = [attention] * config.n_layer
         C = config.n_embd
         padded_vocab = 64 * math.ceil(config.vocab_size / 64)  # for faster matmuls
-        # On leaving this block, weights that no code here has set are drawn from (seed, name).
-        with initialising(self, seed, self.initial_std):
-            self.transformer: Any = nn.ModuleDict()
-            self.transformer.wte = nn.Embedding(padded_vocab, C)
-            if config.pos_emb == "learned":
-                self.transformer.wpe = nn.Embedding(config.n_sink + config.block_size, C)
-            if config.bigram_rows:
-                self.transformer.bigrams = nn.Embedding(config.bigram_rows * padded_vocab, C)
-                self.bigram_shares = nn.Parameter(torch.full((config.n_layer,), 0.1))
-            if config.embed_norm:
-                self.transformer.ln_e = Norm(config)
-            self.transformer.h = nn.ModuleList(Block(config, i) for i in range(config.n_layer))
-            self.transformer.ln_f = Norm(config)
-            self.sinks = nn.Parameter(torch.empty(config.n_sink, C)) if config.n_sink else None
-            self.lm_head = nn.Linear(C, padded_vocab, bias=False)
-            if config.tie_head:
-                self.lm_head.weight = self.transformer.wte.weight
+        self.transformer: Any = nn.ModuleDict()
+        self.transformer.wte = nn.Embedding(padded_vocab, C)
+        if config.pos_emb == "learned":
+            self.transformer.wpe = nn.Embedding(config.n_sink + config.block_size, C)
+        if config.bigram_rows:
+            self.transformer.bigrams = nn.Embedding(config.bigram_rows * padded_vocab, C)
+            self.bigram_shares = nn.Parameter(torch.full((config.n_layer,), 0.1))
+        if config.embed_norm:
+            self.transformer.ln_e = make(Norm, config, None)
+        self.transformer.h = nn.ModuleList(make(Block, config, i) for i in range(config.n_layer))
+        self.transformer.ln_f = make(Norm, config, None)
+        self.sinks = nn.Parameter(torch.empty(config.n_sink, C)) if config.n_sink else None
+        self.lm_head = nn.Linear(C, padded_vocab, bias=False)
+        if config.tie_head:
+            self.lm_head.weight = self.transformer.wte.weight
 
-    def initial_std(self, name: str, matrix: Tensor) -> float:
-        """For each matrix that its module gave no value. It is drawn from (seed, name), so a
-        variant's extra weights shift none of those that it shares with the baseline."""
-        config = self.config
+    def initial_std(self, name: str, weight: Tensor) -> float:
+        """For each matrix that its module gave no value. It is drawn from (seed, name), so an
+        idea's extra weights shift none of those that it shares with the baseline."""
+        config, owner = self.config, self.get_submodule(name.rpartition(".")[0])
+        into_stream = "c_proj" in name.split(".")  # these add up along the residual stream
         if name == "transformer.bigrams.weight":
             return 0.0
-        if config.init == "gpt2":  # the c_proj add up along the residual stream
-            return 0.02 / math.sqrt(2 * config.n_layer) if "c_proj" in name else 0.02
-        if "c_proj" in name or "lm_head" in name:  # no block, and no token, has a say at first
+        if config.init == "gpt2":
+            return 0.02 / math.sqrt(2 * config.n_layer) if into_stream else 0.02
+        if into_stream or name == "lm_head.weight":  # no block, and no token, has a say at first
             return 0.0
-        if name.startswith(("transformer.wte", "transformer.wpe", "sinks")) and not config.tie_head:
+        if (isinstance(owner, nn.Embedding) or name == "sinks") and not config.tie_head:
             return 1.0
-        return 1 / math.sqrt(matrix[0].numel())  # outputs start as large as inputs
+        return 1 / math.sqrt(fan_in(owner, weight))  # outputs start as large as inputs
 
     def new_cache(self) -> list[LayerCache]:
         return [LayerCache(self.config.n_sink + self.config.block_size) for _ in self.transformer.h]

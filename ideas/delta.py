@@ -19,6 +19,7 @@ from xsagpt.model import GPTConfig, Inputs, Mixer, wide
 class GatedDeltaNet(Mixer):
     honoured_masks = ("document_mask",)
     init_std: ClassVar = {"taps": 0.3}
+    optimizers: ClassVar = {"taps": "adamw"}  # they are no stack of matrices
 
     def __init__(self, config: GPTConfig, layer: int) -> None:
         super().__init__(config, layer)

@@ -192,16 +192,23 @@ def needs_a_gpu(self, v):
 @pytest.mark.parametrize(
     ("extra", "message"),
     [
-        (running_mean, "keeps statistics of earlier training batches"),
         (lambda self, v: v / v.size(2), "cannot decode from the cache .its logits are off by"),
         (lambda self, v: v.unflatten(2, (-1, 2)).flatten(2, 3), "cannot decode .*RuntimeError"),
         (lambda self, v: v @ CONSTANT, "does not run in float64"),
-        (needs_a_gpu, "could NOT be checked for leaks .*CUDA only"),
         (lambda self, v: v * int.from_bytes(os.urandom(4)) / 2**32, "NOT .* other logits each"),
     ],
 )
 def test_what_leaves_the_losses_right_gets_a_notice(extra, message, check):
     assert re.search(f"attn_mode=mine .*{message}", check(extra)[0])
+
+
+def test_statistics_in_a_buffer_pass_and_are_not_called_idle(check):
+    assert check(lambda self, v: (1 + self.gate) * running_mean(self, v)) == []
+
+
+def test_a_crash_is_refused(check):
+    with pytest.raises(Unsound, match="fails on a small copy .*CUDA only.*model_check=False"):
+        check(needs_a_gpu)
 
 
 def test_a_network_that_noise_breaks_is_checked_more_gently():
@@ -246,8 +253,7 @@ def test_a_loss_that_is_not_the_cross_entropy_of_the_logits(monkeypatch):
         check_with(lambda self, loss: loss - 1e-3)
     with pytest.raises(Unsound, match="a gradient for .* is off by"):
         check_with(lambda self, loss: loss + 0.01 * (loss - loss.detach()))
-    (said,) = check_with(lambda self, loss: loss + 0.1 * self.training)
-    assert "in training only" in said
+    assert check_with(lambda self, loss: loss + 0.1 * self.training) == []
 
 
 @pytest.mark.parametrize("name", [*VARIANTS, *RELEASED])

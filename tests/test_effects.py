@@ -28,7 +28,6 @@ def idle(mode, **settings):
         ("LearnedSharper", {"qk_norm": True}, "scaling of q in change_qkv of LearnedSharper"),
         ("SharperAndSquashed+xsa", {"qk_norm": True}, "q in change_qkv of SharperAndSquashed"),
         ("RowConstant", {}, "without change_logits of RowConstant"),
-        ("Misspelt", {}, "without change_outputs of Misspelt.* did you mean change_output"),
         ("xsa+Placebo", {}, "without change_output of Placebo"),
         ("Stuck", MODERN, "never trains the weights of Stuck, such as .*first"),
         ("Nowhere+xsa", {"n_layer": 3}, "has Nowhere in none of its layers"),
@@ -98,6 +97,11 @@ def test_a_forward_is_not_blamed_for_what_is_idle_anyway():
 def test_a_placebo_is_trained_after_a_notice(capsys):
     assert saved_steps(train(attn_mode="Placebo")) == [6]
     assert "Placebo, so that has no effect" in capsys.readouterr().err
+
+
+def test_a_misspelt_hook_is_refused():
+    with pytest.raises(ValueError, match="nothing calls `change_outputs`.*mean change_output"):
+        GPTConfig(attn_mode="Misspelt")
 
 
 def test_the_hooks_of_an_idea_in_a_file_are_tried():

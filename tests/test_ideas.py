@@ -22,9 +22,8 @@ from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
 from xsagpt.eval import similarity
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig, Mixer
-from xsagpt.modes import parts_of
 from xsagpt.training import work
-from xsagpt.training.optim import kind_of
+from xsagpt.training.groups import kinds_of
 from xsagpt.verdict import protocol
 from xsagpt.verdict.options import read_command
 from xsagpt.weights import export
@@ -47,7 +46,7 @@ def test_a_file_trains_as_its_class_does_and_takes_its_option():
     a = train("a", attn_mode="alibi.py+gate", flattest=2)
     assert settings_of(a)["options"] == {"flattest": 2.0}
     assert column(a, "loss") != column(train("b", attn_mode="alibi.py:Alibi+gate"), "loss")
-    copies = {path.read_text() for path in a.glob("idea_*.py")}
+    copies = {path.read_text() for path in a.glob("code/idea_*.py")}
     assert copies == {ALIBI, (runs.ROOT / "ideas/gate.py").read_text()}
     assert xsagpt.load(a).transformer.h[0].attn.slopes.tolist() == [0.5, 0.25]
     with pytest.raises(UserError, match="another experiment: options"):
@@ -67,7 +66,7 @@ def test_a_run_finds_its_idea_from_another_folder(monkeypatch):
 def test_no_file_in_a_runs_folder_is_run_unasked():
     run = train(attn_mode="alibi.py", max_iters=1)
     Path("alibi.py").unlink()
-    with pytest.raises(UserError, match="cannot read .*alibi.py.*XSAGPT_CODE=out/model.py"):
+    with pytest.raises(UserError, match="cannot read .*alibi.py.*XSAGPT_CODE=out "):
         sample.main(["out"])
     Path("out/inside.py").write_text("class A: ...\nraise SystemExit('it ran')")
     record = (run / "config.json").read_text()
@@ -83,7 +82,7 @@ def test_no_file_in_a_runs_folder_is_run_unasked():
         ("", "alibi", "not one of.*Did you mean alibi.py"),
         ("x = 1\nclass A(:\n", "mine.py", "mine.py, line 2: SyntaxError"),
         ("class A(Attention): ...", "mine.py", "mine.py, line 1: NameError.*Attention"),
-        ("raise SystemExit(0)", "mine.py", "mine.py holds no idea"),
+        ("x = 1", "mine.py", "mine.py holds no idea"),
         ("class A: ...\nraise SystemExit(0)", "mine.py", "line 2: SystemExit"),
         (ALIBI + SECOND, "mine.py", "several ideas. Name one of mine.py:Alibi, mine.py:Other"),
         (ALIBI, "mine.py:Nope", "no idea called Nope"),
@@ -111,7 +110,7 @@ def test_a_faulty_idea_is_named_before_any_work(text, mode, message):
             "flatest is not a setting. Did you mean flattest",
         ),
         ({"attn_mode": "alibi.py", "flattest": "x"}, "flattest=x is not a finite number"),
-        ({"farthest": 3}, "It is an option of shaw, and attn_mode is sa"),
+        ({"farthest": 3}, "It is an option of shaw, which is not in use"),
         ({"attn_mode": "delta", "window": 4}, "delta cannot follow window"),
         ({"attn_mode": "mla", "n_kv_head": 1}, "leave out n_kv_head"),
     ],
@@ -137,7 +136,7 @@ def test_a_file_as_people_save_and_name_it(encoding):
     )
 )
 def test_a_stack_splits_into_what_was_joined(parts):
-    assert parts_of("+".join(parts), ATTENTION) == parts
+    assert ATTENTION.split("+".join(parts)) == parts
 
 
 def test_help_lists_an_ideas_options(capsys):
@@ -183,8 +182,7 @@ def test_a_file_that_an_idea_imports_counts_as_its_code_and_stops_an_export(monk
     Path("slopes_of_mine.py").write_text("BASE = 2\n")
     text = "from slopes_of_mine import BASE\n" + ALIBI.replace("2 **", "BASE **")
     Path("alibi.py").write_text(text)
-    code = json.loads((train(attn_mode="alibi.py") / "config.json").read_text())["code"]
-    assert not code["self_contained"]
+    train(attn_mode="alibi.py")
     with pytest.raises(UserError, match="alibi.py imports slopes_of_mine"):
         export.main(["out", "exported"])
 
@@ -265,16 +263,20 @@ def test_a_weights_optimiser_does_not_depend_on_the_size(monkeypatch):
     monkeypatch.setitem(ATTENTION, "narrow", Narrow)
     for heads in (2, 4, 8):
         model = GPT(GPTConfig(**SHAPE | {"n_head": heads}, attn_mode="narrow"))
-        kinds = kind_of(model, Settings(optimizer="muon"))
+        kinds = kinds_of(model, Settings(optimizer="muon"))
         layers = model.transformer.h[0].attn.named_children()
-        muons = {name for name, layer in layers if kinds[layer.weight] == "hidden"}
+        muons = {
+            name
+            for name, layer in layers
+            if kinds[f"transformer.h.0.attn.{name}.weight"] == "hidden"
+        }
         assert muons == {"c_attn", "c_proj", "six", "asked"}
     Narrow.optimizers = {"six": "sgd"}
     with pytest.raises(SettingError, match="Narrow.optimizers has 'six': 'sgd'"):
-        kind_of(model, Settings(optimizer="muon"))
+        kinds_of(model, Settings(optimizer="muon"))
 
 
 def test_the_table_of_modes_serves_as_the_dictionary_that_it_was():
     assert list(ATTENTION)[:4] == ["sa", "xsa", "diff", "local"]
-    assert dict(ATTENTION)["gate"] is (ATTENTION | {"a": 1})["gate"]
+    assert dict(ATTENTION)["gate"] is ATTENTION["gate"]
     assert "a" not in ATTENTION and "gate" in ATTENTION and ATTENTION.get("nothing") is None

@@ -14,9 +14,8 @@ from tests.models import tokens
 from xsagpt import train as trainer
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
+from xsagpt.optim import Muon, Schedule
 from xsagpt.training import memory
-from xsagpt.training.muon import Muon, orthogonalise
-from xsagpt.training.optim import learning_rate
 from xsagpt.world import World
 
 
@@ -28,14 +27,18 @@ def test_orthogonalising_is_the_polynomial_on_the_singular_values(rows, columns,
     for _ in range(5):
         values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
     expected = u * values[:, None] @ v
-    assert (orthogonalise(x) - expected).norm() < 0.15 * expected.norm()  # bfloat16's rounding
+    assert (
+        Muon.orthogonalise(None, x) - expected
+    ).norm() < 0.15 * expected.norm()  # bfloat16's rounding
 
 
 def test_muon_is_torchs():
     start = [torch.randn(shape) for shape in [(24, 8), (8, 32), (8, 8)] * 2]
     ours, theirs = ([torch.nn.Parameter(w.clone()) for w in start] for _ in range(2))
     optimizers = (
-        Muon([{"params": ours, "weight_decay": 0.1}], 0.1, 0.9),
+        Muon(
+            [{"params": ours, "weight_decay": 0.1}], Settings(learning_rate=0.1, muon_momentum=0.9)
+        ),
         torch.optim.Muon(theirs, 0.1, 0.1, 0.9, adjust_lr_fn="match_rms_adamw"),
     )
     for _ in range(4):
@@ -64,10 +67,10 @@ def test_each_group_moves_at_its_own_rate():
 def test_wsd_is_flat_and_then_falls_in_a_line():
     shape = {"learning_rate": 1.0, "max_iters": 100, "schedule": "wsd", "min_lr": 0.0}
     s = Settings(**shape, warmup_iters=9, decay_fraction=0.4).resolved()
-    rates = [learning_rate(step, s) for step in (0, 9, 60, 80, 99, 100)]
+    rates = [Schedule(s).rate(step) for step in (0, 9, 60, 80, 99, 100)]
     assert rates == pytest.approx([0.1, 1, 1, 0.5, 0.025, 0])
     late = Settings(**shape, warmup_iters=50).resolved()  # the decay waits for the warm-up
-    assert [learning_rate(step, late) for step in (50, 75)] == pytest.approx([1, 0.5])
+    assert [Schedule(late).rate(step) for step in (50, 75)] == pytest.approx([1, 0.5])
 
 
 COUNT = """

@@ -13,6 +13,8 @@ from torch import Tensor
 
 from xsagpt import ops
 from xsagpt.model import Inputs
+from xsagpt.numerics import wide
+from xsagpt.portable import Tile, tile_logits, tile_weights
 from xsagpt.rules import Mask, Rule, Rules
 
 
@@ -59,16 +61,15 @@ class Sentence:
 
 def dense(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> Tensor:
     """The back end. Sentences are so short that the whole T x S matrix is the fastest way."""
-    rules.followed = True
     b, h, i, j = (torch.arange(n, device=q.device) for n in (*q.shape[:3], k.size(2)))
     if isinstance(rules.mask, Mask):  # the decoder's queries follow the keys in its cache
         i = i + len(j) - len(i)
     indices = b[:, None, None, None], h[:, None, None], i[:, None], j
-    everything = ops.Tile(slice(None), slice(None), indices)
+    everything = Tile(slice(None), slice(None), indices)
     with torch.autocast(q.device.type, enabled=False):
-        logits = ops.tile_logits(ops.wide(q), ops.wide(k), everything)
-        weights, log_sum = ops.tile_weights(logits, everything, rules)
-        y = F.dropout(weights, p) @ ops.wide(v)
+        logits = tile_logits(wide(q), wide(k), everything)
+        weights, log_sum = tile_weights(logits, everything, rules)
+        y = F.dropout(weights, p) @ wide(v)
     return y if log_sum is None else ops.keep_share(y, log_sum, rules)
 
 

@@ -10,11 +10,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsagpt.assembly import mixer_class
+from xsagpt.assembly import class_for
 from xsagpt.cache import LayerCache
-from xsagpt.initial import initialising
-from xsagpt.model import ATTENTION, GPT, Attention, Block, GPTConfig, Inputs, Norm, dropout
-from xsagpt.modes import parts_of
+from xsagpt.model import ATTENTION, GPT, Attention, Block, GPTConfig, Inputs, Norm, dropout, make
 from xsagpt.numerics import wide
 
 from .attention import Sentence, crossing, dense
@@ -40,7 +38,12 @@ class TranslatorConfig(GPTConfig):
         for name in ("window", "document_mask", "n_sink", "bigram_rows"):
             if getattr(self, name):
                 raise ValueError(f"{name}={getattr(self, name)} is not available in translation")
-        for part in parts_of(self.attn_mode, ATTENTION):
+        for name, idea in ATTENTION.classes_of(self):
+            if idea.part_kind not in ("attention", "muon", "adamw", "schedule"):
+                raise ValueError(f"{name} changes the {idea.part_kind}, which translation cannot")
+            if idea.part_kind == "attention" and name not in ATTENTION.split(self.attn_mode):
+                raise ValueError(f"in translation, give {name} as attn_mode")
+        for part in ATTENTION.split(self.attn_mode):
             reason = MEANINGLESS.get((part, self.attn_place))
             if self.attn_place != "decoder" and "change_qkv" not in ATTENTION[part].hooks:
                 reason = "it makes no ordinary keys and values, and reads in one direction only"
@@ -51,7 +54,7 @@ class TranslatorConfig(GPTConfig):
         """The settings of the attention in that place: the variant's, or standard attention's."""
         own = self
         if place != self.attn_place:
-            own = replace(self, attn_mode="sa", xsa_gate=False, options={})
+            own = replace(self, attn_mode="sa", idea=None, xsa_gate=False, options={})
         return replace(own, value_residual=False) if place == "cross" else own
 
 
@@ -64,8 +67,8 @@ class DecoderBlock(Block):
     def __init__(self, config: TranslatorConfig, layer: int) -> None:
         super().__init__(config.at("decoder"), layer)
         cross = config.at("cross")
-        self.ln_cross = Norm(config)
-        self.cross = crossing(mixer_class(cross, layer, ATTENTION, Attention))(cross, layer)
+        self.ln_cross = make(Norm, config, layer)
+        self.cross = crossing(class_for(Attention, cross, ATTENTION, layer))(cross, layer)
 
     def forward(self, x: Tensor, inputs: Inputs) -> Tensor:
         kept = inputs.cache.buffers if inputs.cache else {}  # decoding projects the source once
@@ -88,15 +91,13 @@ class Translator(GPT):
 
     config: TranslatorConfig
 
-    def __init__(
-        self, config: TranslatorConfig, seed: int | None = None, backends: Any = None
-    ) -> None:
-        super().__init__(config, seed, [dense] * config.n_layer)
+    def __init__(self, config: TranslatorConfig, *_: Any, **__: Any) -> None:
+        super().__init__(config)
         layers = range(config.n_layer)
-        with initialising(self, seed, self.initial_std):
-            blocks = [kind(config, i) for kind in (EncoderBlock, DecoderBlock) for i in layers]
-            self.transformer.h = nn.ModuleList(blocks)
-            self.transformer.ln_source = Norm(config)
+        self.backends = [dense] * config.n_layer
+        blocks = [kind(config, i) for kind in (EncoderBlock, DecoderBlock) for i in layers]
+        self.transformer.h = nn.ModuleList(blocks)
+        self.transformer.ln_source = make(Norm, config, None)
 
     def new_cache(self) -> list[LayerCache]:
         return super().new_cache()[self.config.n_layer :]
@@ -137,7 +138,8 @@ class Translator(GPT):
         self, idx: Tensor, targets: Tensor | None = None, cache: list[LayerCache] | None = None
     ) -> tuple[Tensor | None, Tensor | None]:
         """idx (B, 2, T) has each source, and what the decoder reads. Gives the mean loss."""
-        assert targets is not None, "to translate, see translation/search.py"
+        if targets is None:
+            return self.logits(self.decode(idx[:, 1], self.encode(trimmed(idx[:, 0])))), None
         target = torch.cat([idx[:, 1, :1], targets.clamp_min(PAD)], dim=1)  # START, and the rest
         total = self.total_loss(trimmed(idx[:, 0]), trimmed(target))
         return None, total / (targets >= 0).sum().clamp_min(1)

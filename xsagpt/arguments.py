@@ -15,11 +15,11 @@ from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_
 
 import xsagpt
 from xsagpt.console import SettingError
-from xsagpt.mixer import Declaration, options_of
 from xsagpt.model import ATTENTION, Architecture
-from xsagpt.modes import FILE, Modes, parts_of
+from xsagpt.modes import FILE
+from xsagpt.part import Declaration, options_of
 
-PRESETS = Path(xsagpt.__path__[-1]) / "config"  # beside model.py, in a clone and when installed
+PRESETS = xsagpt.TOP / "config"
 
 
 S = TypeVar("S")
@@ -36,7 +36,7 @@ BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "
 
 
 class NoSetting(str):
-    """A key that can only be an idea's option. `build` settles that, once attn_mode is known."""
+    """A key that can only be an idea's option. `build` settles that, once the ideas are known."""
 
     origin = ""  # its file, for an error
 
@@ -114,9 +114,8 @@ def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[Layer]:
     """The assignments of a config file, after those of the files that it `extends`."""
     if path.resolve() in parents:
         raise SettingError(f"{path} extends itself")
-    raw, names = path.read_bytes(), dict[str, Any]()
+    source, names = path.read_bytes(), dict[str, Any]()
     try:
-        source = raw.decode("utf-16") if raw[:2] in (b"\xff\xfe", b"\xfe\xff") else raw
         exec(compile(source, str(path), "exec"), names)
     except Exception as error:
         raise SettingError(f"{path}: {type(error).__name__}: {error}") from None
@@ -135,8 +134,7 @@ def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[Layer]:
 
 def split_arguments(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[str], dict[str, str]]:
     """Positional words, and flags given as --key=value, --key value or a bare --switch."""
-    if isinstance(ATTENTION, Modes):
-        ATTENTION.forget_edited()  # a new command begins
+    ATTENTION.forget_edited()  # a new command begins
     words, flags, rest = [], {}, list(argv)
     while rest:
         word = rest.pop(0)
@@ -173,7 +171,7 @@ def show_options(words: list[str]) -> None:
     """Of the ideas in ideas/, and of any whose file is among `words`."""
     print("Options of ideas:")
     files = [part for word in words for part in word.split("+") if FILE.fullmatch(part)]
-    for idea in [*ATTENTION, *files]:
+    for idea in [*ATTENTION.short_names(), *files]:
         with suppress(ValueError):  # a config file, or a fault that a run would report
             for name, option in declared_options(idea).items():
                 source = getattr(sys.modules[option.owner.__module__], "__source__", None)
@@ -184,9 +182,11 @@ def show_options(words: list[str]) -> None:
                 print(f"  {f'--{name}={option.default}':<38} {idea}: {comment}")
 
 
-def declared_options(attn_mode: str) -> dict[str, Declaration]:
+def declared_options(*joined: str | None) -> dict[str, Declaration]:
+    """Of the ideas that these values of attn_mode or idea name."""
     try:
-        parts = [ATTENTION[part] for part in parts_of(attn_mode, ATTENTION)]
+        names = [name for each in joined if each for name in ATTENTION.split(each)]
+        parts = [part for name in names for part in ATTENTION.classes_in(name)]
         return {name: option for part in parts for name, option in options_of(part).items()}
     except ValueError as error:
         raise SettingError(str(error)) from None
@@ -198,17 +198,16 @@ def gather_options(given: dict[str, Any], names: Collection[str]) -> dict[str, A
     if not raw:
         return given
     mode, options = given.get("attn_mode", "sa"), {}
-    declared: dict[str, Any] = {}
-    for each in (mode, *given.get("modes", ())):  # bench.py takes several
-        declared |= declared_options(each)
+    # bench.py takes several modes.
+    declared = declared_options(mode, given.get("idea"), *given.get("modes", ()))
     for key, value in raw.items():
         origin = getattr(key, "origin", "")
         if key not in declared:
             hint = nearest(key, [*names, *declared])
-            for idea in ATTENTION:
+            for idea in ATTENTION.short_names():
                 with suppress(SettingError):  # a fault in another idea is beside the point
                     if key in declared_options(idea):
-                        hint = f" It is an option of {idea}, and attn_mode is {mode}."
+                        hint = f" It is an option of {idea}, which is not in use."
             raise SettingError(f"{origin}{key} is not a setting.{hint}")
         try:
             value = convert(key, value, declared[key].kind)

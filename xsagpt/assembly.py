@@ -1,19 +1,22 @@
-"""From attn_mode to the class of each layer's mixer, and which stacks of ideas make sense."""
+"""From a config's ideas to the class of each part, and which stacks of ideas make sense."""
 
 import copy
+import difflib
+import inspect
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterator
 from dataclasses import fields
 from functools import cache
+from types import CodeType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from .mixer import Mixer, options_of
-from .modes import parts_of
+from .mixer import Mixer
+from .modes import Modes
+from .part import Part, options_of
 
-Table = Mapping[str, Any]  # ATTENTION
 CHAINED = (
     *("change_qkv", "change_normed_qk", "change_mask", "change_logits", "change_output"),
     "readings",
@@ -30,83 +33,36 @@ EXCLUSIVE = {
 }
 
 
-def overrides(part: Any, base: Any, hook: str) -> bool:
-    return getattr(part, hook, getattr(base, hook)) is not getattr(base, hook)
+def class_for(base: Any, config: Any, table: Modes, layer: int | None = None) -> Any:
+    """`base`, or the idea that takes its place in that layer, or a stack of several."""
+    ideas = []
+    for _, idea in table.classes_of(config):
+        if idea.part_kind == base.part_kind and (layer is None or layer in layers_of(idea, config)):
+            ideas.append(idea)
+    if len(ideas) < 2:
+        return ideas[0] if ideas else base
+    return (
+        stack_attention(tuple(ideas), base)
+        if base.part_kind == "attention"
+        else stack(tuple(ideas))
+    )
 
 
-def weightless(part: Any, config: Any) -> Any:
-    """A first layer of that class, with no memory behind its weights."""
-    config = copy.copy(config)
-    vars(config).setdefault("vocab_size", 64)  # a run's settings do not know it yet
-    with torch.device("meta"):
-        return part(config, 0)
-
-
-def check_mode(config: Any, table: Table, base: Any) -> None:
-    """Raise ValueError if attn_mode cannot be built, or is a stack that means nothing."""
-    mode, names = config.attn_mode, parts_of(config.attn_mode, table)
-    check_options(config, {name: table[name] for name in names})
-    for name in names:
-        check_part(config, name, table[name], base, stacked=len(names) > 1)
-    for a, b in itertools.product(names, repeat=2):
-        for hook in base.hooks:
-            if overrides(table[a], base, hook) and hook not in table[b].hooks:
-                raise ValueError(f"attn_mode={mode}: {b} has no hook `{hook}`, which {a} uses")
-    for a, b in itertools.combinations(names, 2):
-        for name in (a, b):
-            if not issubclass(table[name], base):
-                raise ValueError(f"attn_mode={mode}: {name} is not Attention, so it cannot stack")
-        if set(table[a].__mro__) & set(table[b].__mro__) != set(base.__mro__):
-            raise ValueError(f"attn_mode={mode}: {a} and {b} would apply the same idea twice")
-        for hooks, reason in EXCLUSIVE.items():
-            if all(any(overrides(table[n], base, hook) for hook in hooks) for n in (a, b)):
-                raise ValueError(f"attn_mode={mode}: {a} and {b} both {reason}")
-        in_a, in_b, in_base = (set(dir(weightless(c, config))) for c in (table[a], table[b], base))
-        if clash := in_a & in_b - in_base:
-            raise ValueError(f"attn_mode={mode}: {a} and {b} both define `{min(clash)}`")
-
-
-def check_part(config: Any, name: str, part: Any, base: Any, stacked: bool) -> None:
-    part.check(config)
-    if part is base and stacked:
-        raise ValueError(
-            f"attn_mode={config.attn_mode}: {name} is what the others change; leave it out"
-        )
-    for mask in base.honoured_masks:
-        if getattr(config, mask) and mask not in part.honoured_masks:
-            raise ValueError(f"{name} cannot follow {mask}, which is not in its `honoured_masks`")
-    if not issubclass(part, base) and not any(overrides(part, Mixer, m) for m in OWN_FORWARD):
-        raise ValueError(f"{name} is a Mixer, and must define `mix_tokens(self, inputs)`")
-
-
-def check_options(config: Any, parts: dict[str, Any]) -> None:
-    settings, owners = {setting.name for setting in fields(config)}, dict[str, str]()
-    for name, part in parts.items():
-        for option in options_of(part):
-            if option in settings:
-                raise ValueError(f"{name} has an option `{option}`, but a setting has that name")
-            if owners.setdefault(option, name) != name:
-                raise ValueError(f"{owners[option]} and {name} both have an option `{option}`")
-    if unknown := config.options.keys() - owners.keys():
-        raise ValueError(f"{min(unknown)} is not an option of attn_mode={config.attn_mode}")
-
-
-def mixer_class(config: Any, layer: int, table: Table, base: Any) -> Any:
-    """For one layer: the parts of attn_mode that apply there, or else `base`."""
-    parts = []
-    for name in parts_of(config.attn_mode, table):
-        default = table[name].default_layers(config.n_layer)
-        if layer in (default if config.attn_layers is None else config.attn_layers):
-            parts.append(table[name])
-    if not parts:
-        return base
-    if len(parts) == 1:
-        return parts[0]
-    return stack(tuple(parts), base)
+def layers_of(idea: Any, config: Any) -> Any:
+    chosen = config.attn_layers if idea.part_kind == "attention" else None
+    return idea.default_layers(config.n_layer) if chosen is None else chosen
 
 
 @cache  # layers of one class share a compiled graph
-def stack(parts: tuple[Any, ...], base: Any) -> Any:
+def stack(parts: tuple[Any, ...], *bases: Any, **body: Any) -> Any:
+    """`a+b` is `class Both(a, b)`: a's method runs, and its super() is b's."""
+    for table in ("init_std", "optimizers"):
+        body[table] = {k: v for part in parts for k, v in getattr(part, table, {}).items()}
+    return type("+".join(part.__name__ for part in parts), bases or parts, body)
+
+
+@cache
+def stack_attention(parts: tuple[Any, ...], base: Any) -> Any:
     """One class that inherits from all the parts, and runs their hooks from left to right."""
     hooks = {
         hook: [getattr(part, hook) for part in parts if overrides(part, base, hook)]
@@ -155,10 +111,128 @@ def stack(parts: tuple[Any, ...], base: Any) -> Any:
     members = (change_qkv, change_normed_qk, change_mask, change_logits, change_output, readings)
     body: dict[str, Any] = {member.__name__: member for member in members if hooks[member.__name__]}
     body["attend"] = next((p for p in parts if overrides(p, base, "attend")), base).attend
-    for table in ("init_std", "optimizers"):
-        body[table] = {k: v for part in parts for k, v in getattr(part, table).items()}
     # After each part comes a class of the base's hooks, so that a part which calls super() in a
     # hook does not run the next part's a second time.
     unchanged = {hook: getattr(base, hook) for hook in CHAINED} | {"attend": softmax_alone}
     bases = [kind for part in parts for kind in (part, type("Unchanged", (base,), unchanged))]
-    return type("+".join(part.__name__ for part in parts), tuple(bases), body)
+    return stack(parts, *bases, **body)
+
+
+# What is refused. Each of these raises ValueError.
+
+
+def check_ideas(config: Any, table: Modes, attention: Any) -> None:
+    ideas = table.classes_of(config)
+    for name in table.split(config.attn_mode):
+        if not table.is_attention(name):
+            raise ValueError(f"{name} changes more than attention: give it as --idea={name}")
+    check_options(config, ideas)
+    for name, idea in ideas:
+        idea.check(config)
+        check_names(config, name, idea)
+    of_attention = [(name, idea) for name, idea in ideas if idea.part_kind == "attention"]
+    check_attention(config, of_attention, attention)
+    for (a, first), (b, second) in itertools.combinations(ideas, 2):
+        if first.part_kind == second.part_kind:
+            check_pair(config, a, first, b, second)
+
+
+def base_of(idea: Any) -> Any:
+    """The class of model.py or optim.py that it builds on."""
+    return next(c for c in idea.__mro__ if "part_kind" in vars(c) and issubclass(c, Part))
+
+
+def overrides(part: Any, base: Any, hook: str) -> bool:
+    return getattr(part, hook, getattr(base, hook)) is not getattr(base, hook)
+
+
+def own_methods(idea: Any) -> dict[str, Any]:
+    base = base_of(idea)
+    methods = inspect.getmembers(idea, inspect.isfunction)
+    return {name: method for name, method in methods if method is not getattr(base, name, None)}
+
+
+def names_used(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for inner in code.co_consts:
+        yield from names_used(inner) if isinstance(inner, CodeType) else ()
+
+
+def attributes(part: Any, config: Any) -> set[str]:
+    """Of a first layer of that class, built with no memory behind its weights."""
+    if not issubclass(part, nn.Module):
+        return {*dir(part), "config", "state", "defaults", "param_groups"}
+    alone = copy.copy(config)
+    alone.attn_mode, alone.idea = "sa", None
+    vars(alone).setdefault("vocab_size", 64)  # a run's settings do not know it yet
+    with torch.device("meta"):
+        return set(dir(part(alone, 0)))
+
+
+def check_options(config: Any, ideas: list[tuple[str, Any]]) -> None:
+    settings, owners = {setting.name for setting in fields(config)}, dict[str, str]()
+    for name, idea in ideas:
+        for option in options_of(idea):
+            if option in settings:
+                raise ValueError(f"{name} has an option `{option}`, but a setting has that name")
+            if owners.setdefault(option, name) != name:
+                raise ValueError(f"{owners[option]} and {name} both have an option `{option}`")
+    if unknown := config.options.keys() - owners.keys():
+        raise ValueError(f"{min(unknown)} is not an option of {config.label}")
+
+
+def check_names(config: Any, name: str, idea: Any) -> None:
+    """An option that its base would overwrite, and a method that nothing would call."""
+    base, methods = base_of(idea), own_methods(idea)
+    if options_of(idea) and (taken := options_of(idea).keys() & attributes(base, config)):
+        raise ValueError(f"{name} has an option `{min(taken)}`, but {base.__name__} uses that name")
+    called = {used for method in methods.values() for used in names_used(method.__code__)}
+    theirs = [m for m in dir(base) if m[0] != "_" and not hasattr(nn.Module, m)] + ["forward"]
+    for method in sorted(methods.keys() - called - set(dir(base))):
+        alone = not any(hasattr(base, other) for other in methods)
+        if close := difflib.get_close_matches(method, theirs, n=1, cutoff=0 if alone else 0.8):
+            code = methods[method].__code__
+            raise ValueError(
+                f"{name}, line {code.co_firstlineno}: nothing calls `{method}`, which is no method "
+                f"of {base.__name__}. Did you mean {close[0]}?"
+            )
+
+
+def check_attention(config: Any, ideas: list[tuple[str, Any]], base: Any) -> None:
+    for name, idea in ideas:
+        if idea is base and len(ideas) > 1:
+            raise ValueError(f"{config.label}: {name} is what the others change; leave it out")
+        for mask in base.honoured_masks:
+            if getattr(config, mask) and mask not in idea.honoured_masks:
+                raise ValueError(f"{name} cannot follow {mask}, which `honoured_masks` lacks")
+        if not issubclass(idea, base) and not any(overrides(idea, Mixer, m) for m in OWN_FORWARD):
+            raise ValueError(f"{name} is a Mixer, and must define `mix_tokens(self, inputs)`")
+    for (a, first), (b, second) in itertools.product(ideas, repeat=2):
+        for hook in base.hooks:
+            if overrides(first, base, hook) and hook not in second.hooks:
+                raise ValueError(f"{config.label}: {b} has no hook `{hook}`, which {a} uses")
+    for pair in itertools.combinations(ideas, 2):
+        for name, idea in pair:
+            if not issubclass(idea, base):
+                raise ValueError(f"{config.label}: {name} is not Attention, so it cannot stack")
+        for hooks, reason in EXCLUSIVE.items():
+            if all(any(overrides(idea, base, hook) for hook in hooks) for _, idea in pair):
+                raise ValueError(f"{config.label}: {pair[0][0]} and {pair[1][0]} both {reason}")
+
+
+def check_pair(config: Any, a: str, first: Any, b: str, second: Any) -> None:
+    """Two ideas of one kind, in the order in which they are stacked."""
+    base = base_of(first)
+    if set(first.__mro__) & set(second.__mro__) != set(base.__mro__):
+        raise ValueError(f"{config.label}: {a} and {b} would apply the same idea twice")
+    in_first, in_second, in_base = (attributes(part, config) for part in (first, second, base))
+    if clash := in_first & in_second - in_base:
+        raise ValueError(f"{config.label}: {a} and {b} both define `{min(clash)}`")
+    if first.part_kind != "attention":  # whose hooks are chained
+        both = own_methods(first).keys() & own_methods(second).keys() - {"check", "default_layers"}
+        for method in sorted(both):
+            if "super" not in names_used(getattr(first, method).__code__):
+                raise ValueError(
+                    f"{config.label}: `{method}` of {a} does not call super().{method}, so that of "
+                    f"{b} would never run. Call it, or name {b} first"
+                )

@@ -29,7 +29,7 @@ COMMANDS = {
     "translate": ("xsagpt.translation.translate", "translate a line or a file with one"),
     "bleu": ("xsagpt.eval.bleu", "its BLEU, n-gram precisions and learned windows"),
     "export": ("xsagpt.weights.export", "a folder that transformers loads"),
-    "fingerprint": ("xsagpt.legacy.backfill", "record what the code of an older run computes"),
+    "fingerprint": ("xsagpt.weights.backfill", "record what the code of an older run computes"),
     "prepare": ("xsagpt.data.prepare", "tokenise a data set ahead of training"),
 }
 

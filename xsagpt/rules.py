@@ -91,7 +91,7 @@ class Rules:
     ) -> None:
         self.mask = Mask() if mask is None else mask
         self.score, self.weigh, self.kept_share = score, weigh, kept_share
-        self.followed = False  # set by the back end
+        self.followed = False  # set by Attention.softmax
 
     def are_plain(self) -> bool:
         unchanged = self.score is None and self.weigh is None and self.kept_share is None

@@ -4,6 +4,7 @@ What would make the losses wrong is refused. What leaves them right gets a notic
 judged may be trained, but gets no verdict.
 """
 
+import traceback
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from copy import copy
@@ -17,7 +18,7 @@ from xsagpt.checks.miniature import VOCABULARY, NoMiniature, in_float64, miniatu
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.networks import stand_in_for
+from xsagpt.plugins import stand_in_for
 
 # Of the noise on the weights. Strong noise can make a weight under a root or a logarithm negative.
 STRENGTHS = (1.0, 0.1, 1e-3, 1e-5)
@@ -30,16 +31,28 @@ class Unsound(UserError):
     """The network's losses would mean nothing."""
 
 
+class Crash(Fault):
+    """The network cannot be trained at all."""
+
+
 class Unchecked(str):
     """A notice that the network could not be judged. Its runs get no verdict."""
 
 
 def describe(error: Exception) -> str:
-    ours = isinstance(error, Inconclusive | NoMiniature)
-    return str(error) if ours else f"{type(error).__name__}: {error}"
+    """With the last line of an idea's file that it came through."""
+    if isinstance(error, Inconclusive):
+        return str(error)
+    cause = error.__cause__ if isinstance(error, NoMiniature) and error.__cause__ else error
+    frames = traceback.walk_tb(cause.__traceback__)
+    lines = [(f.f_code.co_filename, n) for f, n in frames if "__source__" in f.f_globals]
+    place = f"{lines[-1][0]}, line {lines[-1][1]}: " if lines else ""
+    return f"{place}{type(cause).__name__}: {cause}"
 
 
-def attempt(what: str, check: Check, float64: bool = True, if_float32: str = "") -> list[str]:
+def attempt(
+    what: str, check: Check, float64: bool = True, if_float32: str = "", must_run: bool = True
+) -> list[str]:
     """The notices of `check`, with the strongest noise that the network can stand, and in float64
     if it runs so."""
     for wide in (True, False) if float64 else (False,):
@@ -50,22 +63,27 @@ def attempt(what: str, check: Check, float64: bool = True, if_float32: str = "")
             except Fault:
                 raise
             except Exception as error:  # the user's code, which may raise anything
-                reason = describe(error)
+                last = error
                 if isinstance(error, NoMiniature):  # which is not the noise's doing
                     break
-    return [Unchecked(f"could NOT be checked for {what} on a small copy ({reason})")]
+    if must_run and not isinstance(last, Inconclusive):
+        raise Crash(f"fails on a small copy on the CPU ({describe(last)})")
+    return [Unchecked(f"could NOT be checked for {what} on a small copy ({describe(last)})")]
 
 
 def check_leaks_and_tiles(config: GPTConfig, strength: float) -> list[str]:
     deep = miniature(config, strength=strength)
-    notices = leaks.in_small_copies(config, deep, strength)
+    leaks.in_small_copies(config, deep, strength)
     pieces.check_tiles(deep)
-    return notices
+    pieces.check_output_changed_once(deep)
+    return []
 
 
 def check_loss_and_cache(config: GPTConfig, strength: float) -> list[str]:
     model = miniature(config, strength=strength)
-    notices = pieces.check_loss(model)
+    pieces.check_reloaded(model)
+    pieces.check_loss(model)
+    notices = []
     if fault := pieces.cache_fault(model):
         notices.append(
             f"cannot decode from the cache ({fault}). Training does not use it, but do not trust "
@@ -95,7 +113,9 @@ def findings_on(config: GPTConfig, idle_parts: bool) -> list[str]:
         return [Unchecked(f"{doubt}, so its runs get no verdict")]
     found += attempt("ignored parts", partial(effects.refuse_bypass, config, network))
     if idle_parts:  # as plain text, since the losses are right even if this cannot be judged
-        idle = attempt("parts without effect", partial(effects.find_idle, config, network))
+        idle = attempt(
+            "parts without effect", partial(effects.find_idle, config, network), must_run=False
+        )
         found += map(str, idle)
     return found
 
@@ -103,14 +123,15 @@ def findings_on(config: GPTConfig, idle_parts: bool) -> list[str]:
 def check_model(config: GPTConfig, idle_parts: bool = True) -> list[str]:
     """Raises Unsound, or returns what the user should be told. Looking for `idle_parts`, which
     have no effect, is of use only before training."""
-    subject = f"the network with attn_mode={config.attn_mode}"
+    subject = f"the network with {'idea' if config.idea else 'attn_mode'}={config.label}"
     try:
         with torch.compiler.set_stance("force_eager"):
             found = findings_on(config, idle_parts)
     except Fault as fault:
+        why = "" if isinstance(fault, Crash) else " Its losses would mean nothing."
         raise Unsound(
-            f"{subject} {fault}. Its losses would mean nothing. Mend its code, or go on with "
-            "--model_check=False and get no verdict."
+            f"{subject} {fault}.{why} Mend its code, or go on with --model_check=False and get "
+            "no verdict."
         ) from None
     return [type(finding)(f"{subject} {finding}") for finding in found]
 

@@ -4,7 +4,6 @@ Each is left out of a small copy in turn. It is idle if no logit and no gradient
 are disturbed, so an idea that starts as the identity and learns is not idle.
 """
 
-import difflib
 from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import MISSING, dataclass, field, fields, replace
@@ -14,6 +13,7 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
+from xsagpt.assembly import layers_of
 from xsagpt.checks.leaks import Fault, comparable
 from xsagpt.checks.miniature import (
     LONGEST,
@@ -23,16 +23,21 @@ from xsagpt.checks.miniature import (
     random_tokens,
     seeded,
 )
-from xsagpt.mixer import options_of
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
-from xsagpt.modes import parts_of
+from xsagpt.part import Declaration, Layer, options_of
+from xsagpt.plugins import stand_in_for
 
-HOOKS: tuple[str, ...] = getattr(Attention, "hooks", ())  # a run's own model.py may be older
+HOOKS = Attention.hooks
 CALL_THE_HOOKS = ("forward", "mix_tokens", "make_heads", "softmax")
 # These always have an effect, and the copies have values of their own for them.
 SIZES = {"n_layer", "n_head", "n_embd", "head_dim", "block_size", "mlp_width"}
 SIZES |= {"vocab_size", "end_of_text", "norm_eps"}
-PLACES = {"attn_mode", "attn_layers", "attn_place"}  # these name the parts, and say where they go
+PLACES = {
+    "attn_mode",
+    "idea",
+    "attn_layers",
+    "attn_place",
+}  # these name the parts, and say where they go
 ROUNDING = {torch.float64: 1e-10, torch.float32: 1e-5}  # relative to a tensor's largest number
 Observed = dict[str, Tensor]
 
@@ -43,34 +48,40 @@ class Asked:
 
     name: str
     changes: dict[str, Any] = field(default_factory=dict)  # to the config
-    part: str = ""  # the entry of attn_mode that it is, or that it belongs to
+    part: str = ""  # the idea that it is, or that it belongs to
     methods: dict[str, Any] = field(default_factory=dict)  # in place of that part's own
     hint: str = ""
     present: bool = True  # False until the part has been seen to do this at all
 
 
 def parts(config: GPTConfig) -> list[str]:
-    return [p for p in parts_of(config.attn_mode, ATTENTION) if ATTENTION[p] is not Attention]
+    """The ideas that change the network."""
+    ideas = ATTENTION.classes_of(config)
+    return list({n: None for n, idea in ideas if issubclass(idea, Layer) and idea is not Attention})
 
 
-def options(config: GPTConfig) -> dict[str, Any]:
-    return getattr(config, "options", {})
+def declared_by(part: str) -> dict[str, Declaration]:
+    return {k: v for idea in ATTENTION.classes_in(part) for k, v in options_of(idea).items()}
 
 
 def without_options(config: GPTConfig, names: Collection[str]) -> dict[str, Any]:
     """Changes to the config that put them back to their defaults."""
-    kept = {name: value for name, value in options(config).items() if name not in names}
-    return {} if kept == options(config) else {"options": kept}
+    kept = {name: value for name, value in config.options.items() if name not in names}
+    return {} if kept == config.options else {"options": kept}
 
 
 def without_part(config: GPTConfig, part: str) -> Asked:
-    rest = "+".join(other for other in parts(config) if other != part)
-    changes = {"attn_mode": rest or "sa"} | without_options(config, options_of(ATTENTION[part]))
+    changes = without_options(config, declared_by(part))
+    for setting, default in (("attn_mode", "sa"), ("idea", None)):
+        names = ATTENTION.split(given) if (given := getattr(config, setting)) else []
+        changes[setting] = "+".join(name for name in names if name != part) or default
     return Asked(part, changes, part)
 
 
 def own_methods(part: str, names: Iterable[str]) -> list[str]:
     """Those of Attention's that this part replaces."""
+    if ATTENTION[part].part_kind != "attention":
+        return []
     theirs = {name: getattr(Attention, name, None) for name in names}
     return [
         name for name, base in theirs.items() if getattr(ATTENTION[part], name, base) is not base
@@ -83,19 +94,11 @@ def hooks_of(part: str) -> Iterator[Asked]:
 
 
 def options_given(config: GPTConfig, part: str) -> Iterator[Asked]:
-    for name, option in options_of(ATTENTION[part]).items():
-        value = options(config).get(name, option.default)
+    in_network = [idea for idea in ATTENTION.classes_in(part) if issubclass(idea, Layer)]
+    for name, option in (item for idea in in_network for item in options_of(idea).items()):
+        value = config.options.get(name, option.default)
         if (tuple(value) if isinstance(value, list) else value) != option.default:
             yield Asked(f"{name}={value}", without_options(config, [name]))
-
-
-def misspelt_hooks(part: str) -> Iterator[Asked]:
-    """A method whose name is nearly a hook's. With None in its place, any call would fail."""
-    for name in sorted(set(dir(ATTENTION[part])) - set(dir(Attention))):
-        close = difflib.get_close_matches(name, HOOKS, n=1, cutoff=0.8)
-        if close and callable(getattr(ATTENTION[part], name)):
-            hint = f"It is no hook: did you mean {close[0]}?"
-            yield Asked(f"{name} of {part}", part=part, methods={name: None}, hint=hint)
 
 
 def change_before_norm(part: str, index: int) -> Asked:
@@ -120,8 +123,7 @@ def change_before_norm(part: str, index: int) -> Asked:
 def all_asked(config: GPTConfig) -> Iterator[Asked]:
     """Within a part, the most exact come first."""
     for part in parts(config):
-        yield from misspelt_hooks(part)
-        if getattr(config, "qk_norm", False) and own_methods(part, {"change_qkv"} & set(HOOKS)):
+        if config.qk_norm and own_methods(part, {"change_qkv"}):
             yield from (change_before_norm(part, index) for index in (0, 1))
         yield from hooks_of(part)
         yield without_part(config, part)
@@ -139,8 +141,8 @@ def build_without(asked: Asked, model: GPT) -> GPT:
     if asked.methods:
         part = ATTENTION[asked.part]
         stand_ins[asked.part] = type(part.__name__, (part,), dict(asked.methods))
-    with patch.dict(getattr(ATTENTION, "classes", ATTENTION), stand_ins), seeded(0):
-        return type(model)(replace(model.config, **asked.changes), 0)
+    with patch.dict(ATTENTION.classes, stand_ins), seeded(0):
+        return stand_in_for(model.config)(replace(model.config, **asked.changes), 0)
 
 
 def gradients(model: GPT) -> Observed:
@@ -160,8 +162,11 @@ def in_evaluation(model: GPT) -> Observed:
 
 
 def in_training_too(model: GPT) -> Observed:
-    """A hook may act only in training, or only on the gradients."""
-    return in_evaluation(model) | gradients(model)
+    """A hook may act only in training, only on the gradients, or only after a first batch."""
+    with seeded(0), forgetting(model):
+        with torch.no_grad():
+            model.train().hidden(random_tokens(model.config, 2)[:, 1:])
+        return in_evaluation(model) | gradients(model)
 
 
 def alike(a: Observed, b: Observed) -> bool:
@@ -217,7 +222,7 @@ def refuse_bypass(config: GPTConfig, network: type[GPT], strength: float) -> lis
         if not (own := own_methods(part, CALL_THE_HOOKS)):
             continue
         others = [hook for other in parts(config) if other != part for hook in hooks_of(other)]
-        if getattr(config, "window", None):
+        if config.window:
             others.append(Asked(f"window={config.window}", {"window": None}))
         # In every layer, so that layers without this `forward` do not cover for it.
         everywhere = replace(config, attn_layers=tuple(range(config.n_layer)))
@@ -257,19 +262,15 @@ def never_learn(config: GPTConfig, network: type[GPT], suspects: list[str]) -> I
                 )
 
 
-def layers_of(part: str, config: GPTConfig) -> set[int]:
-    default = ATTENTION[part].default_layers(config.n_layer)
-    return set(default if config.attn_layers is None else config.attn_layers)
-
-
 def find_idle(config: GPTConfig, network: type[GPT], strength: float) -> list[str]:
     """A notice for each idle thing, unless a more exact one of the same part explains it."""
     # The slim copies choose their own layers, so the run's are read from its settings.
-    nowhere = [part for part in parts(config) if not layers_of(part, config)]
+    nowhere = [part for part in parts(config) if not set(layers_of(ATTENTION[part], config))]
     notices = [f"has {part} in none of its layers, so that has no effect" for part in nowhere]
     by_default = replace(config, attn_layers=None)
     if config.attn_layers is not None and all(
-        layers_of(part, config) == layers_of(part, by_default) for part in parts(config)
+        set(layers_of(idea, config)) == set(layers_of(idea, by_default))
+        for idea in (ATTENTION[part] for part in parts(config))
     ):
         notices.append(f"is the same without attn_layers={config.attn_layers}")
 

@@ -118,33 +118,31 @@ class Trial:
             cause = f"the document before position {int(boundary[row])}"
             raise self.leak("reads earlier documents despite document_mask", cause, change[row])
 
-    def no_earlier_batch(self) -> bool:
-        """True if training keeps statistics in buffers. They are saved and learned like weights."""
+    def no_earlier_batch(self) -> None:
+        """Training may keep statistics in buffers, which are saved and learned like weights."""
         before = self.run(self.tokens, self.tokens)
         change = self.moved(self.run(self.others, self.tokens), before)
         if not change.any():
-            return False
+            return
         self.confirm(before, self.tokens, self.tokens)
         if self.training:
             a, b = (self.run(t, self.tokens, reload=True) for t in (self.tokens, self.others))
             if not self.moved(a, b).any():
-                return True
+                return
         kind = "remembers an earlier batch"
         raise self.leak(kind, "the batch before", change[change.amax(1).argmax()])
 
     def no_hidden_position(self) -> None:
         self.no_future()
-        if getattr(self.model.config, "document_mask", False):
+        if self.model.config.document_mask:
             self.no_other_document()
 
 
-def in_small_copies(config: GPTConfig, deep: GPT, strength: float) -> list[str]:
-    """Raises Fault, or returns notices. `deep` is a miniature with all the layers and heads."""
-    notices = []
+def in_small_copies(config: GPTConfig, deep: GPT, strength: float) -> None:
+    """Raises Fault. `deep` is a miniature with all the layers and heads."""
     for training in (False, True):
         trial = Trial(deep, 3, training)
-        if trial.no_earlier_batch():
-            notices.append("keeps statistics of earlier training batches in its buffers")
+        trial.no_earlier_batch()
         trial.no_other_sequence()
         trial.no_hidden_position()
 
@@ -162,7 +160,6 @@ def in_small_copies(config: GPTConfig, deep: GPT, strength: float) -> list[str]:
         long = miniature(config, LONGEST, slim=True, strength=strength)
         for training in (False, True):
             Trial(long, 2, training).no_hidden_position()
-    return notices
 
 
 def in_trained(model: GPT, rounding: float) -> None:

@@ -97,15 +97,15 @@ def narrow(config: GPTConfig) -> dict[str, Any]:
     heads_fill_the_width = config.n_head * config.head_size == config.n_embd
     n_embd = config.n_head * head_dim if heads_fill_the_width else min(config.n_embd, WIDTH)
     changes = {"head_dim": head_dim, "n_embd": n_embd}
-    if mlp_width := getattr(config, "mlp_width", None):
-        changes["mlp_width"] = max(HEAD_DIM, mlp_width * n_embd // config.n_embd)
+    if config.mlp_width:
+        changes["mlp_width"] = max(HEAD_DIM, config.mlp_width * n_embd // config.n_embd)
     return changes
 
 
 def short(config: GPTConfig, length: int) -> dict[str, Any]:
     changes = {"block_size": min(config.block_size, length)}
-    window = getattr(config, "window", None)
-    if isinstance(window, int) and length < config.block_size and window < config.block_size:
+    window = config.window
+    if window and length < config.block_size and window < config.block_size:
         changes["window"] = min(window, length // 3)  # so that it still hides some keys
     return changes
 
@@ -119,10 +119,10 @@ def shallow(config: GPTConfig) -> dict[str, Any]:
 
 def few_heads(config: GPTConfig) -> dict[str, Any]:
     """Two heads, or two groups of two."""
-    grouped = (getattr(config, "n_kv_head", None) or config.n_head) < config.n_head
+    grouped = config.kv_heads < config.n_head
     n_head = min(config.n_head, 4 if grouped else 2)
     changes = {"n_head": n_head, "n_embd": n_head * min(config.head_size, HEAD_DIM)}
-    if getattr(config, "n_kv_head", None):
+    if config.n_kv_head:
         changes["n_kv_head"] = n_head // 2 if grouped else n_head
     return changes
 
@@ -160,7 +160,7 @@ def random_tokens(config: GPTConfig, rows: int, length: int | None = None) -> Te
 def disturbed(model: GPT, strength: float) -> GPT:
     """The output projections always get their full noise: under init=fan_in they start at 0, and
     gentle noise there would shrink all that a layer does below rounding."""
-    disturb(model, lambda name: 1.0 if "c_proj" in name or "lm_head" in name else strength)
+    disturb(model, lambda name: 1.0 if {"c_proj", "lm_head"} & {*name.split(".")} else strength)
     return model
 
 
@@ -192,12 +192,11 @@ def miniature(
         try:
             with seeded(0):
                 small = replace(config, **changes, vocab_size=min(config.vocab_size, VOCABULARY))
-                if hasattr(small, "end_of_text"):
-                    small.end_of_text = -1  # as in random_tokens
+                small.end_of_text = -1  # as in random_tokens
                 model = network(small, 0)
                 with torch.no_grad(), forgetting(model):
                     model.hidden(random_tokens(small, 2)[:, :-1])
             return model if strength is None else disturbed(model, strength)
         except Exception as error:  # the user's code, which may raise anything
-            reason = f"{type(error).__name__}: {error}"
-    raise NoMiniature(reason)
+            last = error
+    raise NoMiniature(f"{type(last).__name__}: {last}") from last

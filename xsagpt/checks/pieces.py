@@ -2,10 +2,10 @@
 of queries, and decoding from the cache."""
 
 import math
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 from itertools import pairwise
+from unittest.mock import patch
 
 import torch
 import torch.nn.functional as F
@@ -13,10 +13,8 @@ from torch import Tensor
 
 from xsagpt.checks.leaks import Fault, Inconclusive, comparable
 from xsagpt.checks.miniature import forgetting, random_tokens, seeded
-from xsagpt.model import GPT
+from xsagpt.model import GPT, Attention, Backend
 from xsagpt.rules import Rules
-
-Backend = Callable[..., Tensor]  # (q, k, v, rules, dropout) -> y
 
 
 def loss_and_gradients(model: GPT, plain: bool) -> tuple[float, dict[str, Tensor]]:
@@ -57,7 +55,8 @@ def loss_fault(model: GPT) -> str | None:
     return None
 
 
-def check_loss(model: GPT) -> list[str]:
+def check_loss(model: GPT) -> None:
+    """The validation loss is the plain one. In training an idea may add to it, but must run."""
     model.eval()
     for with_gradients in (False, True):
         with torch.set_grad_enabled(with_gradients):
@@ -65,9 +64,37 @@ def check_loss(model: GPT) -> list[str]:
                 if fault != loss_fault(model):
                     raise Inconclusive("the same tokens and seed give another loss each time")
                 raise Fault(f"gets {fault}")
-    if fault := loss_fault(model.train()):  # an extra term, say; val_loss is still right
-        return [f"gets, in training only, {fault}"]
-    return []
+    loss_and_gradients(model.train(), plain=False)
+
+
+@torch.no_grad()
+def check_reloaded(model: GPT) -> None:
+    """A saved and reloaded copy gives the same logits, twice, in evaluation."""
+    with seeded(1):
+        reloaded = type(model)(model.config, 1)
+    reloaded.load_state_dict(model.state_dict())
+    idx, logits = random_tokens(model.config, 2)[:, :-1], []
+    for seed, network in enumerate((model, model, reloaded)):
+        with seeded(seed), forgetting(network.eval()):
+            logits.append(comparable(network(idx)[0]))
+    if not logits[0].equal(logits[1]):
+        raise Inconclusive("its logits are random in evaluation, as if dropout were left on")
+    if not logits[0].equal(logits[2]):
+        raise Fault(
+            "is another network once it is saved and loaded: keep what it draws at random in a "
+            "tensor of the layer's own"
+        )
+
+
+@torch.no_grad()
+def check_output_changed_once(model: GPT) -> None:
+    for layer in model.modules():
+        if isinstance(layer, Attention) and type(layer).attend is not Attention.attend:
+            counting = patch.object(layer, "change_output", wraps=layer.change_output)
+            with counting as hook, seeded(0), forgetting(model):
+                model.hidden(random_tokens(model.config, 2)[:, :-1])
+            if hook.call_count > 1 and type(layer).change_output is not Attention.change_output:
+                raise Fault("calls change_output in `attend`, and so has it twice: leave that out")
 
 
 @torch.no_grad()
@@ -109,7 +136,7 @@ def check_tiles(model: GPT) -> None:
     """A hook sees a tile of queries, and the tile's size depends on the device and the back end."""
 
     def watching(
-        backend: Backend, q: Tensor, k: Tensor, v: Tensor, rules: Rules, *rest: object
+        backend: Backend, q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float
     ) -> Tensor:
         if q.isnan().any() or k.isnan().any():  # over a few keys, a fused kernel makes 0 of that
             raise Inconclusive("its queries or keys are not finite")
@@ -122,7 +149,7 @@ def check_tiles(model: GPT) -> None:
                     "weigh_logits get a tile of queries and keys, so they must treat each query "
                     "alone and not count the keys. `attend` gets all the queries"
                 )
-        return backend(q, k, v, rules, *rest)
+        return backend(q, k, v, rules, p)
 
     model.backends = [partial(watching, backend) for backend in model.backends]
     with seeded(0):

@@ -1,0 +1,1 @@
+from optim import *  # noqa: F403
