@@ -17,7 +17,7 @@ from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import open_text, reading
 from xsagpt.device import autocast, choose_device
 from xsagpt.generate import generate
-from xsagpt.measure.text import tokenizer_of
+from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 
@@ -59,7 +59,7 @@ def main(argv: Sequence[str]) -> None:
         )
     device, prompt = choose_device(s.device), read_prompt(s.start)
     source = SavedModel(names[0])
-    model, tokenizer = source.load(device), tokenizer_of(source)
+    model, tokenizer = source.load(device), Tokenizer(source.tokenizer, source.cache_dir)
     if step := source.which_step():
         notice(step)
     source.tell_sampling()

@@ -27,7 +27,6 @@ from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.index import pin_revision
 from xsagpt.files import digest, save_json
 from xsagpt.measure.runner import Runner, keep_with_run
-from xsagpt.measure.text import cache_of
 from xsagpt.study import arms as sweeps
 from xsagpt.translation.model import END, PAD, START
 from xsagpt.translation.pairs import Bitext, Pair
@@ -64,7 +63,7 @@ def read_sets(sources: dict[str, SavedModel], s: BleuOptions) -> tuple[dict[str,
             if other.record["settings"][name] != source.record["settings"][name]:
                 raise UserError(f"{first} and {label} do not have the same {name}")
     own = {key: source.record["settings"][key] for key in ("dataset", "languages", "val_fraction")}
-    data = TranslationSettings(**own, cache_dir=cache_of(source))
+    data = TranslationSettings(**own, cache_dir=source.cache_dir)
     revision = source.record["data"]["revision"]
     if s.dataset not in (None, data.dataset):
         data = replace(data, dataset=str(s.dataset))

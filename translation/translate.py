@@ -33,7 +33,7 @@ def main(argv: Sequence[str]) -> None:
         texts = list(lines(Path(s.file).expanduser()))
     else:
         texts = [tidy(line) for line in str(s.text).split("\n")]
-    translator = SavedTranslator(SavedModel(names[0], translator=True), s)
+    translator = SavedTranslator(SavedModel(names[0], True), s)
     if long := translator.too_long(texts):
         raise UserError(
             f"{len(long)} line(s), first of all line {long[0]}, are too long for the block_size="

@@ -156,6 +156,8 @@ def download(repo: str, file: str, revision: str | None = None) -> Path:
         absent = isinstance(error, hub.errors.RemoteEntryNotFoundError)
         if isinstance(error, hub.errors.LocalEntryNotFoundError):  # offline, it remembers a 404
             absent = hub.try_to_load_from_cache(repo, file, revision=revision) is not None
+        response = getattr(error.__cause__, "response", None)
+        absent |= getattr(response, "status_code", 0) == 404  # all that a mirror may say
         reason = " ".join(str(error).split())[:200]
         raise (NoSuchFile if absent else NotDownloaded)(
             f"{repo} does not exist on this machine, and its {file} could not be downloaded from "

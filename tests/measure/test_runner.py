@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests import runs
 from tests.evals import read, write_rows
 from tests.runs import train
+from tests.sweeps import in_process, run_sweep  # noqa: F401
 from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, outliers, positions, similarity, tasks
 from xsagpt.model import ATTENTION, Attention
@@ -65,3 +67,13 @@ def test_every_measurement_runs_on_every_mode(mode):
         assert cell["right"] == 0
         assert bool(cell["attention on answer"] or cell["on filler"]) == has_softmax
     assert found[manyshot]["models"]["out"]["shots"] == [1, 2, 4]
+
+
+def test_a_sweep_is_measured_by_arm(in_process, capsys):
+    assert run_sweep({"attn_mode": ["sa", "xsa"], "seed": [1, 2]}, max_iters=1) == 0
+    capsys.readouterr()
+    similarity.main(["out", "--samples=2", "--json=a.json"])
+    found = read("a.json")
+    a, b = (np.mean(found[f"attn_mode=sa,seed={seed}"]["cos_v_v"]["0"]) for seed in (1, 2))
+    row = f"| attn_mode=sa | 0 | {(a + b) / 2:.3f} ± {12.7062 * abs(a - b) / 2:.3f} |"
+    assert row in " ".join(capsys.readouterr().out.split())

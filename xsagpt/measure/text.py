@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 from contextlib import closing
 from os.path import realpath
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,20 +20,14 @@ from xsagpt.weights.load import SavedModel
 Reader = Callable[[Corpus, bool], np.ndarray]  # (a corpus, whether a run trained on it) -> rows
 
 
-def cache_of(source: SavedModel) -> str | None:
-    """A run's own cache_dir, unless it comes from a machine with other folders."""
-    own = source.record and source.record["settings"]["cache_dir"]
-    return own if own and Path(own).expanduser().parent.is_dir() else None
-
-
 def tokenizer_of(source: SavedModel) -> Tokenizer:
-    return Tokenizer(source.tokenizer, cache_of(source))
+    return Tokenizer(source.tokenizer, source.cache_dir)
 
 
 def check_unseen(corpus: Corpus, run: SavedModel) -> None:
     """Other data than a run's may still have some of the files that it was trained on."""
     try:
-        own = not run.record["data"]["hub"] and run_corpus(run.record, cache_dir=cache_of(run))
+        own = not run.record["data"]["hub"] and run_corpus(run.record, cache_dir=run.cache_dir)
     except UserError:  # its data is not on this machine
         return
     if own:
@@ -61,7 +54,7 @@ def read_text(
     dataset, rows = dataset or runs[0].record["settings"]["dataset"], {}
 
     def as_held_out_by(run: SavedModel, source: SavedModel) -> Corpus | None:
-        changes = {"tokenizer": source.tokenizer, "block_size": length, "cache_dir": cache_of(run)}
+        changes = {"tokenizer": source.tokenizer, "block_size": length, "cache_dir": run.cache_dir}
         return run_corpus(run.record, dataset, **changes)
 
     for run in runs:
@@ -71,9 +64,14 @@ def read_text(
     owners = list(rows)
     for source in (source for source in sources if source not in owners):
         if not (corpus := as_held_out_by(owners[0], source) if owners else None):
-            cache = next(filter(None, map(cache_of, [source, *runs])), None)
-            reading = how | {"tokenizer": source.tokenizer, "block_size": length}
-            s = Settings(dataset=dataset, cache_dir=cache, **reading)
+            cache = next((m.cache_dir for m in (source, *runs) if m.cache_dir), None)
+            s = Settings(
+                dataset=dataset,
+                tokenizer=source.tokenizer,
+                block_size=length,
+                cache_dir=cache,
+                **how,
+            )
             corpus = Corpus(open_index(s, pin_revision(s)), s)
         with closing(corpus):
             if source.record:
