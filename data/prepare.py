@@ -23,12 +23,14 @@ from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
 from xsagpt.resolve import settle
-from xsagpt.task import task_name
+from xsagpt.tasks.choose import task_of
+from xsagpt.tasks.text import Text
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:
     """Units in the order of the run's first pass, until it has enough or the cache is full."""
-    shards = [(split, n) for split in ("val", "train") for n in range(corpus.n_shards[split])]
+    shards = [("val", n) for n in corpus.scored]
+    shards += [("train", n) for n in range(corpus.n_shards["train"])]
     needed = s.step_tokens * s.max_iters + s.step_tokens
     seen: dict[int, int] = {}  # tokens of each unit
     cached = trained = 0.0
@@ -65,8 +67,8 @@ def prepare(corpus: Corpus, s: Settings) -> None:
 
 def main(argv: Sequence[str]) -> None:
     s = settle(read_arguments(Settings, argv, __doc__))
-    if task_name(s) != "text":
-        raise UserError(f"only text is prepared ahead of training, and this is {task_name(s)}")
+    if task_of(s) is not Text:
+        raise UserError(f"dataset={s.dataset}: only a language model's text is prepared ahead")
     with closing(Corpus(open_index(s, pin_revision(s)), s)) as corpus:
         print(corpus.describe(), flush=True)
         prepare(corpus, s)

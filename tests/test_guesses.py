@@ -1,11 +1,11 @@
 """Which column and which files are read, and that a run says so."""
 
 import csv
-import gzip
 import io
 import json
 import pickle
 import random
+import shlex
 import shutil
 import struct
 from itertools import islice
@@ -23,10 +23,10 @@ from tests import runs
 from tests.runs import all_tokens, as_bytes, column, corpus, documents, train, write_jsonl
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
-from xsagpt.corpus.formats import Records, tsv_kind
+from xsagpt.corpus.formats import Records
 from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.corpus.index import open_index, pin_revision
-from xsagpt.corpus.splits import named_splits
+from xsagpt.corpus.splits import UNCLEAR, named_splits
 from xsagpt.weights.nanogpt import character_tokenizer
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -34,9 +34,9 @@ TEXTS = documents(60)
 STORED = runs.ROOT / "tests/stored"
 
 
-def index(dataset, began_with=None, **settings):
+def index(dataset, **settings):
     s = Settings(**runs.TINY | settings | {"dataset": dataset})
-    return open_index(s, pin_revision(s), began_with)
+    return open_index(s, pin_revision(s))
 
 
 def lines(rows):
@@ -67,6 +67,7 @@ def chat(text):
         (lambda text: {"origin": "web", "input_ids": list(text.encode())}, "origin, input_ids"),
         (lambda text: {"code": "en", "page": {"words": text}}, "code, page"),
         (lambda text: {"code": "en", "description": text}, "code, description"),
+        (lambda text: {"article": "A title", "paragraph": text}, "article, paragraph"),
         (lambda text: {"doc_id": "a-1", "score": 0.5}, "doc_id, score"),
     ],
 )
@@ -74,29 +75,36 @@ def test_a_column_that_is_not_the_text_is_refused(row, listed, suffix):
     rows = [row(text) for text in TEXTS]
     write({"a.jsonl": lines(rows)})
     pq.write_table(pa.Table.from_pylist(rows), "a.parquet")
-    with pytest.raises(UserError, match=f"a.{suffix} has no one clear.*Its columns: {listed}"):
+    with pytest.raises(UserError, match=f"a.{suffix}.*Its columns: {listed}.*--text_column"):
         index(f"a.{suffix}")
 
 
-def test_binary_text_is_refused_and_a_fair_guess_is_named():
+def test_binary_text_is_refused_and_the_only_column_is_named():
     pq.write_table(pa.table({"who": ["me"], "text": [b"x"]}), "a.parquet")
     with pytest.raises(UserError, match=r"Its columns: who, text \(not text\)"):
         index("a.parquet")
     assert index("a.parquet", text_column="who").files[0].found == "who"
-    write({"b.jsonl": lines({"sentence": t, "vector": [0.5] * 999, "tags": ["a"]} for t in TEXTS)})
+    write({"b.jsonl": lines({"sentence": t} for t in TEXTS)})
     with corpus(dataset="b.jsonl") as opened:
         assert "b.jsonl: column 'sentence'" in opened.describe()
 
 
-def test_a_guess_on_the_hub_is_judged_too(hub, capsys):
+def test_the_same_rules_hold_on_the_hub(hub):
     hub.publish("some/stories", {"train.txt": b"one<|endoftext|>two"})
-    index("some/stories")
-    assert "--document_separator='<|endoftext|>'" in capsys.readouterr().err
-    assert all_tokens("some/stories", document_separator="<|endoftext|>") == as_bytes(
-        ["one", "two"]
-    )
+    assert all_tokens("some/stories") == as_bytes(["one", "two"])
+    hub.publish("some/late", {"train-0.txt": b"one", "train-1.txt": b"two<|endoftext|>three"})
+    with pytest.raises(UserError, match="train-1.txt holds.*--document_separator"):
+        all_tokens("some/late")
+    pq.write_table(pa.table({"title": TEXTS, "votes": range(60)}), "a.parquet")
+    hub.publish("some/titles", {"train.parquet": Path("a.parquet").read_bytes()})
+    with pytest.raises(UserError, match="train.parquet.*--text_column"):
+        index("some/titles")
+    assert all_tokens("some/titles", text_column="title") == as_bytes(TEXTS)
+    hub.publish("some/ids", {"train.bin": np.uint16(range(999)).tobytes()})
+    with pytest.raises(UserError, match="train.bin in some/ids holds bare ids"):
+        index("some/ids", tokenizer="gpt2")
     hub.publish("some/chat", {"train.jsonl": lines(map(chat, TEXTS)).encode()})
-    with pytest.raises(UserError, match="train.jsonl in some/chat.*id, messages"):
+    with pytest.raises(UserError, match="train.jsonl.*id, messages"):
         index("some/chat")
 
 
@@ -112,24 +120,61 @@ ARTICLES = [f"{a}{b}_{b}{a}.txt" for a in "abcdefg" for b in "hijk"]
         ("web.chunk.00.jsonl web.chunk.01.jsonl", "web.val.jsonl", "web.test.jsonl.gz"),
         ("train.txt", "dev.txt", ""),
         ("corpus.train", "corpus.dev", "corpus.test.gz"),
-        ("shard_00.parquet shard_01.parquet", "c4_validation.parquet", ""),
-        ("web.chunk.00.txt web.chunk.01.txt Val_Kilmer.txt", "web.val.txt", ""),
+        ("shard_00.parquet shard_01.parquet", "validation-00-of-01.parquet", ""),
         ("Training/a.txt", "held-out/a.txt", "Testing/Train.txt"),
-        ("books.txt news.txt wiki.txt", "valid.txt books_eval.txt", ""),
+        ("books.txt news.txt wiki.txt", "valid.txt", ""),
         ("train/Val_Kilmer.txt train/Blood_test.txt", "validation/data-00000.arrow", ""),
         ("storiesTrain.txt", "storiesValid.txt", ""),
-        ("train.txt more.txt", "val_small.txt", ""),
-        (" ".join([*ARTICLES, "Train.txt Val_Kilmer.txt Kilmer.txt Test_cricket.txt"]), "", ""),
+        ("train.txt train_more.txt", "val_small.txt", ""),
+        (" ".join([*ARTICLES, "Train.txt Train_station.txt"]), "", ""),
         ("Valérie.txt interval.txt contest.txt", "", ""),
         ("val/a.txt val/b.txt", "", ""),
-        ("val.txt test.txt", "", ""),
+        ("", "val.txt", "test.txt"),
     ],
 )
 def test_names_of_splits(trained, val, test):
     expected = {name: None for name in trained.split()}
     expected |= dict.fromkeys(val.split(), "val") | dict.fromkeys(test.split(), "test")
     found = named_splits([f"/home/test/{name}" for name in expected])
-    assert [split if split in ("val", "test") else None for split in found] == [*expected.values()]
+    assert [None if split == "train" else split for split in found] == [*expected.values()]
+
+
+@pytest.mark.parametrize("odd", ["Val_Kilmer.txt", "wiki.test.txt", "c4_validation.txt"])
+def test_a_name_that_may_be_a_title_stops_the_run(odd):
+    assert named_splits([*ARTICLES, odd])[-1] == UNCLEAR
+    write({f"wiki/{name}": name * 20 for name in [*ARTICLES, odd]})
+    with pytest.raises(UserError, match=f"{odd} may or may not.*--named_splits=False"):
+        index("wiki")
+    assert len(index("wiki", named_splits=False).files) == len(ARTICLES) + 1
+
+
+def test_a_folder_of_val_and_test_alone_is_not_trained_on():
+    write({"a/val.txt": "a" * 999, "a/test.txt": "b" * 999})
+    with pytest.raises(UserError, match="no text to train on.*--named_splits=False"):
+        index("a")
+
+
+@pytest.mark.parametrize("stray", ["labels.bin", "val.csv", "notes.txt"])
+def test_a_folder_of_mixed_kinds_is_refused_with_a_pattern_that_works(stray):
+    write({f"my [data]/{stray}": "text\nab\n", "my [data]/train.jsonl": lines(TEXTS)})
+    with pytest.raises(UserError, match=f"several kinds.*{stray}") as refusal:
+        index("my [data]")
+    (pattern,) = shlex.split(str(refusal.value).partition("--dataset=")[2])
+    assert all_tokens(pattern) == as_bytes(TEXTS)
+
+
+@pytest.mark.parametrize("dataset", [".", "**/*.jsonl"])
+def test_runs_below_the_data_are_not_read(dataset):
+    train(dataset=dataset, max_iters=2)
+    train("elsewhere", dataset=dataset, max_iters=2)
+    runs.assert_same_run(train(dataset=dataset), train("plain"))
+
+
+def test_bare_ids_need_their_tokenizer_named():
+    np.uint16(random.Random(0).choices(range(257), k=2000)).tofile("ids.bin")
+    with pytest.raises(UserError, match="ids.bin holds bare ids.*--tokenizer=gpt2"):
+        train(dataset="ids.bin", tokenizer=None)
+    assert column(train(dataset="ids.bin", max_iters=1), "loss")
 
 
 def test_a_run_names_its_files_and_never_trains_on_those_held_out(capsys):
@@ -144,42 +189,28 @@ def test_a_run_names_its_files_and_never_trains_on_those_held_out(capsys):
     assert {file.split for file in index("web", named_splits=False).files} == {"train"}
 
 
-@pytest.mark.parametrize("odd", ["Val_Kilmer.txt", "Validation.txt"])
-def test_val_fraction_is_honoured_among_articles(odd):
-    names = [*ARTICLES, "Train.txt", odd]
+def test_val_fraction_is_honoured_among_articles():
+    names = [*ARTICLES, "Train.txt", "Validation.txt"]
     write({f"wiki/{name}": name.ljust(200, ".") for name in names})
     with corpus(dataset="wiki", val_fraction=0.3) as opened:
         assert opened.validation(10**6)[:, 1:].size == pytest.approx(0.3 * 200 * 30, rel=0.15)
 
 
-def test_val_fraction_beside_named_splits_is_said_to_be_unused(capsys):
+def test_val_fraction_beside_named_splits_is_said_to_be_unused():
     write({"a/train.txt": "a" * 999, "a/val.txt": "b" * 99})
-    assert not index("a", val_fraction=0.5).top_up
-    assert "val_fraction=0.5 is not used" in capsys.readouterr().err
+    with corpus(dataset="a", val_fraction=0.5) as opened:
+        assert set(opened.validation(10**6).ravel()) <= {ord("b"), 256}
+        assert "val_fraction=0.5 is not used" in opened.describe()
 
 
-def test_copies_are_noticed_in_any_format(capsys):
-    write({"a/web.jsonl": lines({"text": text} for text in TEXTS)})
-    Path("a/web.jsonl.gz").write_bytes(gzip.compress(Path("a/web.jsonl").read_bytes()))
-    index("a")
-    assert "web.jsonl and web.jsonl.gz hold the same text" in capsys.readouterr().err
-    Path("a/web.jsonl.gz").unlink()
-    pq.write_table(pa.table({"text": TEXTS[:50]}), "a/part.parquet")
-    index("a")
-    assert "part.parquet and web.jsonl begin with the same text" in capsys.readouterr().err
-
-
-def test_a_separator_is_noticed_and_can_be_split_at(capsys):
+def test_text_is_split_at_end_of_text_or_at_a_separator_that_is_named():
     write({"a.txt": "".join(f"{text}\n<|endoftext|> \n" for text in TEXTS) + "  \n"})
-    index("a.txt")
-    assert "--document_separator='<|endoftext|>'" in capsys.readouterr().err
-    assert all_tokens("a.txt", document_separator="<|endoftext|>") == as_bytes(TEXTS)
+    assert all_tokens("a.txt") == as_bytes(TEXTS)
     write({"b.txt": "\n\n".join(TEXTS)})
-    typed = index("b.txt", document_separator=r"\n\n")
-    assert typed.fingerprint == index("a.txt", document_separator="<|endoftext|>").fingerprint
-    assert not capsys.readouterr().err
-    index("b.txt", document_separator="###")
-    assert "splits nothing in b.txt" in capsys.readouterr().err
+    assert index("b.txt", document_separator=r"\n\n").fingerprint == index("a.txt").fingerprint
+    for dataset in ("b.txt", "corpus.jsonl"):
+        with pytest.raises(UserError, match=f"'###' splits no text file of {dataset}"):
+            index(dataset, document_separator="###")
 
 
 @given(st.integers(0, 2**32), st.sampled_from(["\n\n", "<eos>", "\n=\n"]))
@@ -195,12 +226,14 @@ def test_separated_text_is_split_as_python_splits_it_from_any_mark(seed, separat
     assert found == (expected if expected[-1] else expected[:-1])
 
 
-def test_csv_tsv_and_save_to_disk_are_the_same_data_as_jsonl():
+def test_csv_and_save_to_disk_are_the_same_data_as_jsonl():
     texts = [*TEXTS, 'say "NA", or\tnull', "NA"]
     write_jsonl("a.jsonl", texts)
-    for name, dialect in (("a.csv", "excel"), ("a.tsv", "excel-tab")):
+    for name, mark in (("a.csv", ","), ("tabs.csv", "\t"), ("semicolons.csv", ";")):
         with open(name, "w", newline="", encoding="utf-8-sig") as file:
-            csv.writer(file, dialect).writerows([("id", " Text"), *enumerate(texts), ("", "")])
+            csv.writer(file, delimiter=mark).writerows(
+                [("id", " Text"), *enumerate(texts), ("", "")]
+            )
     write({"b.csv": 'id, text\n1, "a, b"\n2, c'})
     assert all_tokens("b.csv") == as_bytes(["a, b", "c"])
     datasets = quiet_datasets()
@@ -208,9 +241,8 @@ def test_csv_tsv_and_save_to_disk_are_the_same_data_as_jsonl():
     saved = datasets.DatasetDict({k: datasets.Dataset.from_dict(v) for k, v in splits.items()})
     saved.save_to_disk("saved")
     datasets.load_from_disk("saved").map(lambda row: {"text": "left behind"})
-    assert {index(name).fingerprint for name in ("a.jsonl", "a.csv", "a.tsv", "saved/train")} == {
-        index("a.jsonl").fingerprint
-    }
+    names = "a.csv", "tabs.csv", "semicolons.csv", "saved/train"
+    assert {index(name).fingerprint for name in names} == {index("a.jsonl").fingerprint}
     assert all_tokens("a.csv", cache_dir="a") == as_bytes(texts)
     assert all_tokens("saved", cache_dir="b") == as_bytes([*texts, "held out"])
     assert [file.split for file in index("saved").files] == ["train", "val"]
@@ -227,42 +259,10 @@ def unquoted(texts, header="id\ttext"):
     "texts",
     [QUOTES, QUOTES[:2], ['"No," she said.', '"Yes"', 'a 5" nail'], ['"Go on."', "He went on."]],
 )
-def test_in_a_tsv_file_with_no_quoting_a_quotation_mark_is_text(texts):
+def test_in_a_tsv_file_a_quotation_mark_is_text(texts):
     write({"a.tsv": unquoted(texts)})
     write_jsonl("a.jsonl", texts)
     assert index("a.tsv").fingerprint == index("a.jsonl").fingerprint
-
-
-@given(st.lists(st.text('ab "\n,', max_size=8), min_size=1, max_size=4), st.booleans())
-def test_a_tsv_file_from_a_csv_writer_is_read_as_quoted(texts, quote_all):
-    texts = [f"x{text}" for text in texts] + ["def f():\n\treturn 1"]
-    with open("a.tsv", "w", newline="") as file:
-        writer = csv.writer(file, "excel-tab", quoting=int(quote_all))
-        writer.writerows([("id", "text"), *enumerate(texts)])
-    with open("a.tsv", "rb") as raw:
-        assert list(Records(raw, "a.tsv", tsv_kind(Path("a.tsv")))) == texts
-
-
-@pytest.mark.parametrize("stray", ["\tmore", "\nmore"])
-def test_rows_that_a_quotation_swallows_in_an_uneven_tsv_file_get_a_notice(stray, capsys):
-    write({"a.tsv": unquoted([QUOTES[0] + stray, *QUOTES[1:]])})
-    for _ in ("scanned", "from the cache"):
-        index("a.tsv")
-        assert "a.tsv line 2 opens a quotation" in capsys.readouterr().err
-    write({"code.tsv": unquoted(['"def f():\n\tx = 1\n\n\t\treturn x"'])})
-    index("code.tsv")
-    assert "quotation" not in capsys.readouterr().err
-
-
-def test_merged_rows_in_the_cache_serve_only_the_run_that_began_with_them(monkeypatch, capsys):
-    write({"a.tsv": unquoted(QUOTES * 30)})
-    with monkeypatch.context() as earlier:
-        earlier.setattr("xsagpt.corpus.index.RULES", 2)
-        merged = index("a.tsv").fingerprint
-        assert all_tokens("a.tsv").count(256) == 60
-    assert all_tokens("a.tsv") == as_bytes(QUOTES * 30)
-    assert index("a.tsv", began_with=merged).fingerprint == merged != index("a.tsv").fingerprint
-    assert "began under earlier rules" in capsys.readouterr().err
 
 
 def test_a_feather_file_is_read_across_its_batches():
@@ -285,12 +285,13 @@ def test_zstd_as_pzstd_writes_it():
         ("a.bin", np.int64([199999, 955] * 99).tobytes(), "32- or 64-bit"),
         ("a.json", b'[\n{"text": "a"},\n{"text": "b"}\n {"text": "c"}]', "line 4, column 2"),
         ("a.json", b'[\n{"text": "a"},\n{"text": 5}]', "item 2 holds a int"),
-        ("a.csv", b"id;text\n1;a", "line 1 is one column, 'id;text'.*commas"),
-        ("a.csv", b"My report\ntext\na", "line 1 is one column, 'My report'"),
-        ("a.csv", b"My report,\nid,text\n1,a", "The first line must name the columns"),
+        ("a.csv", b"My report\ntext\na", "Its columns: My report"),
+        ("a.csv", b"My report,\nid,text\n1,a", "Its columns: My report"),
         ("a.csv", b'id,text\n1,"a\nb"\n2,c,d', "line 4 has 3 field"),
         ("a.csv", b'id,text\n1,a\n2,"b\n3,c', "line 3 is not valid CSV"),
-        ("a.tsv", b'id\ttext\n1\t"a\n2\tb\tc', "line 2 is not valid TSV.*as many tabs"),
+        ("a.tsv", b'id\ttext\n1\t"a\nb"', "line 3 has 1 field.*end its name in .csv"),
+        ("a.tsv", b'id\ttext\n1\t"say ""a"""', "line 2 .* quoted as in CSV"),
+        ("a.tsv", b'"id"\t"text"\n1\t"a"', "line 1 .* quoted as in CSV"),
         ("a.jsonl.zst", bytes.fromhex("28b52ffd 00a8 090000 0a"), "zstd -d --long=31"),  # 2 GB
         ("a.arrow", b"id,text\n1,a", "in another format"),
         ("a.feather", b"ARROW1", "ends in .arrow"),
@@ -336,4 +337,4 @@ def test_a_run_begun_before_a_fix_keeps_its_batches_and_says_so(dataset, capsys)
     released = json.loads((STORED / "misread-1/batches.json").read_text())[dataset]
     train(dataset=dataset, n_layer=1, n_embd=8)
     assert column("out", "batch_hash") == released
-    assert "began under earlier rules" in capsys.readouterr().err
+    assert "keeps the batches of the release that began it" in capsys.readouterr().out

@@ -1,6 +1,7 @@
 """Tokenizers, and files as people save them."""
 
 import bz2
+import glob
 import gzip
 import json
 import lzma
@@ -14,7 +15,7 @@ from hypothesis import strategies as st
 
 from tests.corpora import llmc
 from tests.hub import parquet
-from tests.runs import all_tokens, as_bytes, documents, stream, train, write_jsonl
+from tests.runs import all_tokens, as_bytes, corpus, documents, stream, write_jsonl
 from xsagpt import tokenizer as tokenizers
 from xsagpt.console import UserError
 from xsagpt.corpus import formats
@@ -50,26 +51,6 @@ def test_gpt2_ids_and_cuts_that_change_no_token(vocabulary, monkeypatch):
     assert tokenizer.encode(BOOK).tolist() == whole
 
 
-def refuse():
-    raise ConnectionError
-
-
-def test_with_no_network_gpt2_says_what_to_put_where(monkeypatch, tmp_path):
-    monkeypatch.setattr(tokenizers, "from_tiktoken", refuse)
-    with pytest.raises(UserError, match=f"vocab.json .* to {tmp_path}/cache/gpt2/vocab.json"):
-        train(tokenizer="gpt2")
-    assert (train() / "checkpoints").exists()
-
-
-def test_the_vocabulary_comes_from_the_hub_and_is_cached(hub, vocab_file, monkeypatch):
-    monkeypatch.setattr(tokenizers, "from_tiktoken", refuse)
-    hub.publish("openai-community/gpt2", {"vocab.json": vocab_file.read_bytes()})
-    assert Tokenizer("gpt2").encode(" the").tolist() == [262]
-    del hub.heads["openai-community/gpt2"]
-    monkeypatch.setattr(tokenizers, "from_hub", refuse)
-    assert Tokenizer("gpt2-4k").encode(" the").tolist() == [262]
-
-
 SAVED = {
     "clean": str.encode,
     "bom": lambda text: text.encode("utf-8-sig"),
@@ -92,12 +73,14 @@ def test_every_way_of_saving_gives_the_same_tokens(way):
     for name, text, expected in (("A.TXT", BOOK, [BOOK]), ("b.jsonl", LINES, TEXTS)):
         (folder / (name + packed)).write_bytes(SAVED[way](text))
         assert all_tokens(folder / (name + packed)) == as_bytes(expected)
-    assert all_tokens(folder) == as_bytes([BOOK, *TEXTS])
+    assert all_tokens(f"{glob.escape(str(folder))}/*") == as_bytes([BOOK, *TEXTS])
 
 
 def test_parquet_json_arrays_globs_and_other_columns():
     Path("a.parquet").write_bytes(parquet(TEXTS, column="Content"))
-    Path("b.json").write_text(json.dumps([{"story": text} for text in TEXTS], indent=2))
+    Path("b.json").write_text(
+        json.dumps([{"id": "a", "content": text} for text in TEXTS], indent=2)
+    )
     write_jsonl("c.jsonl", TEXTS, "whatever")
     for dataset in ("a.parquet", "b.json", "c.js*"):
         assert all_tokens(dataset) == as_bytes(TEXTS)
@@ -107,12 +90,20 @@ def test_parquet_json_arrays_globs_and_other_columns():
     assert all_tokens("d.jsonl", text_column="abstract") == as_bytes(["cd"])
 
 
-def test_bad_records_are_counted(capsys):
+def test_bad_records_are_counted():
     Path("a.jsonl").write_text(
         '{"text": "a\\ud800b"}\n\n{"text": null}\n{"text": ""}\n{"text": "c"}'
     )
     assert all_tokens("a.jsonl") == as_bytes(["a\ufffdb", "c"])
-    assert "3 empty record(s) skipped, 1 lone surrogate(s) replaced" in capsys.readouterr().err
+    with corpus(dataset="a.jsonl") as opened:
+        assert "3 empty record(s) skipped, 1 lone surrogate(s) replaced" in opened.describe()
+
+
+@pytest.mark.parametrize(("depth", "message"), [(600, "--text_column"), (10**5, "not valid JSON")])
+def test_deeply_nested_json_gets_one_line(depth, message):
+    Path("a.jsonl").write_text('{"a": "b", "c": ' + '{"c": ' * depth + "1" + "}" * (depth + 1))
+    with pytest.raises(UserError, match=f"a.jsonl line 1 .*{message}"):
+        stream(dataset="a.jsonl")
 
 
 def test_a_header_is_never_read_as_tokens():
@@ -141,6 +132,8 @@ def test_a_header_is_never_read_as_tokens():
         ("a.jsonl", b'{"text": "a"}\n{"text": 5}', "line 2 holds a int"),
         ("a.jsonl", b'{"text": "' + b"a" * 2000 + b'"}', "limit of 1,000 characters"),
         ("a.jsonl", b'{"id": "a"}\n{"id": "b", "text": "c"}', "line 2.*only 'id'"),
+        ("a.txt", gzip.compress(BOOK.encode()), "end its name in .gz"),
+        ("a.txt.gz", BOOK.encode(), "another format than its suffix says"),
         ("a.parquet", parquet(TEXTS)[:-9], "damaged"),
         ("a.xlsx", b"PK", "JSONL, CSV, parquet or text"),
     ],

@@ -1,5 +1,6 @@
 """Translation as a user meets it: the data, a run, a sweep and BLEU."""
 
+import csv
 import gzip
 import json
 import random
@@ -21,7 +22,6 @@ from tests.corpora import (
     write_rows,
 )
 from xsagpt import sample, sweep
-from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
 from xsagpt.eval import bleu, report
 from xsagpt.resolve import settle
@@ -29,9 +29,10 @@ from xsagpt.study import scores
 from xsagpt.study.results import read_runs
 from xsagpt.translation import model as network
 from xsagpt.translation import train, translate
-from xsagpt.translation.batches import Pairs, learn_bpe
+from xsagpt.translation.batches import Pairs
 from xsagpt.translation.pairs import Bitext
 from xsagpt.translation.saved import SavedTranslator
+from xsagpt.translation.settings import TranslationSettings
 from xsagpt.translation.task import Translation
 from xsagpt.world import World
 
@@ -50,8 +51,8 @@ def write_tsv(path, rows):
 
 
 def read(dataset, split="train", **settings):
-    s = Settings(dataset=dataset, languages=("en", "de"), **settings)
-    return list(Bitext(s, None).pairs(split))
+    s = TranslationSettings(dataset=dataset, languages=("en", "de"), **settings)
+    return list(Bitext(s, None).dealt(split))
 
 
 def opened(**settings):
@@ -78,14 +79,14 @@ def test_every_form_of_the_data_gives_the_same_pairs():
     for folder in ("toy", "lines", "windows", "packed", "parquet", "saved"):
         assert read(folder) == pairs
         assert read(folder, "val") == toy(20, 1)
+    write_lines("windows/test", toy(30, 2))
     assert opened(dataset="windows").data.fingerprint == opened().data.fingerprint
 
 
-def test_pairs_in_tsv_with_any_other_columns(capsys):
+def test_pairs_in_tsv_with_any_other_columns():
     pairs = [('"One, he said.', '"Eins'), *toy(9, 0), ('two."', 'zwei"')]
     forms = {
         "plain/train.tsv": pairs,
-        "noted/train.tsv": [(en, de, "a note") for en, de in pairs],
         "named/train.tsv": [("id", "DE", " en")] + [("7", de, en) for en, de in pairs],
         "sides/train.tsv": [("source", "target"), *pairs],
         "backwards/train.de-en.tsv": [(de, en) for en, de in pairs],
@@ -94,13 +95,14 @@ def test_pairs_in_tsv_with_any_other_columns(capsys):
         write_tsv(name, rows)
         write_tsv(Path(name).with_name("val.tsv"), toy(3, 1))
         assert read(str(Path(name).parent)) == pairs
-    assert """first pair is read as en '"One, he said.'""" in capsys.readouterr().err
     before = opened(dataset="backwards").data.fingerprint
     Path("backwards/train.de-en.tsv").rename("backwards/train.en-de.tsv")
     assert opened(dataset="backwards").data.fingerprint != before
     write_tsv("toy/train.tsv", pairs)
-    assert read("toy") == toy(600, 0)
-    assert "not read, since the pairs are in files of another format" in capsys.readouterr().err
+    assert read("toy") == toy(600, 0) + pairs
+    with open("toy/train.csv", "w", newline="") as file:
+        csv.writer(file, delimiter=";").writerows([("en", "de"), *pairs])
+    assert read("toy") == toy(600, 0) + pairs + pairs
 
 
 @pytest.mark.parametrize("language", ["en", "de"])
@@ -124,16 +126,26 @@ def test_a_huge_line_is_counted_as_too_long_and_teaches_the_bpe_nothing(own_cach
     write_rows("toy/train.jsonl", [*toy(600, 0), ("red", huge)])
     data = opened()
     assert data.data.bpe.content == clean
-    assert "600 pairs, leaving out 0 with an empty side and 1 longer" in data.describe()
+    assert "leaving out 0 with an empty side and 1 longer" in data.describe()
 
 
-@pytest.mark.parametrize("huge", [False, True])
-def test_an_earlier_bpe_in_the_cache_is_kept_unless_it_learned_from_a_huge_line(huge, own_cache):
-    write_rows("toy/train.jsonl", toy(600, 0) + [("red", "ab" * 5000)] * huge)
-    key = Bitext(Settings(dataset="toy", languages=("en", "de")), None).key
-    Path("cache/pairs-1").mkdir(parents=True)
-    Path(f"cache/pairs-1/{key}.bpe-330.json").write_bytes(earlier := learn_bpe(toy(5, 9), 330))
-    assert (opened().data.bpe.content == earlier) != huge
+@pytest.mark.parametrize("named", [True, False])
+def test_no_training_pair_shares_a_side_with_one_that_is_scored(named):
+    pairs = [(f"source {i}", f"target {i}") for i in range(200)]
+    others = [(en, "reworded") for en, _ in pairs[:100]] + [
+        (en + "!", de) for en, de in pairs[100:]
+    ]
+    write_rows("d/train.jsonl", pairs + others)
+    write_rows("d/test.jsonl", pairs[95:105])
+    if named:
+        write_rows("d/val.jsonl", pairs[:10] + pairs[-10:])
+    s = TranslationSettings(
+        dataset="d", languages=("en", "de"), val_fraction=None if named else 0.1
+    )
+    train, val, test = (list(Bitext(s, None).pairs(split)) for split in ("train", "val", "test"))
+    assert len(val) >= 20 and len(test) == 10
+    scored = set(chain(*val, *test))
+    assert train == [pair for pair in pairs + others if not scored & set(pair)]
 
 
 def test_pairs_come_from_the_hub(hub):
@@ -160,11 +172,11 @@ def test_with_no_validation_split_whole_sources_are_held_out():
         ({"train.en": "a\nb\n", "train.de": "a\n\n\n"}, "train.en has 2 lines and .*train.de 1"),
         ({"train.tsv": "a b,c d\n"}, "line 1 has no tab"),
         ({"train.tsv": "a b\tc\nd\te\tf\n"}, "line 2 has 3 field"),
-        ({"train.tsv": '"a b\tc\nd\ne"\tf\n'}, "line 1 opens a quotation"),
-        ({"train.tsv": "17\ta b\tc\n18\td\te\n"}, "column 1 holds numbers or ids"),
+        ({"train.tsv": '"a b\tc\nd\ne"\tf\n'}, "line 2 has 1 field.*no quoting"),
+        ({"train.tsv": "17\ta b\tc\n18\td\te\n"}, "has the columns 17, a b, c"),
         ({"train.tsv": "German\tEnglish\na b\tc d\n"}, "has the columns German, English"),
-        ({"train.tsv": "My pairs\t2016\nde\ten\na b\tc d\n"}, "begin with a title, 'My pairs'"),
-        ({"train.tsv": "My pairs\t\na b\tc d\n"}, "begin with a title"),
+        ({"train.tsv": "My pairs\t2016\nde\ten\na b\tc d\n"}, "line 2 names the columns"),
+        ({"train.tsv": "My pairs\t\na b\tc d\n"}, "has the columns My pairs"),
         ({"train.tsv": "en\tfr\na\tb\n"}, "with en and de among them"),
         ({"train.tsv": "en\tde\ten\na\tb\tc\n"}, "'en' twice"),
         ({"train.en": "a\rb\r", "train.de": "a\rb\r"}, "CR alone"),
@@ -199,7 +211,7 @@ def test_settings_that_do_not_apply_are_refused(settings, message):
 
 
 def test_a_pass_has_each_usable_pair_once_and_a_batch_follows_from_seed_and_step():
-    pairs = toy(600, 0)
+    pairs = [(en + ".", de + ".") for en, de in toy(600, 0)]  # so that none is also scored
     write_rows("toy/train.jsonl", [("", "rot"), ("red", None), *pairs, ("dog " * 16, "Hund")])
     data = opened()
     assert "600 pairs, leaving out 2 with an empty side and 1 longer" in data.describe()
@@ -266,30 +278,6 @@ def test_a_toy_language_is_learned_translated_and_scored(capsys):
     assert min(good["precisions"][:6]) > 80 and good["precisions"][6:] == [0, 0]
 
 
-@pytest.mark.parametrize(
-    ("language", "flag", "used"),
-    [
-        *((code, None, "zh") for code in ("zh", "zh_CN", "ZH-tw", "zho_Hans")),
-        ("pt_BR", None, "13a"),
-        ("zh_CN", "char", "char"),
-    ],
-)
-def test_a_region_does_not_change_how_bleu_splits_words(language, flag, used):
-    metric = bleu.open_metric(language, bleu.BleuOptions(tokenize=flag))
-    texts = ["三八五九三八。"], [["三八五九三七。"]]
-    expected = sacrebleu.corpus_bleu(*texts, tokenize=used).score
-    assert metric.corpus_score(*texts).score == expected
-    assert (expected > 50) == (used != "13a")
-
-
-def test_references_with_no_spaces_get_a_notice(capsys):
-    thai = [("hello", "สวัสดีตอนเช้าทุกคน")]
-    bleu.check_words(toy(30, 0), metric := bleu.open_metric("th", bleu.BleuOptions()))
-    assert not capsys.readouterr().err
-    bleu.check_words(thai, metric)
-    assert "--tokenize=char" in capsys.readouterr().err
-
-
 def test_each_test_set_gets_its_own_score_and_shards_are_one_set(monkeypatch, capsys):
     trained(max_iters=0)
     first, second = toy(6, 3), toy(8, 4)
@@ -317,6 +305,7 @@ def test_translate_names_what_it_cannot_do(monkeypatch, capsys):
         (["--file=absent.en"], UserError, "absent.en does not exist"),
         (["--file=toy"], UserError, "toy is a folder"),
         (["--text=\udcff"], UserError, "not valid UTF-8"),
+        (["--text=dog\n" + "red dog " * 40], UserError, "line 2, are too long"),
         (["--text=dog", "--beam=1000000"], SettingError, "at most 10,000"),
         (["--text=dog", "--length_penalty=100"], SettingError, "at most 10"),
     ):

@@ -13,7 +13,6 @@ import xxhash
 from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
-from xsagpt.configurator import Settings
 from xsagpt.console import UserError, progress
 from xsagpt.corpus.sources import HubName
 from xsagpt.files import cache_root, digest, read_json, sync, write_atomic, write_json
@@ -22,6 +21,7 @@ from xsagpt.tokenizer import vocab_size
 
 from .model import END, PAD, START
 from .pairs import Bitext, Pair
+from .settings import TranslationSettings
 
 FORMAT = 1  # of the cache
 BPE_FILE = "bpe.json"
@@ -68,14 +68,10 @@ def learn_bpe(pairs: Iterator[Pair], size: int) -> bytes:
     return tokenizer.to_str().encode()
 
 
-def cached_bpe(text: Bitext, s: Settings, root: Path) -> Path:
+def cached_bpe(text: Bitext, s: TranslationSettings, root: Path) -> Path:
     file = root / f"{text.key}.sentences.{s.tokenizer}.json"
     if not file.exists():
-        earlier = root / f"{text.key}.{s.tokenizer}.json"  # was learned from lines of any length
-        if earlier.exists() and all(map(are_sentences, text.pairs("train"))):
-            write_atomic(file, earlier.read_bytes())
-        else:
-            write_atomic(file, learn_bpe(text.pairs("train"), vocab_size(s.tokenizer_name)))
+        write_atomic(file, learn_bpe(text.pairs("train"), vocab_size(s.tokenizer_name)))
     return file
 
 
@@ -119,10 +115,17 @@ class Split:
 class Pairs:
     """A run's tokenised data. Like a corpus's index, it has a fingerprint, hub and revision."""
 
-    def __init__(self, s: Settings, hub: HubName | None, revision: str | None, own: bool) -> None:
+    def __init__(
+        self,
+        s: TranslationSettings,
+        hub: HubName | None,
+        revision: str | None,
+        own: bool,
+        earlier_tsv: str | None = None,
+    ) -> None:
         """A run that has begun has its `own` BPE."""
-        self.s, self.hub, self.revision = s, hub, revision
-        text, root = Bitext(s, revision), cache_root(s.cache_dir) / f"pairs-{FORMAT}"
+        self.s, self.hub, self.revision, self.earlier = s, hub, revision, bool(earlier_tsv)
+        text, root = Bitext(s, revision, earlier_tsv), cache_root(s.cache_dir) / f"pairs-{FORMAT}"
         with FileLock(root / f"{text.key}.lock"):
             self.bpe = Bpe(Path(s.out_dir, BPE_FILE) if own else cached_bpe(text, s, root))
             self.folder = root / digest([text.key, self.bpe.digest, s.block_size])
@@ -138,11 +141,13 @@ class Pairs:
             raise UserError(f"{s.dataset} has too few usable pairs. {self.describe()}")
 
     def describe(self) -> str:
-        return "; ".join(
+        apart = "" if self.earlier else ". No training pair shares a side with a val or test pair"
+        counts = "; ".join(
             f"{name}: {own['pairs']:,} pairs, leaving out {own.get('empty', 0):,} with an empty "
             f"side and {own.get('long', 0):,} longer than block_size={self.s.block_size}"
             for name, own in sorted(self.counts.items())
         )
+        return counts + apart
 
 
 def pack(pairs: list[tuple[Ids, Ids]], multiple: int = 1) -> np.ndarray:
@@ -159,7 +164,7 @@ class PairLoader(Batches):
     """Pairs of like length share a batch, of at most tokens_per_step on a side, padding included.
     Every pass has as many batches, so a step's batch follows from the seed and the step alone."""
 
-    def __init__(self, split: Split, s: Settings, step: int) -> None:
+    def __init__(self, split: Split, s: TranslationSettings, step: int) -> None:
         self.split, self.s, self.step = split, s, step
         widths, self.edges = np.sort(split.widths)[::-1], [0]
         while (start := self.edges[-1]) < len(widths):

@@ -5,20 +5,22 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import clean, open_text, reading
 from xsagpt.corpus.hub import quiet_datasets
+from xsagpt.corpus.index import RULES
 from xsagpt.corpus.rows import ROW_KINDS, read_rows
 from xsagpt.corpus.sources import NOT_DATA, HubName, kind_of, locate
-from xsagpt.corpus.splits import label, without_format, words_in
+from xsagpt.corpus.splits import split_in, without_format, words_in
 from xsagpt.files import digest, file_digest
 
-from .tsv import PairTable
+from .settings import TranslationSettings
+from .tsv import TABLE_KINDS, PairTable
 
 Pair = tuple[str, str]
 Parts = dict[str, list[Path]]  # by name: a file of rows, or two aligned files
@@ -65,38 +67,36 @@ def pair_in(where: str, row: Any, languages: tuple[str, ...]) -> Pair:
     return texts[languages[0]] or "", texts[languages[1]] or ""
 
 
-def split_in(name: str) -> str | None:
-    return label(frozenset(words_in(name)))
-
-
-def tables_to_read(tables: list[str], others: list[str], quiet: bool) -> list[str]:
-    """A TSV file beside other training pairs is a copy or a list of notes, unless it is the only
-    test set."""
+def earlier_tables(tables: list[str], others: list[str]) -> list[str]:
+    """Releases up to 0.3 read no CSV, and no TSV for a split that they had in another format."""
     taken = {split_in(name) or "train" for name in others}
     if "train" in taken:
         taken.add("val")
-    left = [name for name in tables if (split_in(name) or "train") in taken]
-    if left and not quiet:
-        notice(f"not read, since the pairs are in files of another format: {', '.join(left)}")
-    return [name for name in tables if name not in left]
+    return [n for n in tables if kind_of(n) == "tsv" and (split_in(n) or "train") not in taken]
 
 
-def find(
-    dataset: str, languages: tuple[str, ...], quiet: bool = True
-) -> dict[str, Parts] | HubName:
+def local_files(dataset: str) -> tuple[Path, list[Path]] | HubName:
+    """(a folder, the files in it that may hold pairs)"""
+    path = Path(dataset).expanduser()
+    if path.is_dir():
+        return path, [path / name for name in glob.glob("**", root_dir=path, recursive=True)]
+    if path.is_file():
+        return path.parent, [path]
+    files = list(path.parent.glob(f"{glob.escape(path.name)}.*"))  # corpus.en and corpus.de
+    if not files and isinstance(hub := locate(dataset), HubName):
+        return hub
+    return path.parent, files
+
+
+def find(dataset: str, languages: tuple[str, ...], earlier: bool) -> dict[str, Parts] | HubName:
     """Split -> its parts. Uses no network."""
     path, either = Path(dataset).expanduser(), "|".join(map(re.escape, languages))
     ending = re.compile(rf"[._]({either})(\.txt)?(\.(gz|bz2|xz|zst))?$")
     if path.is_file() and ending.search(path.name):
         raise UserError(f"{dataset} is one side of the pairs. Give its folder as the dataset.")
-    if path.is_dir():
-        root, files = path, [path / n for n in glob.glob("**", root_dir=path, recursive=True)]
-    elif path.is_file():
-        root, files = path.parent, [path]
-    else:  # corpus, for corpus.en and corpus.de
-        root, files = path.parent, list(path.parent.glob(f"{glob.escape(path.name)}.*"))
-    if not files and not path.exists() and isinstance(hub := locate(dataset, True), HubName):
-        return hub
+    if isinstance(local := local_files(dataset), HubName):
+        return local
+    root, files = local
     parts: dict[str, dict[str, Path]] = {}
     tables: dict[str, Path] = {}
     for file in sorted(f for f in files if f.is_file() and not NOT_DATA.fullmatch(f.name)):
@@ -106,9 +106,10 @@ def find(
                 raise UserError(f"{dataset} holds {name} in two forms. Keep one.")
         elif kind_of(name) in ROW_KINDS:
             parts[name] = {"rows": file}
-        elif kind_of(name) == "tsv":
+        elif kind_of(name) in TABLE_KINDS:
             tables[name] = file
-    parts |= {name: {"rows": tables[name]} for name in tables_to_read([*tables], [*parts], quiet)}
+    read = earlier_tables([*tables], [*parts]) if earlier else tables
+    parts |= {name: {"rows": tables[name]} for name in read}
     split_of = {name: split_in(name) for name in parts}
     unnamed = [name for name, split in split_of.items() if split is None]
     if unnamed and ("train" in split_of.values() or len({str(words_in(n)) for n in unnamed}) > 1):
@@ -123,18 +124,23 @@ def find(
         found.setdefault(split_of[name] or "train", {})[name] = part
     if not found:
         raise UserError(
-            f"dataset={dataset} holds no sentence pairs: no .jsonl, .tsv, .parquet or .arrow file, "
-            f"and no files such as train.{languages[0]} and train.{languages[1]}"
+            f"dataset={dataset} holds no sentence pairs: no .jsonl, .tsv, .csv, .parquet or "
+            f".arrow file, and no files such as train.{languages[0]} and train.{languages[1]}"
         )
     return found
 
 
 class Bitext:
-    """A data set's splits: train, val and test."""
+    """A data set's splits: train, val and test.
 
-    def __init__(self, s: Settings, revision: str | None) -> None:
-        self.name, self.languages = s.dataset, s.languages
-        found = find(s.dataset, s.languages, quiet=False)
+    `earlier_tsv` is a dialect, and has them read as releases up to 0.3 read them.
+    """
+
+    def __init__(
+        self, s: TranslationSettings, revision: str | None, earlier_tsv: str | None = None
+    ) -> None:
+        self.name, self.languages, self.earlier_tsv = s.dataset, s.languages, earlier_tsv
+        found = find(s.dataset, s.languages, bool(earlier_tsv))
         self.splits: dict[str, dict[str, Any]] = {}  # each split's parts, by name
         self.said: set[str] = set()
         if isinstance(found, HubName):
@@ -147,27 +153,21 @@ class Bitext:
         if "val" in self.splits and s.val_fraction:
             raise UserError(f"{s.dataset} has a validation split, so leave val_fraction unset")
         self.held_out = 0.0 if "val" in self.splits else s.val_fraction or HELD_OUT
-        self.key = digest([origin, s.languages, self.held_out])
+        rules = {"unquoted tsv": [], "quoted tsv": ["quoted"], None: [RULES]}[earlier_tsv]
+        self.key = digest([origin, s.languages, self.held_out, *rules])
 
     def identity(self, files: list[Path]) -> list[Any]:
         """A TSV file's name can say which column is which, so its content is not enough."""
         digests: list[Any] = [file_digest(file) for file in files]
-        if kind_of(files[0].name) == "tsv":
-            table = PairTable(files[0], self.languages)
-            digests.append(table.columns)
-            if not table.header:
-                source, target = (text[:40] for text in next(iter(table)))
-                notice(
-                    f"{files[0]} does not name its columns. Its first pair is read as "
-                    f"{self.languages[0]} {source!r} and {self.languages[1]} {target!r}."
-                )
+        if kind_of(files[0].name) in TABLE_KINDS:
+            digests.append(PairTable(files[0], self.languages, self.earlier_tsv).columns)
         return digests
 
     def read(self, name: str, part: Any) -> Iterator[Pair]:
         if not isinstance(part, list):  # a split on the hub
             return (pair_in(f"{self.name} {name}", row, self.languages) for row in part)
-        if kind_of(part[0].name) == "tsv":
-            return iter(PairTable(part[0], self.languages))
+        if kind_of(part[0].name) in TABLE_KINDS:
+            return iter(PairTable(part[0], self.languages, self.earlier_tsv))
         return (pair_in(where, row, self.languages) for where, row in read_rows(part[0]))
 
     def stored(self, split: str, names: list[str] | None = None) -> Iterator[Pair]:
@@ -201,7 +201,20 @@ class Bitext:
         sets = {stem: self.stored(split, names) for stem, names in groups.items()}
         return sets or {split: self.pairs(split)}
 
+    @cached_property
+    def scored(self) -> tuple[set[str], ...]:
+        """The sources of the validation and test pairs, and their targets."""
+        pairs = [*self.dealt("val"), *(self.stored("test") if "test" in self.splits else ())]
+        return tuple({pair[side] for pair in pairs} - {""} for side in (0, 1))
+
     def pairs(self, split: str) -> Iterator[Pair]:
+        """No training pair shares its source or its target with a pair that is scored."""
+        if split != "train" or self.earlier_tsv:
+            return self.dealt(split)
+        sources, targets = self.scored
+        return (p for p in self.dealt(split) if p[0] not in sources and p[1] not in targets)
+
+    def dealt(self, split: str) -> Iterator[Pair]:
         if not self.held_out or split == "test":
             yield from self.stored(split)
             return

@@ -1,13 +1,14 @@
 """Translation as a task: predict a target sentence from its source."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
 import numpy as np
 import xxhash
 
-from xsagpt.configurator import Settings
 from xsagpt.console import UserError
+from xsagpt.corpus.index import RULES
 from xsagpt.corpus.sources import HubName
 from xsagpt.files import write_atomic
 from xsagpt.task import SKIPPED, Position, Row, Score, Task
@@ -19,7 +20,22 @@ from xsagpt.world import World
 from .batches import BPE_FILE, PairLoader, Pairs, Split, pack
 from .check import StandIn
 from .model import PAD, Translator, TranslatorConfig
-from .pairs import find
+from .pairs import local_files
+from .settings import TranslationSettings
+
+
+def open_pairs(s: TranslationSettings, revision: str | None, known: Row | None) -> Pairs:
+    """A run from a release up to 0.3 keeps its batches. That release guessed a TSV file's dialect,
+    and the run's fingerprint shows which."""
+    hub = Translation.locate(s)
+    if not known or "rules" in known:
+        return Pairs(s, hub, revision, own=bool(known))
+    with suppress(UserError):
+        if (pairs := Pairs(s, hub, revision, True, "unquoted tsv")).fingerprint == known[
+            "fingerprint"
+        ]:
+            return pairs
+    return Pairs(s, hub, revision, True, "quoted tsv")
 
 
 class Translation(Task):
@@ -30,7 +46,7 @@ class Translation(Task):
     unused: ClassVar = dict.fromkeys(TEXT_SETTINGS, "is not available in translation")
 
     @classmethod
-    def check(cls, s: Settings) -> None:
+    def check(cls, s: TranslationSettings) -> None:
         super().check(s)
         if len(s.languages) != 2 or len(set(s.languages)) != 2:
             raise ValueError(f"languages={','.join(s.languages)} must be two, such as en,de")
@@ -42,7 +58,7 @@ class Translation(Task):
         s.model_config()  # which checks itself
 
     @staticmethod
-    def tokenizer(s: Settings) -> str:
+    def tokenizer(s: TranslationSettings) -> str:
         return s.tokenizer or "bpe-8000"
 
     @staticmethod
@@ -51,22 +67,24 @@ class Translation(Task):
         return tokens[:, :, :-1], np.where(targets == PAD, SKIPPED, targets)
 
     @staticmethod
-    def blank(s: Settings) -> np.ndarray:
+    def blank(s: TranslationSettings) -> np.ndarray:
         return pack([([], [])])
 
     @staticmethod
-    def locate(s: Settings) -> HubName | None:
-        found = find(s.dataset, s.languages)
+    def locate(s: TranslationSettings) -> HubName | None:
+        found = local_files(s.dataset)
         return found if isinstance(found, HubName) else None
 
     @staticmethod
-    def source(s: Settings, revision: str | None, known: Row | None, world: World) -> Pairs:
-        pairs = world.together(lambda: Pairs(s, Translation.locate(s), revision, own=bool(known)))
+    def source(
+        s: TranslationSettings, revision: str | None, known: Row | None, world: World
+    ) -> Pairs:
+        pairs = world.together(lambda: open_pairs(s, revision, known))
         if known and pairs.bpe.digest != known["bpe"]:
             raise UserError(f"{Path(s.out_dir, BPE_FILE)} is not the one that the run began with")
         return pairs
 
-    def __init__(self, source: Pairs, s: Settings, world: World) -> None:
+    def __init__(self, source: Pairs, s: TranslationSettings, world: World) -> None:
         super().__init__(source, s, world)
         split = world.together(lambda: Split(source.folder / "val"))
         count = len(split.widths)
@@ -74,7 +92,8 @@ class Translation(Task):
         self.counts = [int((part[:, 1, 1:] != PAD).sum()) for part in self.parts]
 
     def identity(self) -> Row:
-        return super().identity() | {"bpe": self.data.bpe.digest}
+        rules = {} if self.data.earlier else {"rules": RULES}
+        return super().identity() | {"bpe": self.data.bpe.digest} | rules
 
     def describe(self) -> str:
         return self.data.describe()

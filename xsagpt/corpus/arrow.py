@@ -6,22 +6,22 @@ from typing import Any, BinaryIO
 from xsagpt.corpus.columns import choose_column
 
 
-def text_column(schema: Any, name: str, wanted: str | None) -> str:
+def text_column(schema: Any, name: str, wanted: str | None, guess: bool = False) -> str:
     import pyarrow as pa
 
     def holds_strings(kind: Any) -> bool:
         kind = kind.value_type if pa.types.is_dictionary(kind) else kind
         return kind in (pa.string(), pa.large_string(), pa.string_view())
 
-    return choose_column(name, {field.name: holds_strings(field.type) for field in schema}, wanted)
+    columns = {field.name: holds_strings(field.type) for field in schema}
+    return choose_column(name, columns, wanted, guess)
 
 
-def parquet_groups(metadata: Any, name: str, wanted: str | None) -> tuple[str, list[int]]:
-    """The text column of a parquet file, and its uncompressed bytes in each row group."""
-    column = text_column(metadata.schema.to_arrow_schema(), name, wanted)
+def parquet_groups(metadata: Any, column: str) -> list[int]:
+    """The uncompressed bytes of a column in each row group."""
     leaf = [metadata.schema.column(i).path for i in range(metadata.num_columns)].index(column)
     groups = (metadata.row_group(i) for i in range(metadata.num_row_groups))
-    return column, [group.column(leaf).total_uncompressed_size for group in groups]
+    return [group.column(leaf).total_uncompressed_size for group in groups]
 
 
 def parquet_rows(

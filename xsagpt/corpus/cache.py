@@ -40,12 +40,12 @@ def unless_gone() -> Iterator[None]:
 
 
 @contextmanager
-def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """A file that takes the place of `path` once it is whole. Not synced: readers check it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f"{path.name}.{os.urandom(8).hex()}.partial")
     try:
-        with open(partial, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+        with open(partial, "xb") as file:
             yield file
         partial.replace(path)
     finally:
@@ -53,9 +53,9 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[BinaryIO]:
             partial.unlink()
 
 
-def keep(path: Path, content: bytes, mode: int = 0o666) -> None:
+def keep(path: Path, content: bytes) -> None:
     """Store something that can be made again."""
-    with unless_gone(), replacing(path, mode) as file:
+    with unless_gone(), replacing(path) as file:
         file.write(content)
 
 
@@ -63,7 +63,6 @@ class Cache:
     def __init__(self, cache_dir: str | None) -> None:
         root = cache_root(cache_dir) / f"v{VERSION}"
         self.bounded, self.index, self.locks = root / "tokens", root / "index", root / "locks"
-        self.links = root / "links"
         self.usage = root / "usage.json"  # bytes in `bounded`, and when they were last counted
         for folder in (self.bounded, self.index, self.locks):
             with unless_gone():

@@ -10,12 +10,12 @@ import re
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path, PurePath
+from itertools import chain
+from pathlib import PurePath
 from typing import Any, BinaryIO
 
 from xsagpt.console import UserError
-from xsagpt.corpus.columns import choose_column, text_of
-from xsagpt.corpus.quoting import holds_rows, is_unquoted
+from xsagpt.corpus.columns import text_of
 from xsagpt.tokenizer import SAFE_CUT
 
 KINDS = {
@@ -24,17 +24,25 @@ KINDS = {
     ".parquet": "parquet",
     ".bin": "tokens",
 }
-TABLE_KINDS = {
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".arrow": "arrow",
-}  # on the hub, `datasets` reads these
+# On the hub, `datasets` reads these.
+TABLE_KINDS = {".csv": "csv", ".tsv": "tsv", ".arrow": "arrow"}
 DIALECTS: dict[str, dict[str, Any]] = {
     "csv": {"delimiter": ","},
-    "tsv": {"delimiter": "\t"},
+    "tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
+    # For stored runs: as above, but never refused; and as a CSV writer writes it.
     "unquoted tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
+    "quoted tsv": {"delimiter": "\t"},
 }
+WRITTEN_AS_CSV = re.compile(r'"[^"]*(""[^"]*)+"')  # a quoted field with a doubled mark in it
+END_OF_TEXT = "<|endoftext|>"
 MAX_RECORD = 2**26  # characters in one document or JSON array: about twenty very long novels
+SAVE_AS = (
+    "Save it as UTF-8, for example with `iconv -f cp1252 -t utf-8`. If it is packed, end its name "
+    "in .gz, .bz2, .xz or .zst."
+)
+NO_QUOTING = (
+    "A .tsv file has no quoting. If this one has, end its name in .csv, which may hold tabs."
+)
 SURROGATE = re.compile("[\ud800-\udfff]")
 
 
@@ -66,28 +74,24 @@ def open_zstd(raw: BinaryIO) -> Any:
     return io.BufferedReader(pa.CompressedInputStream(raw, "zstd"))
 
 
-# By first bytes, as each format defines them: downloads are often unpacked and not renamed.
-DECOMPRESSORS: dict[bytes, Callable[[BinaryIO], Any]] = {
-    rb"\x1f\x8b": gzip.open,
-    rb"BZh.(1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": open_zstd,  # a frame, or a skippable one
+DECOMPRESSORS: dict[str, Callable[[BinaryIO], Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+    ".zst": open_zstd,
+    ".zstd": open_zstd,
 }
 
 
 def open_text(raw: Any, name: str) -> io.TextIOWrapper:
-    """Encoding, line ends and compression make no difference to what is read from this."""
-    openers = [opener for magic, opener in DECOMPRESSORS.items() if re.match(magic, raw.peek(10))]
-    stream = openers[0](raw) if openers else raw
+    """Unpacked as its suffix says. It is UTF-8, unless a byte-order mark says otherwise."""
+    unpack = DECOMPRESSORS.get(PurePath(name).suffix.lower())
+    stream = unpack(raw) if unpack else raw
     head = stream.peek(1024)[:1024]
-    encoding = json.detect_encoding(head)
-    if encoding in ("utf-16", "utf-32"):  # there is a byte-order mark
+    if (encoding := json.detect_encoding(head)) in ("utf-16", "utf-32"):
         return io.TextIOWrapper(stream, encoding)
     if b"\0" in head:
-        raise UserError(
-            f"{name} holds NUL bytes: it is binary, or UTF-16 without a byte-order mark. "
-            "Save it as UTF-8."
-        )
+        raise UserError(f"{name} holds NUL bytes, so it is not UTF-8 text. {SAVE_AS}")
     return io.TextIOWrapper(stream, "utf-8-sig")
 
 
@@ -98,10 +102,8 @@ def reading(name: str) -> Iterator[None]:
         yield
     except UnicodeDecodeError as error:
         context = bytes(error.object[max(0, error.start - 20) : error.end + 20])
-        raise UserError(
-            f"{name} is not valid {error.encoding.upper()} near {context!r}. Save it as UTF-8, "
-            "for example with: iconv -f cp1252 -t utf-8"
-        ) from None
+        encoding = error.encoding.upper()
+        raise UserError(f"{name} is not valid {encoding} near {context!r}. {SAVE_AS}") from None
     except (OSError, EOFError, ValueError, zlib.error, lzma.LZMAError) as error:
         if isinstance(error, FileNotFoundError):
             cause = "does not exist"
@@ -115,14 +117,8 @@ def reading(name: str) -> Iterator[None]:
                 "Unpack it with zstd -d --long=31, and if you wish pack it again without --long."
             )
         else:
-            cause = f"is damaged, cut short or in another format: {error}"
+            cause = f"is damaged, cut short or in another format than its suffix says: {error}"
         raise UserError(f"{name} {cause}") from None
-
-
-def tsv_kind(path: Path) -> str:
-    """One of DIALECTS. This may read the whole file."""
-    with reading(str(path)), path.open("rb") as raw:
-        return "unquoted tsv" if is_unquoted(open_text(raw, str(path))) else "tsv"
 
 
 class Records:
@@ -145,9 +141,8 @@ class Records:
         self.can_seek = self.text.buffer is raw and self.text.encoding == "utf-8-sig"
         self.carry, self.line = "", 0
         self.column: str | None = None
-        self.spaced = False  # whether a CSV file has a space after each comma
-        self.merged: str | None = None  # the first place where a TSV field may have swallowed rows
-        self.header = self.read_header() if kind in DIALECTS and has_header else []
+        self.dialect = dict(DIALECTS.get(kind, {}))
+        self.header = self.read_header() if self.dialect and has_header else []
 
     def mark(self) -> list[Any] | None:
         """What `seek` needs in order to go on after the last record; None if it cannot."""
@@ -233,39 +228,43 @@ class Records:
             else:
                 yield where, value
 
-    def csv_fields(self) -> Iterator[tuple[str, list[str]]]:
+    def csv_fields(self, first: str = "") -> Iterator[tuple[str, list[str]]]:
+        """`first` is a line that has been read already."""
         csv.field_size_limit(MAX_RECORD)
-        lines, before = iter(self.text.readline, ""), self.line
-        reader = csv.reader(lines, strict=True, skipinitialspace=self.spaced, **DIALECTS[self.kind])
+        lines, before = chain(filter(None, [first]), iter(self.text.readline, "")), self.line
+        reader = csv.reader(lines, strict=True, **self.dialect)
         try:
             for fields in reader:
                 where, self.line = f"{self.name} line {self.line + 1}", before + reader.line_num
-                if self.kind == "tsv" and not self.merged and any(map(holds_rows, fields)):
-                    self.merged = where
+                if self.kind == "tsv" and any(map(WRITTEN_AS_CSV.fullmatch, fields)):
+                    raise UserError(f"{where} has a field that is quoted as in CSV. {NO_QUOTING}")
                 yield where, fields
         except csv.Error as error:
-            unquoted = " In a file with no quoting, every line needs as many tabs as the first."
             raise UserError(
-                f"{self.name} line {self.line + 1} is not valid {self.kind.upper()} ({error}). "
-                "A field that holds a quotation mark must be quoted, with that mark doubled."
-                + (unquoted if self.kind == "tsv" else "")
+                f"{self.name} line {self.line + 1} is not valid CSV ({error}). A field that holds "
+                "a quotation mark must be quoted, with that mark doubled."
             ) from None
 
     def read_header(self) -> list[str]:
-        where, header = next((row for row in self.csv_fields() if any(row[1])), ("", []))
-        self.spaced = len(header) > 1 and all(name.startswith(" ") for name in header[1:])
+        """In a CSV file, it also shows what is between the fields."""
+        while (line := self.text.readline()) and not line.strip(",; \t\n"):
+            self.line += 1
+        if self.kind == "csv":
+            self.dialect["delimiter"] = next((mark for mark in ",;\t" if mark in line), ",")
+        where, header = next(self.csv_fields(line), ("", []))
+        self.dialect["skipinitialspace"] = {name[:1] for name in header[1:]} == {" "}
         header = [name.strip() for name in header]
-        advice = "The first line must name the columns, with commas in a .csv and tabs in a .tsv."
-        if len(header) == 1 and header[0] != self.wanted and re.search(r"\W", header[0]):
-            raise UserError(f"{where} is one column, {header[0][:60]!r}. {advice}")
         if twice := [name for name in header if name and header.count(name) > 1]:
             raise UserError(f"{where} names the column {twice[0]!r} twice")
-        try:
-            if header:
-                choose_column(where, dict.fromkeys(header, True), self.wanted)
-        except UserError as error:
-            raise UserError(f"{error} {advice}") from None
+        if self.kind == "tsv" and any(name.startswith('"') for name in header):
+            raise UserError(f"{where} has a field that is quoted as in CSV. {NO_QUOTING}")
         return header
+
+    def uneven(self, where: str, fields: list[str], first: list[str]) -> UserError:
+        return UserError(
+            f"{where} has {len(fields)} field(s), but the first line has {len(first)}: "
+            f"{', '.join(first)[:200]}. {NO_QUOTING if self.kind == 'tsv' else ''}".strip()
+        )
 
     def csv_rows(self) -> Iterator[tuple[str, Any]]:
         for where, fields in self.csv_fields():
@@ -275,9 +274,6 @@ class Records:
             ]:
                 yield where, None
             elif len(fields) != len(self.header):
-                raise UserError(
-                    f"{where} has {len(fields)} field(s), but the first line names "
-                    f"{len(self.header)} column(s): {', '.join(self.header)[:200]}"
-                )
+                raise self.uneven(where, fields, self.header)
             else:
                 yield where, dict(zip(self.header, fields, strict=True))

@@ -2,7 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from filelock import FileLock
 
@@ -46,11 +46,15 @@ def adopt(findings: Findings, name: HubName, revision: str, s: "Settings") -> No
 
 
 def open_index_together(
-    s: "Settings", revision: str | None, began_with: str | None, world: "World"
+    s: "Settings",
+    revision: str | None,
+    began: dict[str, Any] | None,
+    world: "World",
+    training: bool = True,
 ) -> Index:
     """The first rank lists and indexes a hub data set, and hands the others its signed URLs too."""
-    name = world.together(lambda: locate(s.dataset, quiet=True))
+    name = world.together(lambda: locate(s.dataset))
     if revision and world.size > 1 and isinstance(name, HubName):
         findings = world.on_first(lambda: find(name, revision, s))
         world.together(lambda: adopt(findings, name, revision, s))
-    return world.together(lambda: open_index(s, revision, began_with))
+    return world.together(lambda: open_index(s, revision, began, training))

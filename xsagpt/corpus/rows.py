@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xsagpt.console import UserError, notice
+from xsagpt.console import UserError
 from xsagpt.corpus import arrow
 from xsagpt.corpus.formats import Records, reading
 from xsagpt.corpus.sources import kind_of
@@ -36,14 +36,13 @@ def split_files(folder: Path, split: str) -> list[Path]:
     """test.jsonl, or all its parts: test.0.jsonl and test.1.jsonl, or test-00000-of-00002.parquet
     and the next. A part that is there in two forms, such as packed and unpacked, is read once."""
     parts: dict[str, Path] = {}
-    alike = sorted(folder.glob(f"{split}*"))
-    for path in alike:
+    for path in sorted(folder.glob(f"{split}*")):
         if re.match(rf"{split}(\.|[-_]?\d)", path.name) and kind_of(path.name) in ROW_KINDS:
-            parts.setdefault(without_format(path.name), path)
-    if not (files := list(parts.values())):
+            first = parts.setdefault(without_format(path.name), path)
+            if first != path and [r for _, r in read_rows(first)] != [
+                r for _, r in read_rows(path)
+            ]:
+                raise UserError(f"{first} and {path.name} are named alike, but differ. Keep one.")
+    if not parts:
         raise UserError(f"{folder} holds no {split}.jsonl or the like. Name the file itself.")
-    if len(alike) > 1:
-        read = ", ".join(path.name for path in files)
-        left = ", ".join(path.name for path in alike if path not in files)
-        notice(f"{folder}: reading {read}" + (f", but not {left}" if left else ""))
-    return files
+    return list(parts.values())

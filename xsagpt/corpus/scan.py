@@ -25,9 +25,6 @@ if TYPE_CHECKING:
 
 BYTES_PER_TOKEN = 4  # turns counts of tokens into weights
 MAX_REREADS = 64  # pieces of a file that must be read from its start to reach any of them
-FIRST_ROWS = 64  # by which a guessed column is judged
-OPENING = 4096  # characters: files that share so many at their start are probably copies
-END_MARKER = re.compile(r"<\|(endoftext|end_of_text|eot_id|im_end)\|>|</s>|<eos>|\[EOS\]|<EOD>")
 
 
 @dataclass
@@ -48,11 +45,8 @@ class File:
     replaced: int = 0
     split: str = "train"
     separator: str | None = None  # between the documents of a text file
-    marker: str | None = None  # in a text file that is one document, what looks like a separator
     found: str | None = None  # the column that is read, whether it was asked for or not
-    opening: str | None = None  # a digest of the start of its text
     wide: bool | None = None  # True if its tokens are uint32
-    merged: str | None = None  # where a quoted TSV field takes in lines that look like rows
 
     @property
     def width(self) -> int:
@@ -119,49 +113,40 @@ def parquet_metadata(file: File, hub: Hub | None) -> Any:
     return pq.read_metadata(io.BytesIO(footer))
 
 
-def first_rows(
-    file: File, wanted: str | None, hub: Hub | None = None, config: str | None = None
-) -> tuple[str | None, list[Any]]:
-    """(the text column, a few whole rows) of a file that has columns."""
+def find_column(
+    file: File, wanted: str | None, guess: bool, hub: Hub | None = None, config: str | None = None
+) -> str | None:
+    """From a file's schema, or its first row. None if that is a bare string."""
     with formats.reading(file.name), open_file(file, hub) as raw:
         if file.kind == "arrow":
-            column = arrow.ArrowRecords(file.name, wanted).column
-            return column, list(islice(arrow.all_rows(file.name, "arrow"), FIRST_ROWS))
+            return arrow.text_column(arrow.open_arrow(file.name)[0], file.name, wanted, guess)
         if file.kind == "parquet":
-            metadata = parquet_metadata(file, hub)
-            column = arrow.text_column(metadata.schema.to_arrow_schema(), file.name, wanted)
-            needed = None if columns.is_guess(column, wanted) else [column]
-            groups = range(metadata.num_row_groups)
-            return column, list(
-                islice(arrow.parquet_rows(raw, metadata, needed, groups), FIRST_ROWS)
-            )
+            schema = parquet_metadata(file, hub).schema.to_arrow_schema()
+            return arrow.text_column(schema, file.name, wanted, guess)
         placed: Iterator[tuple[str, Any]]
         if hub and file.kind == "table":
             placed = ((file.name, row) for row in hub.rows(config, file.name))
         else:
-            placed = formats.Records(raw, file.name, file.kind, wanted).rows()
-        found, rows = None, []
-        for where, row in islice((item for item in placed if item[1]), FIRST_ROWS):
-            _, found = columns.text_of(where, row, found, wanted)
-            rows.append(row)
-        return found, rows
+            records = formats.Records(raw, file.name, file.kind, wanted)
+            if records.header:
+                names = dict.fromkeys(filter(None, records.header), True)
+                return columns.choose_column(f"the first line of {file.name}", names, wanted, guess)
+            placed = records.rows()
+        where, row = next((item for item in placed if item[1]), ("", None))
+        return columns.text_of(where, row, None, wanted, guess)[1]
 
 
-def first_marker(file: File, hub: Hub) -> str | None:
-    """What looks like a separator near the start of a text file."""
+def has_separators(file: File, hub: Hub | None = None) -> bool:
+    """Of a text file on the hub, only the start is read."""
     with formats.reading(file.name), open_file(file, hub) as raw:
-        match = END_MARKER.search(formats.open_text(raw, file.name).read(2**20))
-    return match[0] if match else None
-
-
-def opening(text: str) -> str | None:
-    return digest(text[:OPENING]) if len(text) >= OPENING else None
+        stretches = formats.Records(raw, file.name, "text", stretch=2**20)
+        return any(formats.END_OF_TEXT in text for text in islice(stretches, 1 if hub else None))
 
 
 def cut_records(file: File, records: formats.Records | arrow.ArrowRecords, unit: int) -> None:
     """Read a file of records through once: check it, hash what it says, and cut it."""
     hasher = xxhash.xxh3_128(b"text" if file.one_document else b"json")  # whatever the format
-    weight, count, start = 0, 0, ""
+    weight, count = 0, 0
     file.marks = [None]
     for count, record in enumerate(records, 1):
         text, replaced = formats.clean(record)
@@ -171,10 +156,6 @@ def cut_records(file: File, records: formats.Records | arrow.ArrowRecords, unit:
             continue
         hasher.update(text.encode() + b"\xff")  # no UTF-8 holds that byte
         weight += len(text)
-        if len(start) < OPENING:
-            start += text
-        if file.one_document and not file.marker and (match := END_MARKER.search(text)):
-            file.marker = match[0]
         if weight >= unit:
             file.cuts.append(count)
             file.weights.append(weight)
@@ -183,7 +164,7 @@ def cut_records(file: File, records: formats.Records | arrow.ArrowRecords, unit:
     if weight:
         file.cuts.append(count)
         file.weights.append(weight)
-    file.digest, file.opening = hasher.hexdigest(), opening(start)
+    file.digest = hasher.hexdigest()
     if not any(file.marks) and len(file.weights) > MAX_REREADS:
         n = -(-len(file.weights) // MAX_REREADS)
         file.cuts = [*file.cuts[:-1:n], file.cuts[-1]]
@@ -200,30 +181,34 @@ def cut_tokens(file: File, head: bytes, s: "Settings") -> None:
 
 def cut_parquet(file: File, hub: Hub | None) -> None:
     metadata = parquet_metadata(file, hub)
-    file.column, file.weights = arrow.parquet_groups(metadata, file.name, file.column)
+    # `find_column` is the strict one. The index of a hub data set also serves stored runs.
+    file.column = arrow.text_column(metadata.schema.to_arrow_schema(), file.name, file.column, True)
+    file.weights = arrow.parquet_groups(metadata, file.column)
     file.cuts = list(range(len(file.weights) + 1))
     file.digest = digest([file.digest, file.column])
 
 
-def scan_local(path: Path, s: "Settings", check_guess: bool, check_quoting: bool) -> File:
+def scan_local(path: Path, s: "Settings", earlier_tsv: str | None) -> File:
+    """`earlier_tsv` is a dialect, and has the file read as releases up to 0.3 read it."""
     stat, kind, unit = path.stat(), kind_of(path.name), unit_weight(s)
     if path.suffix.lower() == ".feather":
         raise UserError(f"{path}: a Feather file is read if its name ends in .arrow. Rename it.")
     if kind == "other":
         raise UserError(f"{path}: this format is not read. Save it as JSONL, CSV, parquet or text.")
-    if kind == "tsv" and check_quoting:
-        kind = formats.tsv_kind(path)
+    if kind == "tsv" and earlier_tsv:
+        kind = earlier_tsv
     file = File(str(path), kind, stat.st_size, "", column=s.text_column, modified=stat.st_mtime_ns)
     file.separator = separator_for(kind, s)
-    if kind not in ("text", "tokens"):  # before the whole file is read
-        file.found, rows = first_rows(file, s.text_column)
-        if check_guess and columns.is_guess(file.found, s.text_column):
-            columns.check_guess(file.name, str(file.found), rows)
+    if file.one_document and not earlier_tsv and has_separators(file):
+        file.separator = formats.END_OF_TEXT
+    if kind not in ("text", "tokens"):
+        file.found = find_column(file, s.text_column, guess=bool(earlier_tsv))
+        if earlier_tsv or kind in formats.DIALECTS:
+            file.column = file.found
     with formats.reading(file.name), path.open("rb") as raw:
         if kind == "parquet":
             file.digest = file_digest(path)
             cut_parquet(file, None)
-            file.opening = opening("".join(row[file.found] or "" for row in rows))
         elif kind == "tokens":
             cut_tokens(file, raw.read(token_files.LLMC_HEADER), s)
             hasher = xxhash.xxh3_128()
@@ -232,9 +217,7 @@ def scan_local(path: Path, s: "Settings", check_guess: bool, check_quoting: bool
                 file.largest_id = max(file.largest_id, int(tokens.max()))
             file.digest = hasher.hexdigest()
         else:
-            cut_records(file, records := open_records(file, raw, stretch(unit)), unit)
-            if check_quoting and isinstance(records, formats.Records):
-                file.merged = records.merged
+            cut_records(file, open_records(file, raw, stretch(unit)), unit)
     return file
 
 

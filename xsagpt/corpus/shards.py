@@ -1,18 +1,19 @@
 """The order of the data, as a pure function of (data, seed).
 
 Pieces of files are joined into units, which are tokenised and cached whatever the seed. A shard is
-a seeded choice of units from all files, read as sequences in a seeded order.
+a seeded choice of units from all files, read as sequences in a seeded order. Copies of held-out
+text are left out of a training shard as it is opened.
 """
 
 import errno
 import math
 import os
 from bisect import bisect_right
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, BinaryIO
 
@@ -21,8 +22,9 @@ import numpy as np
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.cache import HEADER, Cache
 from xsagpt.corpus.index import Index
-from xsagpt.corpus.remarks import summary
-from xsagpt.corpus.scan import BYTES_PER_TOKEN, open_file, stretch, unit_weight
+from xsagpt.corpus.overlap import Excerpt, HeldText
+from xsagpt.corpus.scan import BYTES_PER_TOKEN, File, open_file, stretch, unit_weight
+from xsagpt.corpus.summary import summary
 from xsagpt.corpus.worker import Job, Workers
 from xsagpt.files import digest
 from xsagpt.tokenizer import Tokenizer, gpt2_vocabulary
@@ -32,6 +34,8 @@ if TYPE_CHECKING:
 
 # Tokens for a byte of text, on the high side, with a vocabulary of at least so many ids.
 TOKENS_A_BYTE = {32000: 0.3, 4096: 0.4, 0: 1.0}
+SCORED = 2**29  # bytes of held-out text, at most: every run reads them all before its first step
+MARGIN = 2**15  # tokens beside a unit of a token file, in which its first and last documents end
 ATTEMPTS = 20  # at a unit that is deleted or replaced each time before it can be read
 
 
@@ -78,30 +82,47 @@ class Span:
             return np.frombuffer(content, f"<u{self.width}")
         raise UserError(f"{self.file.name} is a stale file handle however often it is opened")
 
+    def close(self) -> None:
+        self.file.close()
+
+
+def open_in_place(file: File, start: int, stop: int) -> Span:
+    reopen = partial(open_in_place, file, start, stop)
+    offset = file.offset + file.width * start
+    return Span(open_file(file, None), offset, stop - start, reopen, file.width)
+
 
 class Shard:
-    """Spans laid end to end and cut into shuffled sequences of block_size + 1 tokens."""
+    """Stretches of spans, laid end to end and cut into shuffled sequences of block_size + 1."""
 
-    def __init__(self, spans: list[Span], block_size: int, key: tuple[object, ...]) -> None:
-        self.spans, self.block_size = spans, block_size
-        self.starts = [0, *accumulate(span.length for span in spans)]
-        self.order = permutation(max(0, self.starts[-1] - 1) // block_size, *key)
+    def __init__(
+        self,
+        kept: list[tuple[Span, list[tuple[int, int]]]],
+        block_size: int,
+        key: tuple[object, ...],
+    ) -> None:
+        self.spans, self.block_size = [span for span, _ in kept], block_size
+        self.parts = [(span, start, stop) for span, own in kept for start, stop in own]
+        self.starts = [0, *accumulate(stop - start for _, start, stop in self.parts)]
+        self.order = permutation(max(0, self.starts[-1] - 1) // block_size, *key).tolist()
 
     def __len__(self) -> int:
         return len(self.order)
 
     def read(self, row: int, out: np.ndarray) -> None:
-        position, done = int(self.order[row]) * self.block_size, 0
-        while done < len(out):
-            i = bisect_right(self.starts, position + done) - 1
-            start = position + done - self.starts[i]
-            count = min(len(out) - done, self.spans[i].length - start)
-            out[done : done + count] = self.spans[i].read(start, start + count)
-            done += count
+        position, size = self.order[row] * self.block_size, len(out)
+        i = bisect_right(self.starts, position) - 1
+        span, start, stop = self.parts[i]
+        start += position - self.starts[i]
+        while stop - start < size:
+            out[: stop - start] = span.read(start, stop)
+            out, size, i = out[stop - start :], size - (stop - start), i + 1
+            span, start, stop = self.parts[i]
+        out[:] = span.read(start, start + size)
 
     def close(self) -> None:
         for span in self.spans:
-            span.file.close()
+            span.close()
 
 
 class Corpus:
@@ -123,6 +144,13 @@ class Corpus:
             "val": np.array(sorted(self.held)),
         }
         self.n_shards = {split: self.count_shards(units) for split, units in self.members.items()}
+        held = sum(self.weights[unit] * share for unit, share in self.held.items())
+        self.held_share = held / sum(self.weights)
+        # The validation shards that can be scored: all, unless very much is held out.
+        part = 1 if index.earlier else min(1, SCORED / held)
+        self.scored = range(math.ceil(part * self.n_shards["val"]))
+        self.held_text = HeldText(None if self.tokenizer.alphabet else self.tokenizer.eot)
+        self.knows_own = False
         self.room = self.check_cache()
         if s.tokenizer_name.startswith("gpt2") and any(
             file.kind != "tokens" for file in index.files
@@ -157,8 +185,7 @@ class Corpus:
 
     def describe(self) -> str:
         """For a run's first lines: the files and the column that it trains and validates on."""
-        held = sum(self.weights[unit] * share for unit, share in self.held.items())
-        return summary(self.index, self.s, held / sum(self.weights))
+        return summary(self.index, self.s, self.held_share)
 
     def count_shards(self, units: np.ndarray) -> int:
         total = sum(self.weights[unit] for unit in units)
@@ -178,28 +205,29 @@ class Corpus:
     def check_cache(self) -> int:
         """Returns how many training shards may be made ahead without evicting one another."""
         total = sum(self.cache_bytes(unit) for unit in range(len(self.units)))
-        needed = min(total, 3 * total / self.n_shards["train"]) / 1e9
+        per_shard = max(1.0, total / max(1, self.n_shards["train"]))
+        needed = min(total, 3 * per_shard) / 1e9
         if needed > self.s.cache_gb:
             raise UserError(
                 f"cache_gb={self.s.cache_gb} cannot hold the shards in use at one time. "
                 f"Raise it to {needed * 1.1:.2g}, or lower shuffle_mb."
             )
-        per_shard = max(1.0, total / self.n_shards["train"])
         return max(1, min(self.n_shards["train"], int(self.s.cache_gb * 1e9 / per_shard / 2)))
 
     def job(self, unit: int) -> Job:
         pieces, identity = [], []
         for f, i in self.units[unit]:
             file = self.index.files[f]
-            piece = replace(
-                file, cuts=file.cuts[i : i + 2], marks=file.marks[i : i + 1], weights=[]
-            )
-            pieces.append(vars(piece))
+            pieces.append(replace(file, cuts=file.cuts[i : i + 2], marks=file.marks[i : i + 1]))
             identity.append([file.digest, i, len(file.weights)])
+        return self.job_for(pieces, identity)
+
+    def job_for(self, pieces: list[File], identity: object) -> Job:
         hub = self.index.hub
         return {
             "key": digest([self.tokenizer.name, unit_weight(self.s), identity]),
-            "pieces": pieces,
+            "pieces": [vars(piece) | {"weights": []} for piece in pieces],
+            "earlier": self.index.earlier,
             "tokenizer": self.tokenizer.name,
             "stretch": stretch(unit_weight(self.s)),
             "cache_dir": self.s.cache_dir,
@@ -209,26 +237,38 @@ class Corpus:
             "revision": self.index.revision,
         }
 
+    def margins(self, unit: int) -> list[File]:
+        """What lies before and after a unit of a token file, which is cut with no regard to its
+        documents. Nothing for other units."""
+        f, i = self.units[unit][0]
+        if (file := self.index.files[f]).kind != "tokens" or self.index.earlier:
+            return []
+        start, stop = file.cuts[i : i + 2]
+        sides = [max(0, start - MARGIN), start], [stop, min(stop + MARGIN, file.cuts[-1])]
+        return [replace(file, cuts=cuts) for cuts in sides]
+
+    def margin_job(self, piece: File) -> Job:
+        return self.job_for([piece], [piece.digest, piece.cuts])
+
     def make_unit(self, unit: int) -> None:
         if not self.in_place(unit):
-            job = self.job(unit)
-            if not self.cache.touch(self.cache.path(job["key"])):
-                self.workers.build(job)
+            for job in (self.job(unit), *map(self.margin_job, self.margins(unit))):
+                if not self.cache.touch(self.cache.path(job["key"])):
+                    self.workers.build(job)
 
     def open_unit(self, unit: int) -> Span:
-        def reopen() -> Span:
-            return self.open_unit(unit)
+        if not self.in_place(unit):
+            return self.open_cached(self.job(unit))
+        ((f, i),) = self.units[unit]
+        file = self.index.files[f]
+        return open_in_place(file, *file.cuts[i : i + 2])
 
-        if self.in_place(unit):
-            ((f, i),) = self.units[unit]
-            file = self.index.files[f]
-            start, stop = file.cuts[i : i + 2]
-            offset = file.offset + file.width * start
-            return Span(open_file(file, None), offset, stop - start, reopen, file.width)
-        job = self.job(unit)
+    def open_cached(self, job: Job) -> Span:
         for _ in range(ATTEMPTS):
             if opened := self.cache.open(job["key"], self.width):
-                return Span(opened[0], HEADER.size, opened[1], reopen, self.width)
+                return Span(
+                    opened[0], HEADER.size, opened[1], partial(self.open_cached, job), self.width
+                )
             self.workers.build(job)
         raise UserError(
             f"tokens written to {self.cache.bounded} vanish before they can be read. Raise "
@@ -237,13 +277,13 @@ class Corpus:
 
     def unit_length(self, unit: int) -> int:
         """In tokens. The unit is tokenised if it is not in the cache."""
-        span = self.open_unit(unit)
-        span.file.close()
-        return span.length
+        self.make_unit(unit)
+        with closing(self.open_unit(unit)) as span:
+            return span.length
 
-    def open_part(self, unit: int, split: str) -> Span:
-        """The training or the validation part of a unit."""
-        span, share = self.open_unit(unit), self.held.get(unit, 0.0)
+    def cut(self, unit: int, span: Span) -> int:
+        """Where a unit's held-out part begins."""
+        share = self.held.get(unit, 0.0)
         cut = span.length - round(share * span.length)
         if 0 < cut < span.length:  # at the nearest start of a document, if there is one near
             reach = min(cut // 2, (span.length - cut) // 2, 2**20)
@@ -251,9 +291,51 @@ class Corpus:
                 np.flatnonzero(span.read(cut - reach, cut + reach) == self.tokenizer.eot) - reach
             )
             cut += int(starts[np.abs(starts).argmin()]) if len(starts) else 0
-        if split == "train":
-            return replace(span, length=cut)
-        return replace(span, offset=span.offset + span.width * cut, length=span.length - cut)
+        return cut
+
+    def read_margin(self, piece: File) -> np.ndarray:
+        hub = self.index.hub
+        span = (
+            self.open_cached(self.margin_job(piece)) if hub else open_in_place(piece, *piece.cuts)
+        )
+        with closing(span):
+            return span.read(0, span.length)
+
+    def excerpt(self, unit: int, span: Span, split: str) -> Excerpt:
+        """The training or the validation part of a unit."""
+        tokens, cut = span.read(0, span.length), self.cut(unit, span)
+        start, stop = (0, cut) if split == "train" else (cut, span.length)
+        f, i = self.units[unit][-1]
+        file = self.index.files[f]
+        if not (margins := self.margins(unit)):
+            closes = not file.one_document or i == len(file.weights) - 1
+            running = any(self.index.files[f].one_document for f, _ in self.units[unit])
+            return Excerpt(tokens, start, stop, (f"unit {unit}", 0), False, closes, running)
+        before, after = map(self.read_margin, margins)
+        tokens = np.concatenate([before, tokens, after], dtype=self.tokenizer.dtype)
+        first, last = margins[0].cuts[0], margins[1].cuts[1]
+        start, stop, place = start + len(before), stop + len(before), (f"file {f}", first)
+        return Excerpt(tokens, start, stop, place, first == 0, last == file.cuts[-1], False)
+
+    def excerpts(self, split: str, numbers: Iterable[int]) -> Iterator[Excerpt]:
+        """Of each unit of these shards."""
+        for number in numbers:
+            for unit in self.made(split, number):
+                with closing(self.open_unit(unit)) as span:
+                    yield self.excerpt(unit, span, split)
+
+    def keep_out(self, other: "Corpus") -> None:
+        """No training shard that is opened from now on has what `other` holds out."""
+        for text in other.excerpts("val", other.scored):
+            self.held_text.add(text, own=other is self)
+
+    def open_part(self, unit: int, split: str) -> tuple[Span, list[tuple[int, int]]]:
+        """A unit, and the stretches of it that belong to a split."""
+        span = self.open_unit(unit)
+        if split == "train" and not self.index.earlier:
+            return span, self.held_text.rest(self.excerpt(unit, span, split))
+        cut = self.cut(unit, span)
+        return span, [(0, cut) if split == "train" else (cut, span.length)]
 
     def seed(self, split: str) -> int:
         return self.s.seed if split == "train" else 0
@@ -276,20 +358,31 @@ class Corpus:
                 self.pool.submit(self.make_unit, unit) for unit in units[first:] + units[:first]
             ]
 
-    def shard(self, split: str, number: int) -> Shard:
+    def made(self, split: str, number: int) -> list[int]:
+        """A shard's units, once they are in the cache."""
         self.request(split, number)
-        for made in self.requests.pop((split, number)):
-            made.result()
-        spans = [self.open_part(unit, split) for unit in self.shard_units(split, number)]
+        for future in self.requests.pop((split, number)):
+            future.result()
+        return self.shard_units(split, number)
+
+    def shard(self, split: str, number: int) -> Shard:
+        if split == "train" and not (self.knows_own or self.index.earlier):
+            self.keep_out(self)
+            self.knows_own = True
+        kept = [self.open_part(unit, split) for unit in self.made(split, number)]
         self.cache.evict(self.s.cache_gb * 1e9)
-        return Shard(spans, self.s.block_size, ("rows", self.seed(split), number))
+        return Shard(kept, self.s.block_size, ("rows", self.seed(split), number))
 
     def too_short(self, split: str) -> UserError:
-        part = "training" if split == "train" else "validation"
+        part = (
+            "training part, less copies of held-out text,"
+            if split == "train"
+            else "validation part"
+        )
         named = any(file.split == "val" for file in self.index.files)
         more = "set named_splits=False" if named else "raise val_fraction"
         return UserError(
-            f"{self.s.dataset} is too short: its {part} part does not fill one sequence of "
+            f"{self.s.dataset} is too short: its {part} does not fill one sequence of "
             f"block_size={self.s.block_size} + 1 tokens. Lower block_size, "
             + ("or add data." if split == "train" else f"{more}, or add data.")
         )
@@ -297,7 +390,7 @@ class Corpus:
     def validation(self, tokens: int) -> np.ndarray:
         """(rows, block_size + 1): the same held-out sequences for every seed and layout."""
         wanted, blocks = max(1, tokens // self.s.block_size), list[np.ndarray]()
-        for number in range(self.n_shards["val"]):
+        for number in self.scored:
             shard = self.shard("val", number)
             shape = min(wanted, len(shard)), self.s.block_size + 1
             blocks.append(np.empty(shape, self.tokenizer.dtype))
@@ -313,13 +406,10 @@ class Corpus:
     def held_out_documents(self) -> Iterator[np.ndarray]:
         """Each with the end-of-text token before it. Of a document that is held out in part, only
         that part. Their order follows from the data alone."""
-        for number in range(self.n_shards["val"]):
-            for unit in self.shard_units("val", number):
-                span = self.open_part(unit, "val")
-                with span.file:
-                    tokens = span.read(0, span.length)
-                starts = np.flatnonzero(tokens == self.tokenizer.eot)
-                yield from filter(len, np.split(tokens, [] if self.tokenizer.alphabet else starts))
+        eot = -1 if self.tokenizer.alphabet else self.tokenizer.eot
+        for text in self.excerpts("val", self.scored):
+            tokens = text.tokens[text.start : text.stop]
+            yield from filter(len, np.split(tokens, np.flatnonzero(tokens == eot)))
 
     def training_tokens(self) -> int:
         """In one pass, estimated from at most eight units."""

@@ -1,13 +1,20 @@
 """Which files a `dataset` setting means."""
 
 import glob
+import os
 import re
+import shlex
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cache
+from itertools import takewhile
 from pathlib import Path
 
-from xsagpt.console import UserError, notice
+from xsagpt.console import UserError
 from xsagpt.corpus.formats import KINDS, TABLE_KINDS, suffix
 from xsagpt.corpus.stdlib import prose_file, stdlib_files
+from xsagpt.corpus.token_files import has_header
+from xsagpt.files import cache_root
 
 NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|meta\.pkl"
@@ -30,32 +37,78 @@ ALIASES = {
 }
 
 
-def size_of(paths: list[Path]) -> int:
-    return sum(path.stat().st_size for path in paths)
+def is_output(folder: Path) -> bool:
+    """Whether it holds a run, a sweep or a cache."""
+    marks = [["config.json", "metrics.jsonl"], ["config.json", "checkpoints"], ["sweep.json"]]
+    found = any(all((folder / name).exists() for name in names) for names in marks)
+    return found or folder == cache_root() or (folder / "v1/tokens").is_dir()
 
 
-def folder_files(folder: Path, quiet: bool, tables: bool) -> list[Path]:
-    files = [
-        path
-        for name in glob.glob("**", root_dir=folder, recursive=True)  # leaves hidden files out
-        if (path := folder / name).is_file() and not NOT_DATA.fullmatch(path.name)
-    ]
-    # A nanoGPT folder keeps its raw text beside the tokens made from it.
-    chosen = [path for path in files if kind_of(path.name) == "tokens"]
-    if not chosen:
-        chosen = [path for path in files if suffix(path.name) in KINDS]
-        found = [path for path in files if tables and suffix(path.name) in TABLE_KINDS]
-        if found and size_of(found) > size_of(chosen):  # a smaller one is a list of labels
-            chosen += found
-    if not chosen:
+def without_outputs(files: list[Path], root: Path, out_dir: str) -> list[Path]:
+    """What we wrote below `root` ourselves is no data."""
+    ours = {Path(os.path.abspath(name)) for name in ("out", out_dir)}
+
+    @cache
+    def is_ours(folder: Path) -> bool:
+        if not folder.is_relative_to(root) or folder == root:
+            return False
+        return Path(os.path.abspath(folder)) in ours or is_output(folder) or is_ours(folder.parent)
+
+    return sorted(path for path in files if path.is_file() and not is_ours(path.parent))
+
+
+def local_path(dataset: str) -> Path | None:
+    paths = Path(dataset).expanduser(), Path("data") / dataset  # the second as in nanoGPT
+    return next((path.absolute() for path in paths if path.exists()), None)
+
+
+def folder_files(folder: Path, out_dir: str) -> list[Path]:
+    names = glob.glob("**", root_dir=folder, recursive=True)  # leaves hidden files out
+    files = [folder / name for name in names if suffix(name) in KINDS | TABLE_KINDS]
+    files = [path for path in files if not NOT_DATA.fullmatch(path.name)]
+    if not (files := without_outputs(files, folder, out_dir)):
         raise UserError(f"{folder} holds no data file ({', '.join(KINDS | TABLE_KINDS)})")
-    if not quiet and (left := sorted(set(files) - set(chosen))):
-        names = ", ".join(path.name for path in left[:3])
-        notice(f"{len(left)} other file(s) in {folder} are not read, such as {names}")
-    return sorted(chosen)
+    return files
 
 
-def locate(dataset: str, quiet: bool = False, tables: bool = True) -> list[Path] | HubName:
+def of_one_kind(dataset: str, files: list[Path]) -> list[Path]:
+    """Those of a data set's files that are read. Only a folder can be ambiguous."""
+    kinds = {kind_of(path.name): path for path in files}
+    if len(kinds) == 1 or not (folder := local_path(dataset)):
+        return files
+    tokens = [path for path in files if kind_of(path.name) == "tokens"]
+    # nanoGPT and llm.c keep the raw text beside the tokens made from it.
+    if tokens and (folder / "train.bin" in tokens or all(map(has_header, tokens))):
+        return tokens
+    largest = max(files, key=lambda path: path.stat().st_size)
+    ending = largest.name[largest.name.lower().rindex(suffix(largest.name)) :]
+    pattern = os.path.join(glob.escape(dataset if Path(dataset).exists() else str(folder)), "**")
+    raise UserError(
+        f"{folder} holds files of several kinds, such as "
+        f"{' and '.join(path.name for path in kinds.values())}. Say which are the data with a "
+        f"pattern, such as --dataset={shlex.quote(f'{pattern}/*{ending}')}"
+    )
+
+
+def token_files(dataset: str) -> list[Path]:
+    """Those on this machine that would be read. Any other fault is named as the data is opened."""
+    with suppress(UserError):
+        if isinstance(files := locate(dataset), list):
+            return [path for path in of_one_kind(dataset, files) if kind_of(path.name) == "tokens"]
+    return []
+
+
+def require_tokenizer(dataset: str) -> None:
+    """For a run that names none."""
+    for path in token_files(dataset):
+        if not has_header(path):
+            raise UserError(
+                f"{path} holds bare ids, and does not say which tokenizer wrote them. Name it, "
+                "such as --tokenizer=gpt2 for nanoGPT's."
+            )
+
+
+def locate(dataset: str, quiet: bool = True, out_dir: str = "out") -> list[Path] | HubName:
     """Local files in a fixed order, or a data set on the hub. Uses no network."""
     if dataset == "stdlib":
         return stdlib_files()
@@ -63,13 +116,12 @@ def locate(dataset: str, quiet: bool = False, tables: bool = True) -> list[Path]
         return [prose_file()]
     if dataset in ALIASES:
         return ALIASES[dataset]
-    for path in (Path(dataset).expanduser(), Path("data") / dataset):  # the second as in nanoGPT
-        if (path := path.absolute()).exists():
-            return folder_files(path, quiet, tables) if path.is_dir() else [path]
-    matches = [
-        Path(p).absolute() for p in glob.glob(str(Path(dataset).expanduser()), recursive=True)
-    ]
-    if files := sorted(path for path in matches if path.is_file()):
+    if path := local_path(dataset):
+        return folder_files(path, out_dir) if path.is_dir() else [path]
+    pattern = Path(dataset).expanduser()
+    root = Path(*takewhile(lambda part: not glob.has_magic(part), pattern.parts)).absolute()
+    matches = [Path(name).absolute() for name in glob.glob(str(pattern), recursive=True)]
+    if files := without_outputs(matches, root, out_dir):
         return files
     hub = re.fullmatch(r"(\w[\w.-]*/[\w.-]+)(?::(.+))?", dataset)
     if hub and suffix(hub[1]) not in KINDS | TABLE_KINDS:

@@ -12,13 +12,15 @@ from xsagpt.files import cache_root, digest, write_atomic
 DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 
 
-def stdlib_files() -> list[Path]:
-    """Python's own source, less the parts that differ most between installations."""
+def stdlib_files(tables: bool = False) -> list[Path]:
+    """Python's own source, less the parts that differ most between installations. The generated
+    `tables` of encodings/ are near-copies of one another, so none of them can be held out."""
     root = Path(sysconfig.get_path("stdlib"))
     skip = re.compile(
         r"(site|dist)-packages|tests?$|idle|tkinter|turtle|lib2to3|config-|_sysconfig|sitecustom"
     )
     tops = [path for path in root.iterdir() if not skip.match(path.name)]
+    tops = [top for top in tops if tables or top.name != "encodings"]
     files = [path for top in tops for path in (top.rglob("*.py") if top.is_dir() else [top])]
     return sorted(
         p
@@ -41,7 +43,7 @@ def prose() -> list[str]:
     twice, so none is both trained on and held out."""
     from pydoc_data.topics import topics
 
-    sources = [english_in(path.read_text("utf-8", "replace")) for path in stdlib_files()]
+    sources = [english_in(p.read_text("utf-8", "replace")) for p in stdlib_files(tables=True)]
     documents, seen = [], set[str]()
     for paragraphs in [*sources, *(text.split("\n\n") for text in topics.values())]:
         unwrapped = dict.fromkeys(" ".join(paragraph.split()) for paragraph in paragraphs)

@@ -17,10 +17,10 @@ DATA_SETTINGS = (
 
 def own_index(record: dict[str, Any], s: Settings) -> Index | None:
     """None if s.dataset is other data than the run's."""
-    data, source = record["data"], locate(s.dataset, quiet=True)
+    data, source = record["data"], locate(s.dataset)
     if data["hub"] != ([source.repo, source.config] if isinstance(source, HubName) else None):
         return None
-    index = open_index(s, data["revision"], data["fingerprint"])
+    index = open_index(s, data["revision"], data)
     return index if index.fingerprint == data["fingerprint"] else None
 
 

@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Iterator
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
@@ -10,6 +11,11 @@ from xsagpt.console import UserError
 
 LLMC_HEADER = 1024
 LLMC_WIDTHS = {(20240520, 1): 2, (20240801, 7): 4}  # bytes of an id, by magic number and version
+
+
+def has_header(path: Path) -> bool:
+    with path.open("rb") as file:
+        return int.from_bytes(file.read(4), "little") in dict(LLMC_WIDTHS.keys())
 
 
 def looks_wider(head: bytes, width: int) -> bool:

@@ -25,7 +25,7 @@ from xsagpt.corpus import formats, token_files
 from xsagpt.corpus.arrow import parquet_rows
 from xsagpt.corpus.cache import Cache, unless_gone
 from xsagpt.corpus.columns import text_of
-from xsagpt.corpus.hub import Hub
+from xsagpt.corpus.hub import LINKS, Hub, Links, links_of
 from xsagpt.corpus.scan import File, open_file, open_records, parquet_metadata
 from xsagpt.tokenizer import Tokenizer, id_bytes
 
@@ -48,6 +48,10 @@ def footer_of(name: str, size: int, identity: str, hub: Hub | None) -> Any:
 @cache
 def get_hub(repo: str, revision: str, patience: float, cache_dir: str | None) -> Hub:
     return Hub(repo, revision, patience, Cache(cache_dir))
+
+
+def links_for(job: Job) -> Links:
+    return links_of(job["revision"], (piece["name"] for piece in job["pieces"]))
 
 
 def texts(job: Job, file: File, raw: BinaryIO, hub: Hub | None) -> Iterator[str]:
@@ -89,6 +93,11 @@ def tokenise(job: Job, counts: Counter[str]) -> Iterator[np.ndarray]:
                 text, replaced = formats.clean(record)
                 if hub or file.kind == "parquet":  # the index has counted the others
                     counts.update(skipped=not text, replaced=replaced)
+                if file.one_document and not job["earlier"] and formats.END_OF_TEXT in text:
+                    raise UserError(  # on the hub, where only the start was looked at
+                        f"{file.name} holds {formats.END_OF_TEXT}. Start again with "
+                        f"--document_separator='{formats.END_OF_TEXT}'"
+                    )
                 continued = file.one_document and number > 0
                 if text and not continued:
                     yield eot
@@ -116,9 +125,10 @@ def serve() -> None:
 
     threading.Thread(target=listen, daemon=True).start()
     tokenizer_files.CONTENTS.update(json.loads(jobs.get()))
-    while True:
+    while job := json.loads(jobs.get()):
         try:
-            reply: dict[str, Any] = {"counts": build(json.loads(jobs.get()))}
+            LINKS.update(job["links"])
+            reply: dict[str, Any] = {"counts": build(job), "links": links_for(job)}
         except (UserError, OSError) as error:
             reply = {"error": str(error)}
         print(json.dumps(reply), file=replies, flush=True)
@@ -156,10 +166,11 @@ class Workers:
             if process not in self.greeted:  # not through the cache, which may be deleted
                 self.greeted.add(process)
                 print(json.dumps(tokenizer_files.CONTENTS), file=process.stdin)
-            print(json.dumps(job), file=process.stdin, flush=True)
+            print(json.dumps(job | {"links": links_for(job)}), file=process.stdin, flush=True)
             reply = json.loads(process.stdout.readline())
         except (OSError, ValueError):
             raise UserError(f"a data worker died (exit status {process.wait()})") from None
+        LINKS.update(reply.get("links", {}))
         with self.guard:
             self.idle.append(process)
             self.counts.update(reply.get("counts"))

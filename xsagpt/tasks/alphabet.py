@@ -1,11 +1,11 @@
-"""nanoGPT's character data: ids in .bin files, and their alphabet in a meta.pkl."""
+"""Which tokenizer wrote a .bin file. nanoGPT's character data has its alphabet in a meta.pkl."""
 
 from contextlib import suppress
 from typing import Any
 from urllib.parse import unquote
 
 from xsagpt.console import UserError
-from xsagpt.corpus.sources import locate
+from xsagpt.corpus.sources import token_files
 from xsagpt.runs.record import OWN_INIT
 from xsagpt.weights.nanogpt import NoAlphabet, character_tokenizer
 
@@ -16,8 +16,7 @@ def spelled(tokenizer: str) -> str:
 
 
 def holds_ids(dataset: str) -> bool:
-    files = locate(dataset, quiet=True)
-    return isinstance(files, list) and any(file.suffix == ".bin" for file in files)
+    return bool(token_files(dataset))
 
 
 def with_alphabet(given: dict[str, Any]) -> dict[str, Any]:

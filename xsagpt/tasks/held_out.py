@@ -2,11 +2,12 @@
 
 import math
 from collections import deque
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import xxhash
@@ -15,14 +16,18 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import clean, reading
 from xsagpt.corpus.hub import HubDown
+from xsagpt.corpus.index import pin_revision
+from xsagpt.corpus.nodes import open_index_together
+from xsagpt.corpus.overlap import HeldText
 from xsagpt.corpus.scan import File, open_file
 from xsagpt.corpus.shards import Corpus
-from xsagpt.corpus.splits import label, words_in
+from xsagpt.corpus.sources import locate
+from xsagpt.corpus.splits import split_in
 from xsagpt.corpus.worker import get_hub, texts
 from xsagpt.files import cache_root
-from xsagpt.resolve import with_alphabet
-from xsagpt.runs.resume import open_data
-from xsagpt.task import Row, Score, task_name
+from xsagpt.runs.record import read_record
+from xsagpt.task import Row, Score
+from xsagpt.tasks.alphabet import with_alphabet
 from xsagpt.tasks.copying import loss_on_new_tokens
 from xsagpt.tokenizer import NEGLIGIBLE
 from xsagpt.world import World
@@ -45,10 +50,10 @@ def stretches(corpus: Corpus, count: int) -> list[np.ndarray]:
     """The first `count` held-out sequences, by number, in groups that are neighbours in the text.
     Sequences of one document are alike, so groups dealt at random would differ too little."""
     places: list[tuple[int, int]] = []
-    for number in range(corpus.n_shards["val"]):
+    for number in corpus.scored:
         if len(places) < count:
             with closing(corpus.shard("val", number)) as shard:
-                places += [(number, int(place)) for place in shard.order[: count - len(places)]]
+                places += [(number, place) for place in shard.order[: count - len(places)]]
     return np.array_split(np.array(sorted(range(count), key=places.__getitem__)), min(PARTS, count))
 
 
@@ -111,24 +116,58 @@ class HeldOut:
         return row
 
 
-def other_corpus(name: str, tokens: int, s: Settings, world: World) -> HeldOut:
-    """What a run on that corpus would hold out; but all of a file that is named val or test."""
-    if name != s.dataset:
-        s = replace(
-            s, dataset=name, dataset_revision=None, text_column=None, document_separator=None
-        )
-        path = Path(name).expanduser()
-        if path.is_file() and label(frozenset(words_in(path.name))) in ("val", "test"):
-            s = replace(s, val_fraction=1 - 1e-12)
-    if task_name(s) != "text":
-        raise UserError(f"val_datasets has {name}, which is not text")
+def real_files(dataset: str, s: Settings) -> object:
+    found = locate(dataset, out_dir=s.out_dir)
+    return {path.resolve() for path in found} if isinstance(found, list) else found
+
+
+@contextmanager
+def other_corpus(name: str, revision: str | None, own: Corpus, world: World) -> Iterator[Corpus]:
+    """It holds out what a run on it would; but all of a file that is named val or test."""
+    s = replace(
+        own.s, dataset=name, dataset_revision=None, text_column=None, document_separator=None
+    )
+    path = Path(name).expanduser()
+    if path.is_file() and split_in(path.name) in ("val", "test"):
+        s = replace(s, val_fraction=1 - 1e-12)
     try:
+        if world.together(lambda: real_files(name, s) == real_files(own.s.dataset, s)):
+            yield own
+            return
         world.together(lambda: with_alphabet({"dataset": name, "tokenizer": s.tokenizer}))
-        index: Any = open_data(s, None, world)
+        revision = revision or world.on_first(lambda: pin_revision(s))
+        index = open_index_together(s, revision, None, world, training=False)
         with closing(world.together(lambda: Corpus(index, s))) as corpus:
-            return world.together(lambda: HeldOut(corpus, tokens))
+            yield own if index.fingerprint == own.index.fingerprint else corpus
     except UserError as error:
         raise UserError(f"val_datasets has {name}, which cannot be scored: {error}") from None
+
+
+def refuse_if_trained_on(other: Corpus, corpus: Corpus) -> None:
+    """For a corpus that is named once the run has begun, whose batches can no longer change."""
+    s, held = corpus.s, HeldText(corpus.held_text.eot)
+    left = s.max_iters * s.step_tokens
+    advice = (
+        "Name it as a run begins, and that text is left out of training. To score it all the same, "
+        f"give --eval_only --init_from={s.out_dir} --dataset={other.s.dataset} and a new out_dir."
+    )
+    if corpus.index.hub and corpus.width * left > s.cache_gb * 1e9:
+        raise UserError(f"the run's text would be downloaded again, to look for it there. {advice}")
+    for text in other.excerpts("val", other.scored):
+        held.add(text, own=False)
+    for number in range(corpus.n_shards["train"]):
+        with closing(corpus.shard("train", number)) as shard:
+            left -= len(shard) * s.block_size
+        for text in corpus.excerpts("train", [number]):
+            if held.reaches(text, corpus.held_text.rest(text)):
+                raise UserError(f"the run trains on some of its text. {advice}")
+        if left <= 0:
+            return
+
+
+def scored_before(s: Settings) -> list[str]:
+    record = read_record(Path(s.out_dir))
+    return record["settings"].get("val_datasets", []) if record else []
 
 
 class Validation:
@@ -143,7 +182,30 @@ class Validation:
         if self.differs or not s.eval_only:
             self.parts = world.together(lambda: stretches(corpus, len(self.final.sequences)))
         self.split_repeats = s.split_repeats
-        self.others = {name: other_corpus(name, tokens, s, world) for name in s.val_datasets}
+        self.others: dict[str, HeldOut] = {}
+        # The val_datasets that a run begins with stay out of its batches for good.
+        began = corpus.index.began
+        self.kept_out: dict[str, Row] = dict((began or {}).get("val_datasets", {}))
+        for name in dict.fromkeys([*self.kept_out, *s.val_datasets]):
+            revision = self.kept_out.get(name, {}).get("revision")
+            with other_corpus(name, revision, corpus, world) as other:
+                world.together(partial(self.add, name, other, corpus, tokens))
+
+    def add(self, name: str, other: Corpus, corpus: Corpus, tokens: int) -> None:
+        s, now = (
+            corpus.s,
+            {"fingerprint": other.index.fingerprint, "revision": other.index.revision},
+        )
+        if name in s.val_datasets:
+            self.others[name] = HeldOut(other, tokens)
+        if other is corpus:
+            return
+        if name in self.kept_out or not corpus.index.began:
+            if self.kept_out.setdefault(name, now) != now:
+                raise UserError("it has changed, and the run's batches depend on it. Restore it.")
+            corpus.keep_out(other)
+        elif not (corpus.index.earlier and name in scored_before(s)):
+            refuse_if_trained_on(other, corpus)
 
     def describe(self) -> str:
         regular, final = self.regular[:, 1:].size, self.final.sequences[:, 1:].size

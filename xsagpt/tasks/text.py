@@ -1,20 +1,19 @@
 """Language modelling: predict each next token of a stream of text."""
 
 from pathlib import Path
-from typing import ClassVar
 
 import numpy as np
 
 from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
-from xsagpt.corpus.index import Index
+from xsagpt.corpus.index import RULES, Index
 from xsagpt.corpus.loader import Loader
 from xsagpt.corpus.nodes import open_index_together
 from xsagpt.corpus.shards import Corpus
-from xsagpt.corpus.sources import HubName, locate
+from xsagpt.corpus.sources import HubName, locate, require_tokenizer
 from xsagpt.task import Position, Row, Score, Task
 from xsagpt.tasks.held_out import Validation
-from xsagpt.tokenizer import identify, learned_size
+from xsagpt.tokenizer import learned_size
 from xsagpt.world import World
 
 TEXT_SETTINGS = (
@@ -26,19 +25,16 @@ TEXT_SETTINGS = (
 class Text(Task):
     """An example is block_size + 1 tokens."""
 
-    unused: ClassVar = dict.fromkeys(
-        ("attn_place", "label_smoothing"), "needs `languages`: it is for translation"
-    )
-
     @classmethod
     def check(cls, s: Settings) -> None:
         super().check(s)
+        if not s.tokenizer:
+            require_tokenizer(s.dataset)
         if learned_size(s.tokenizer or ""):
-            raise ValueError(f"tokenizer={s.tokenizer} is for translation: set `languages`")
-
-    @staticmethod
-    def tokenizer(s: Settings) -> str:
-        return identify(s.tokenizer or ("bytes" if s.dataset == "stdlib" else "gpt2"))
+            raise ValueError(
+                f"tokenizer={s.tokenizer} is learned from the data, which a language model does "
+                "not do"
+            )
 
     @staticmethod
     def inputs_and_targets(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -50,12 +46,12 @@ class Text(Task):
 
     @staticmethod
     def locate(s: Settings) -> HubName | None:
-        found = locate(s.dataset, quiet=True)
+        found = locate(s.dataset)
         return found if isinstance(found, HubName) else None
 
     @staticmethod
     def source(s: Settings, revision: str | None, known: Row | None, world: World) -> Index:
-        return open_index_together(s, revision, known["fingerprint"] if known else None, world)
+        return open_index_together(s, revision, known, world)
 
     def __init__(self, source: Index, s: Settings, world: World) -> None:
         super().__init__(source, s, world)
@@ -65,6 +61,10 @@ class Text(Task):
         except BaseException:
             self.close()
             raise
+
+    def identity(self) -> Row:
+        new = {"rules": RULES, "val_datasets": self.validation.kept_out}
+        return self.corpus.index.began or super().identity() | new
 
     def describe(self) -> str:
         return self.corpus.describe()
