@@ -36,7 +36,7 @@ from xsagpt.arguments import (
 from xsagpt.benchmark import learning, nanochat, peers, subjects, sweeping
 from xsagpt.benchmark.race import Result, Setup, race
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice, table
+from xsagpt.console import UserError, table
 from xsagpt.files import check_writable, save_json
 from xsagpt.model import ATTENTION
 from xsagpt.overwriting import check_outputs
@@ -48,7 +48,7 @@ Suite = Literal["modes", "peers", "block", "loader", "sampler", "loss", "sweep",
 @dataclass(kw_only=True)
 class BenchSettings(Settings):
     suite: tuple[Suite, ...] = ("modes",)  # modes, peers, block, loader, sampler, all, loss, sweep
-    modes: tuple[str, ...] = tuple(ATTENTION)  # the first is the baseline
+    modes: tuple[str, ...] = tuple(ATTENTION)  # ideas of any part; the first is the baseline
     rounds: int = 7  # turns that each contender gets
     resident: bool | None = None  # keep all contenders in memory; None: if they fit
     nanogpt: str | None = None  # a checkout of nanoGPT, to time among the peers
@@ -69,7 +69,7 @@ class BenchSettings(Settings):
         if min(self.rounds, len(self.modes), len(self.lengths), *self.lengths, *self.widths) < 1:
             raise ValueError("rounds, modes, lengths and widths must be positive and not empty")
         for mode in self.modes:
-            self.as_settings(attn_mode=mode).check()
+            self.as_settings(mode).check()
         if self.nanogpt and not (Path(self.nanogpt).expanduser() / "model.py").is_file():
             raise ValueError(f"nanogpt={self.nanogpt} holds no model.py")
         if self.checkout and not (Path(self.checkout).expanduser() / "sweep.py").is_file():
@@ -89,15 +89,20 @@ class BenchSettings(Settings):
     def first_length(self) -> int:
         return self.max_iters // 4 if self.first_steps is None else self.first_steps
 
-    def as_settings(self, **changes: Any) -> Settings:
-        shared = {name: getattr(self, name) for name in asdict(Settings())}
-        if "options" in shared:  # each goes to the modes that have it
-            declared = declared_options(changes.get("attn_mode", self.attn_mode))
-            shared["options"] = {k: v for k, v in self.options.items() if k in declared}
-        return Settings(**shared | changes)
+    def as_settings(self, mode: str | None = None, **changes: Any) -> Settings:
+        """With one of `modes` in place of attn_mode. Each option goes to the ideas that have it."""
+        own = {name: getattr(self, name) for name in asdict(Settings())}
+        if mode is not None:
+            names = ATTENTION.split(mode, "modes")
+            others = [name for name in names if not ATTENTION.is_attention(name)]
+            own["attn_mode"] = "+".join(name for name in names if name not in others) or "sa"
+            own["idea"] = "+".join(filter(None, [self.idea, *others])) or None
+        declared = declared_options(own["attn_mode"], own["idea"])
+        own["options"] = {name: value for name, value in self.options.items() if name in declared}
+        return Settings(**own | changes)
 
-    def training(self, **changes: Any) -> Settings:
-        return self.as_settings(**changes).resolved()
+    def training(self, mode: str | None = None, **changes: Any) -> Settings:
+        return self.as_settings(mode, **changes).resolved()
 
 
 def spread(ratio: list[float]) -> str:
@@ -120,12 +125,8 @@ def compare_steps(setups: dict[str, Setup], s: BenchSettings, weight: float) -> 
     rate = 2 * subjects.matmul_size(own) ** 3 / results.pop("matmul").median
     (first, baseline), rows, out = next(iter(results.items())), [], {}
     for name, r in results.items():
-        network = s.training(attn_mode=name if name in s.modes else "sa")
-        size, speed, ratio = (
-            costs.size_of(costs.skeleton(network)),
-            s.step_tokens / r.median,
-            r.over(baseline),
-        )
+        size = costs.size_of(costs.skeleton(s.training(name if name in s.modes else "sa")))
+        speed, ratio = s.step_tokens / r.median, r.over(baseline)
         flops = size.flops_per_token and size.flops_per_token * speed
         state = size.decoding_state_bytes
         out[name] = asdict(r) | {"tokens_per_s": speed, "flops_per_s": flops, "time_ratio": ratio}
@@ -140,26 +141,24 @@ def compare_steps(setups: dict[str, Setup], s: BenchSettings, weight: float) -> 
 
 
 def modes_suite(s: BenchSettings) -> dict[str, Any]:
-    setups = {mode: partial(subjects.step, s.training(attn_mode=mode)) for mode in s.modes}
+    setups = {mode: partial(subjects.step, s.training(mode)) for mode in s.modes}
     return compare_steps(dict(setups), s, 1)
 
 
 def has_their_shape(s: BenchSettings) -> bool:
     if s.n_head * s.head_size != s.n_embd:
-        notice("GPT-NeoX and nanoGPT are left out: they need n_head x head_dim = n_embd")
+        print("GPT-NeoX and nanoGPT are left out: they need n_head x head_dim = n_embd")
     return s.n_head * s.head_size == s.n_embd
 
 
 def peers_suite(s: BenchSettings) -> dict[str, Any]:
-    sa = s.training(attn_mode="sa")
+    sa = s.training("sa")
     setups: dict[str, Setup] = {"xsagpt": partial(subjects.step, sa)}
     setups["plain PyTorch"] = partial(peers.plain, sa)
     if has_their_shape(s):
         setups["GPT-NeoX"] = partial(peers.neox, sa)
         if s.nanogpt:
-            setups["nanoGPT, tuned"] = partial(peers.nanogpt, sa, s.nanogpt, False)
-        if s.nanogpt and subjects.alone(s).device.type == "cpu":  # on a GPU it ships tuned
-            setups["nanoGPT, as shipped"] = partial(peers.nanogpt, sa, s.nanogpt, True)
+            setups["nanoGPT"] = partial(peers.nanogpt, sa, s.nanogpt)
     return compare_steps(setups, s, 1.15)
 
 
@@ -172,7 +171,7 @@ def block_suite(s: BenchSettings) -> list[dict[str, Any]]:
     for length, width in dict.fromkeys(curves["length"] + curves["width"]):
         heads = s.n_head if width == s.n_embd else max(2, width // s.head_size // 2 * 2)
         shape = {"block_size": length, "n_embd": width, "n_head": heads, "head_dim": s.head_size}
-        setups = {m: partial(subjects.block, s.training(attn_mode=m, **shape)) for m in s.modes}
+        setups = {m: partial(subjects.block, s.training(m, **shape)) for m in s.modes}
         points[length, width] = run(dict(setups), s)
     rows, base = [], s.modes[0]
     for point, results in points.items():
@@ -212,7 +211,7 @@ def loader_suite(s: BenchSettings) -> dict[str, float]:
 def sampler_suite(s: BenchSettings) -> dict[str, Any]:
     new = max(1, min(96, s.block_size - subjects.PROMPT))
     setups: dict[str, Setup] = {
-        mode: partial(subjects.sampler, s.training(attn_mode=mode), new) for mode in s.modes
+        mode: partial(subjects.sampler, s.training(mode), new) for mode in s.modes
     }
     if has_their_shape(s):
         setups["transformers"] = partial(subjects.their_sampler, s.training(), new)

@@ -24,6 +24,7 @@ from tests.models import BACKBONE, WITH_EXAMPLES, examples, lively, tokens  # no
 from tests.runs import column, train
 from xsagpt import bench, ops, sample
 from xsagpt import device as devices
+from xsagpt.arguments import build, read_arguments
 from xsagpt.benchmark import peers
 from xsagpt.benchmark.race import Contender, Result
 from xsagpt.configurator import Settings
@@ -317,6 +318,19 @@ def test_sample_is_seeded_and_survives_half_a_character(capsys):
     assert text(1) == text(1) != text(2)
     assert text(1).startswith("雪")
     assert "\ufffd" in text(1)
+
+
+def test_a_mode_of_the_benchmark_may_change_any_part():
+    Path("leaky.py").write_text(
+        "from xsagpt.model import MLP, Option\n\nclass Leaky(MLP):\n    slope: Option[float] = 0.5\n"
+    )
+    argv = ["bench_small", "--modes=sa,leaky.py,xsa+leaky.py", "--slope=0.1"]
+    s = build(bench.BenchSettings, read_arguments(bench.BenchSettings, argv, None))
+    assert [(arm.attn_mode, arm.idea, arm.options) for arm in map(s.training, s.modes)] == [
+        ("sa", None, {}),
+        ("sa", "leaky.py", {"slope": 0.1}),
+        ("xsa", "leaky.py", {"slope": 0.1}),
+    ]
 
 
 def test_ratios_are_taken_within_rounds():

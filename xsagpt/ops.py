@@ -1,6 +1,6 @@
-"""The choice among attention's back ends. An idea needs to touch nothing here.
+"""Attention in PyTorch alone, on any device. An idea needs to touch nothing here.
 
-Each back end equals the dense formula, in memory that is linear in the length.
+portable.py has the plain form, for any rules. The others equal it, and are faster where they apply.
 """
 
 import torch
@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .blocked import causal_in_blocks
-from .numerics import matmul_dtype, wide  # noqa: F401
-from .portable import Tile, block_rows, portable, tile_logits, tile_weights, tiles  # noqa: F401
+from .numerics import matmul_dtype
+from .portable import portable
 from .ranges import fused_ranges
 from .rules import Rules
 

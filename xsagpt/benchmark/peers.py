@@ -81,16 +81,13 @@ def neox_model(s: Settings) -> Any:
     return transformers.GPTNeoXForCausalLM(config)
 
 
-def stepper(
-    model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], s: Settings, shipped: bool = False
-) -> Work:
-    """A whole step. `shipped` is nanoGPT on a CPU: float32, eager, and AdamW not fused."""
+def stepper(model: nn.Module, loss: Callable[[Tensor, Tensor], Tensor], s: Settings) -> Work:
+    """A whole step."""
     device = devices.choose_device(s.device)
-    plain = shipped and device.type == "cpu"
-    dtype = torch.float32 if plain else devices.choose_dtype(s.dtype, device)
-    optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-6, fused=not plain)
+    dtype = devices.choose_dtype(s.dtype, device)
+    optimizer = torch.optim.AdamW(model.to(device).parameters(), 1e-6, fused=True)
     scaler = torch.amp.GradScaler(device.type, enabled=dtype == torch.float16)
-    if s.compile and not plain and devices.can_compile(device):
+    if s.compile and devices.can_compile(device):
         loss = torch.compile(loss, dynamic=False)
     tokens = torch.from_numpy(random_batch(s)).to(device)
     batches = [(b[:, :-1].contiguous(), b[:, 1:].contiguous()) for b in tokens.split(s.batch_size)]
@@ -124,7 +121,7 @@ def neox(s: Settings) -> Work:
     return stepper(model, loss, s)
 
 
-def nanogpt(s: Settings, checkout: str, shipped: bool) -> Work:
+def nanogpt(s: Settings, checkout: str) -> Work:
     spec = importlib.util.spec_from_file_location("nano", Path(checkout).expanduser() / "model.py")
     assert spec and spec.loader
     module = sys.modules["nano"] = importlib.util.module_from_spec(spec)
@@ -133,4 +130,4 @@ def nanogpt(s: Settings, checkout: str, shipped: bool) -> Work:
     shape = {name: getattr(s, name) for name in names}
     with redirect_stdout(None):  # it announces its size
         model = module.GPT(module.GPTConfig(vocab_size=padded_vocabulary(s), **shape))
-    return stepper(model, lambda idx, targets: model(idx, targets)[1], s, shipped)
+    return stepper(model, lambda idx, targets: model(idx, targets)[1], s)

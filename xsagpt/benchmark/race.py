@@ -133,9 +133,7 @@ def race(setups: dict[str, Setup], rounds: int, device: str, resident: bool) -> 
             return new
 
         running: dict[str, Contender] = {}
-        at_once = max(
-            2, (os.cpu_count() or 1) // 2
-        )  # compiling is not timed, and leaves cores idle
+        at_once = max(2, (os.cpu_count() or 1) // 2)  # compiling is not timed, so it may overlap
         for i in range(0, len(names), at_once):
             running |= start(names[i : i + at_once]) if resident else {}
             bar.update(len(names[i : i + at_once]))

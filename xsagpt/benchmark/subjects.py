@@ -64,7 +64,7 @@ def block(s: Settings) -> Work:
         with world.autocast():
             inputs.shared.clear()
             y = layer(x, inputs.for_layer(None, model.backends[0]))
-        torch.autograd.grad(y, [x, *layer.parameters()], x.detach())
+        torch.autograd.grad(y, [x, *layer.parameters()], x.detach(), allow_unused=True)
 
     return work
 
