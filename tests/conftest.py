@@ -83,7 +83,7 @@ def checked_once(monkeypatch):
         key = (
             repr(config),
             *ATTENTION.classes.values(),
-            ATTENTION.readings,
+            *(module.__source__ for module in ATTENTION.files_of(config).values()),
             *filter(callable, vars(GPT).values()),
         )
         if key not in FINDINGS:

@@ -22,8 +22,13 @@ VARIANTS["backbone"] = BACKBONE | {"attn_mode": "xsa+gate", "logit_cap": 3.0, "b
 VARIANTS["backbone"]["key_shift"] = True
 
 PAGE = (Path(__file__).parent.parent / "docs/new-variant.md").read_text()
+PARTS, OF_ATTENTION = PAGE.split("\n## Attention\n")
+PART_EXAMPLES = {
+    re.search(r"class (\w+)", code)[1]: code
+    for code in re.findall(r"```python\n(.*?)```", PARTS, re.DOTALL)
+}
 EXAMPLE_CODE = "\n\n".join(
-    re.findall(r"```python\n(?:[^`]*?\n\n\n)??(class .*?)```", PAGE, re.DOTALL)
+    re.findall(r"```python\n(?:[^`]*?\n\n\n)??(class .*?)```", OF_ATTENTION, re.DOTALL)
 )
 EXAMPLES = {"alibi": "Alibi", "softcap": "SoftCap", "sigmoid": "SigmoidAttention"}
 EXAMPLES |= {

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import xsagpt
 from tests import runs
-from tests.models import PAGE, lively, tokens
+from tests.models import OF_ATTENTION, lively, tokens
 from tests.runs import column, snapshot, train
 from tests.sweeps import comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import sample
@@ -28,7 +28,7 @@ from xsagpt.verdict import protocol
 from xsagpt.verdict.options import read_command
 from xsagpt.weights import export
 
-ALIBI = PAGE.split("```python\n")[1].split("```")[0]
+ALIBI = OF_ATTENTION.split("```python\n")[1].split("```")[0]
 SECOND = "\n\nclass Other(Attention):\n    flattest: Option[int] = 1\n"
 SHAPE = {"n_layer": 4, "n_head": 4, "n_embd": 64, "block_size": 256, "vocab_size": 100}
 
@@ -172,7 +172,7 @@ def test_editing_one_idea_retrains_it_alone(in_process):
     before = snapshot("out")
     assert run_sweep(grid, max_iters=1) == 0 and snapshot("out") == before
     Path("alibi.py").write_text(ALIBI + "    init_std = {}\n")  # which no small copy can see
-    assert comparisons()[1]["verdict"] == "can't tell: alibi.py is stale"
+    assert comparisons()[1]["verdict"] == "no verdict: alibi.py is stale"
     assert run_sweep(grid, max_iters=1) == 0
     assert [run.name for run in Path("out/stale/1").iterdir()] == ["attn_mode=alibi.py,seed=1337"]
 
