@@ -53,7 +53,7 @@ def commands(o: Options, out: Path, run_folder: str) -> dict[str, list[str]]:
     train += [str(ROOT / "train.py"), "xsa_1p4b", f"--tokens_per_step={65_536 * cards}"]
     train += [f"--dataset={o.dataset}", "--max_iters=4", "--eval_tokens=16384", "--log_interval=1"]
     return {
-        "tests": ["-m", "pytest", str(ROOT / "tests/test_cuda.py"), "-q", f"-n={workers}"],
+        "tests": ["-m", "pytest", str(ROOT / "tests/kernels/test_cuda.py"), "-q", f"-n={workers}"],
         "bench": [*bench, f"--json={out / 'bench.json'}", *size],
         "1p4b": [*train, f"--out_dir={run_folder}", *size],
     }

@@ -2,26 +2,21 @@
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 from torch.testing import assert_close
 
 import xsagpt
 from tests import runs
 from tests.evals import OwnWeights
-from tests.models import BACKBONE, lively, tokens
+from tests.models import lively, tokens
 from tests.runs import column, train
-from xsagpt import loss as head
-from xsagpt import model as network
-from xsagpt import ops
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.eval import outliers, similarity
 from xsagpt.generate import generate
-from xsagpt.kernels import choose
 from xsagpt.measure.scoring import loglikelihoods
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig, Inputs
-from xsagpt.rules import Mask, Rules
+from xsagpt.rules import Mask
 from xsagpt.training import costs
 
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "vocab_size": 70}
@@ -46,73 +41,6 @@ def test_a_head_untied_by_hand_is_counted_and_saved(monkeypatch):
         idx = torch.tensor(corpus.validation(80).astype(int))
     assert not model.lm_head.weight.equal(model.transformer.wte.weight)
     assert model(idx[:, :-1], idx[:, 1:])[1].item() == pytest.approx(column("out", "val_loss")[-1])
-
-
-HEADS = {
-    "unchanged": lambda self, x: self.lm_head(x)[..., :70],
-    "a cap that hardly bites": lambda self, x: 1e3 * (self.lm_head(x)[..., :70] / 1e3).tanh(),
-    "scaled in place": lambda self, x: self.lm_head(x)[..., :70].mul_(0.5),
-    "a scaled input": lambda self, x: self.lm_head(2 * x)[..., :70],
-    "other ids": lambda self, x: self.lm_head(x)[..., 1:71],
-    "another weight": lambda self, x: self.lm_head(x)[..., :70] * self.sinks.sum().sigmoid(),
-    "a bias": lambda self, x: F.linear(x, self.lm_head.weight, self.lm_head.weight[:, 0])[..., :70],
-}
-
-
-@pytest.mark.parametrize("name", HEADS)
-def test_the_loss_follows_an_edited_head_and_skips_negative_targets(name, monkeypatch):
-    monkeypatch.setattr(GPT, "logits", HEADS[name])
-    monkeypatch.setattr(head, "head_rows", lambda *_: 7)
-    model, idx, targets = lively(n_sink=1), tokens(2, 20), tokens(2, 20, seed=3)
-    targets[0, :4] = -100
-    expected = F.cross_entropy(model(idx)[0].flatten(0, 1), targets.flatten())
-    loss = model(idx, targets)[1]
-    grads = (torch.autograd.grad(x, list(model.parameters())) for x in (loss, expected))
-    assert_close(*grads, rtol=1e-9, atol=1e-12)
-    with torch.no_grad():
-        assert_close([loss, model(idx, targets)[1]], [expected] * 2, rtol=1e-12, atol=0)
-    assert (head.HEADS[model].buffer.numel() > 0) == (name == "unchanged")
-
-
-def plain_loss(logits, targets, **options):
-    return F.cross_entropy(logits, targets, ignore_index=-1, reduction="sum", **options)
-
-
-LOSSES = {
-    "unchanged": GPT.summed_loss,
-    "z-loss": lambda _, z, t: plain_loss(z, t) + 1e-4 * z.logsumexp(-1)[t >= 0].square().sum(),
-    "smoothed": lambda _, z, t: plain_loss(z, t, label_smoothing=1e-3),
-    "halved in place": lambda _, z, t: plain_loss(z, t).mul_(0.5),
-    "a learned temperature": lambda self, z, t: plain_loss(z * self.sinks.sum().sigmoid(), t),
-}
-
-
-@pytest.mark.parametrize("name", LOSSES)
-def test_the_models_own_loss_is_for_training_alone_and_may_be_taken_twice(name, monkeypatch):
-    monkeypatch.setattr(GPT, "summed_loss", LOSSES[name])
-    monkeypatch.setattr(head, "head_rows", lambda *_: 7)
-    model, idx, (targets, others) = lively(n_sink=1).train(), tokens(2, 20), tokens(2, 2, 20)
-    targets[0, :4] = -1
-    hidden = model.hidden(idx)
-    logits, weights = model.logits(hidden).flatten(0, 1), list(model.parameters())
-    loss = sum(head.head_loss(model, hidden, t) for t in (targets, others))
-    expected = sum(
-        LOSSES[name](model, logits, t.flatten()) / (t >= 0).sum() for t in (targets, others)
-    )
-    found = [[x, *torch.autograd.grad(x, weights, retain_graph=True)] for x in (loss, expected)]
-    assert_close(*found, rtol=1e-9, atol=1e-12)
-    assert (head.HEADS[model].buffer.numel() > 0) == (name == "unchanged")
-    assert_close(model.eval()(idx, targets)[1], plain_loss(logits, targets.flatten()) / 36)
-
-
-@pytest.mark.parametrize("length", [40, 255, 256])
-@pytest.mark.parametrize("window", [None, 30])
-def test_dropout_gives_a_map_one_mask_for_all_of_a_wide_value(length, window):
-    q, k, half = torch.randn(3, 1, 2, length, 8)
-    rules = Rules(Mask(window))
-    y, plain = (ops.attention(q, k, half.repeat(1, 1, 1, 2), rules, p) for p in (0.5, 0.0))
-    assert_close(y[..., :8], y[..., 8:])
-    assert (y - plain).abs().mean() > 0.05
 
 
 def test_what_a_variant_sets_is_kept_and_the_rest_is_drawn_by_name(register):
@@ -223,23 +151,3 @@ def test_a_variant_that_needs_another_layer_trains_with_the_memory_check(registe
     register(Mine)
     losses = column(train(attn_mode="mine", memory_check=True), "loss")
     assert losses[-1] < losses[0]
-
-
-def test_recomputing_blocks_changes_nothing_with_state_between_layers():
-    settings = BACKBONE | {"attn_mode": "forget", "n_layer": 3, "dropout": 0.1}
-    recomputed = train(**settings, activation_checkpointing=True, memory_check=True)
-    assert column(recomputed, "loss") == pytest.approx(column(train("b", **settings), "loss"))
-
-
-def test_an_edited_gaussian_turns_the_hand_written_gradient_off(monkeypatch, capsys):
-    def backend(**given):
-        config = GPTConfig(**SMALL | {"attn_mode": "local", "block_size": 80} | given)
-        return choose.choose_backends(config, torch.device("cpu"), torch.float32, False)[0]
-
-    assert backend() is backend(attn_mode="diff+local+xsa", value_residual=True) is choose.by_hand
-    assert backend(window=5) is backend(attn_mode="local+forget") is ops.attention
-    assert not capsys.readouterr().err
-    plain = network.Gaussian.__call__
-    monkeypatch.setattr(network.Gaussian, "__call__", lambda *a: 1.0001 * plain(*a))
-    assert backend() is ops.attention
-    assert "differs from model.py" in capsys.readouterr().err

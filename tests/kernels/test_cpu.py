@@ -113,7 +113,8 @@ from xsagpt.rules import Rules
 whole = torch.randn(1 + 4 * 32 * 2 * 16, requires_grad=True)
 q, k, v, dy = whole[1:].view(4, 1, 32, 2, 16).transpose(2, 3)  # 4 bytes past a boundary
 ys = (attention(q, k, v, Rules(), 0.0) for attention in (cpu.attention, ops.attention))
-torch.testing.assert_close(*([y, *torch.autograd.grad(y, whole, dy)] for y in ys), atol=1e-4, rtol=0)
+results = ([y, *torch.autograd.grad(y, whole, dy)] for y in ys)
+torch.testing.assert_close(*results, atol=1e-4, rtol=0)
 print(cpu.library(2, 16, 16)._name)
 """
 

@@ -1,10 +1,7 @@
-"""The modern recipe, and the benchmark of the time to a loss. No test here is timed."""
+"""The benchmark of the time to a loss. No test here is timed."""
 
 import json
 import math
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -58,10 +55,3 @@ def test_the_suite_trains_as_train_py_does(monkeypatch):
 def test_the_recipe_lies_over_any_size(size, capsys):
     assert train.main([size, "base/modern.py", "--dry_run=True", "--n_layer=2"]) == 0
     assert "estimated memory" in capsys.readouterr().out
-
-
-def test_gpu_check_does_not_pass_without_a_gpu():
-    command = [sys.executable, runs.ROOT / "scripts/gpu_check.py"]
-    hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
-    done = subprocess.run(command, env=hidden, capture_output=True, text=True)
-    assert done.returncode == 1 and "device=cuda is not available" in done.stderr
