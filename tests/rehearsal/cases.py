@@ -44,7 +44,10 @@ def cases():
     ]
     # Each mode in a third of 1p4b's layers. All have the same shapes, and so share many kernels.
     shape = f"sa_1p4b --n_layer=8 --batch_size=8 {two_micro_steps}"
-    modes = [case(f"mode: {mode}", "h100", 1, f"{shape} --attn_mode={mode}") for mode in ATTENTION]
+    modes = []
+    for name in ATTENTION.short_names():
+        setting = "attn_mode" if ATTENTION.is_attention(name) else "idea"
+        modes.append(case(f"mode: {name}", "h100", 1, f"{shape} --{setting}={name}"))
     return chosen + modes + planted()
 
 
