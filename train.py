@@ -5,7 +5,7 @@ torchrun --nproc_per_node=8 train.py config/xsa_1p4b.py
 """
 
 # Read `train_step`, and then `loop`. The batch comes from xsagpt/corpus/loader.py, the network and
-# its loss are in model.py, and the optimisers and the schedule in xsagpt/training/optim.py.
+# its loss are in model.py, and the optimisers and the schedule in optim.py.
 #
 #   s      the settings, declared in configurator.py
 #   world  this process among the others: its rank, their number, its device and dtype
@@ -29,15 +29,15 @@ from xsagpt.configurator import Settings
 from xsagpt.console import Diverged
 from xsagpt.resolve import settle
 from xsagpt.runs.saving import Saver
+from xsagpt.shards import whole
 from xsagpt.tasks.choose import task_of
 from xsagpt.training import memory
 from xsagpt.training.compile import accumulating, clear_gradients
 from xsagpt.training.lockstep import Lockstep, Stopped, read_results
 from xsagpt.training.metrics import Metrics, evaluation_lines
-from xsagpt.training.optim import learning_rate
-from xsagpt.training.run import Parts, Run, build, launch, open_run  # noqa: F401
+from xsagpt.training.run import Parts, Run, build, check_first, launch, open_run  # noqa: F401
 from xsagpt.training.scoring import evaluate
-from xsagpt.world import World, join_world, whole
+from xsagpt.world import World, join_world
 
 
 def micro_batches(
@@ -97,7 +97,7 @@ def train_step(
     # Clip, and update.
     if 0 < s.grad_clip < grad_norm:
         nn.utils.clip_grads_with_norm_(model.parameters(), s.grad_clip, norm)
-    lr = learning_rate(step, s)
+    lr = optimizer.schedule.rate(step)
     for group in optimizer.param_groups:
         group["lr"] = lr * group.get("lr_scale", 1.0)
     scaler.step(optimizer)
@@ -159,8 +159,9 @@ def evaluate_only(run: Run, s: Settings, world: World) -> None:
 
 def train(s: Settings, world: World, stop_requested: Callable[[], bool] | None = None) -> int:
     """Returns the exit status, which is 0 only if the run is finished."""
-    s = memory.with_largest_batch(s, world)
-    with open_run(s, world) as run:  # the data, and the model as the last checkpoint left it
+    doubt = check_first(s, world)  # among other things, that the network cannot see ahead
+    s = memory.with_largest_batch(s, world)  # larger_batch_size, on a GPU where it fits
+    with open_run(s, world, doubt) as run:  # the data, and the model as the last checkpoint left it
         if s.eval_only:
             evaluate_only(run, s, world)
             return 0

@@ -34,11 +34,14 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.corpus.loader import Loader
 from xsagpt.model import ATTENTION, GPT
+from xsagpt.optim import Schedule
 from xsagpt.runs import checkpoint, folder
+from xsagpt.shards import own, whole
 from xsagpt.training import run as launching
 from xsagpt.training.compile import warm_up
+from xsagpt.training.groups import Combined
 from xsagpt.training.run import build
-from xsagpt.world import World, join_world, own, whole
+from xsagpt.world import World, join_world
 
 ENDLESS = {"max_iters": 10**6, "checkpoint_minutes": 0}
 
@@ -99,7 +102,10 @@ class ManySlots(torch.optim.Optimizer):
 
 
 def train_with_many_slots(**settings):
-    launching.make_optimizer = lambda model, *_: ManySlots(model.parameters(), {})
+    def make_optimizer(model, s, kinds):
+        return Combined([ManySlots(model.parameters(), {})], Schedule(s), kinds)
+
+    launching.make_optimizer = make_optimizer
     train(parallel="fsdp", batch_size=1, tokens_per_step=96, model_check=False, **settings)
 
 

@@ -16,8 +16,8 @@ from xsagpt import cli, configurator, train
 from xsagpt.arguments import build, describe, read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
+from xsagpt.optim import Schedule
 from xsagpt.training import costs
-from xsagpt.training.optim import learning_rate
 
 
 def parse(*argv):
@@ -140,7 +140,7 @@ def test_the_warm_up(argv, steps):
 
 def test_the_schedule():
     s = Settings(learning_rate=1.0, warmup_iters=9, max_iters=109).resolved()
-    rates = [learning_rate(step, s) for step in (0, 8, 9, 59, 109, 500)]
+    rates = [Schedule(s).rate(step) for step in (0, 8, 9, 59, 109, 500)]
     assert rates == pytest.approx([0.1, 0.9, 1.0, 0.55, 0.1, 0.1])
 
 

@@ -48,7 +48,7 @@ def inherit(given: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         notice(f"{init} was trained with other code: {source.code.reason}")
     theirs = {name: getattr(source.config, name) for name in NETWORK}
     if given.keys() - (names := {field.name for field in fields(Settings)}):  # an idea's options
-        its_idea = {name: theirs[name] for name in ("attn_mode", "options") if name in theirs}
+        its_idea = {name: theirs[name] for name in ("attn_mode", "idea", "options")}
         given = gather_options(its_idea | given, names)
     changes = {
         name: given[name]

@@ -69,9 +69,8 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
     origin: dict[str, Any] = {}  # the record of the run that init_from names
     if init not in ("auto", "scratch") and record and begun:
         fixed = {name: record["settings"][name] for name in (*NETWORK, "tokenizer")}
-        if "attn_mode" not in given:
-            fixed = paths.located(fixed, folder)
-        given = fixed | given
+        left_out = {name: value for name, value in fixed.items() if name not in given}
+        given = paths.located(left_out, folder) | given
     elif init not in OWN_INIT:
         from xsagpt.inherit import inherit  # with the readers of other models' formats
 

@@ -135,12 +135,3 @@ def join_world(s: Settings) -> Iterator[World]:
     if world.size > 1:  # not after an error, when the others may never get here
         world.gather(None)
         dist.destroy_process_group()
-
-
-def whole(value: Tensor) -> Tensor:
-    return value.full_tensor() if hasattr(value, "full_tensor") else value
-
-
-def own(value: Tensor) -> Tensor:
-    """This rank's shard, which may be empty."""
-    return value.to_local() if hasattr(value, "to_local") else value

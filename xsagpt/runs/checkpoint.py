@@ -16,7 +16,8 @@ from xsagpt.console import Diverged, UserError, notice
 from xsagpt.files import digest, file_digest, sync, write_json
 from xsagpt.model import GPT
 from xsagpt.runs import optimizer_state, storage
-from xsagpt.world import World, own
+from xsagpt.shards import own
+from xsagpt.world import World
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"
@@ -113,11 +114,17 @@ def weights(model: GPT) -> dict[str, Tensor]:
     return {f"model/{name}": tensor.detach() for name, tensor in unique.values()}
 
 
-def optimizers_in(folder: Path) -> dict[str, str]:
-    """The name of each weight that has been trained -> "adamw" or "muon"."""
-    keys = [key.split("/") for key in read_manifest(folder)["tensors"]]
-    trained = {key[1]: "muon" for key in keys if key[0] == "optimizer"}
-    return trained | {key[1]: "adamw" for key in keys if key[-1] == "exp_avg_sq"}
+def kinds_in(folder: Path) -> dict[str, str]:
+    """Each weight's group in the optimiser, which a run keeps: see training/groups.py."""
+    manifest = read_manifest(folder)
+    if "kinds" in manifest:
+        return manifest["kinds"]
+    kinds = {}  # up to 0.3.0 a block's matrices were all Muon's or AdamW's, as their slots show
+    for key, entry in manifest["tensors"].items():
+        found = re.fullmatch(r"optimizer/(transformer\.h\..*)/(momentum_buffer|exp_avg)", key)
+        if found and len(entry["shape"]) > 1:
+            kinds[found[1]] = "hidden" if found[2] == "momentum_buffer" else "matrix"
+    return kinds
 
 
 def load(folder: Path, model: GPT, optimizer: torch.optim.Optimizer | None = None) -> Progress:
@@ -127,6 +134,8 @@ def load(folder: Path, model: GPT, optimizer: torch.optim.Optimizer | None = Non
     if not manifest.get("tied_once"):  # an early checkpoint repeats a variant's tied weights
         repeats = {f"model/{name}" for name in model.state_dict()} - tensors.keys()
         stored = {name: shape for name, shape in stored.items() if name not in repeats}
+    for name in {f"model/{name}" for name in model.drawn} - stored.keys():
+        del tensors[name]  # up to 0.3.0 these were not saved, and the run's seed draws them again
     for name in sorted(tensors.keys() | {name for name in stored if name.startswith("model/")}):
         needed = list(tensors[name].shape) if name in tensors else None
         if stored.get(name) != needed:
@@ -165,9 +174,7 @@ def is_milestone(folder: Path) -> bool:
         return False
 
 
-def save(
-    model: GPT, optimizer: torch.optim.Optimizer, progress: Progress, s: Settings, world: World
-) -> Path:
+def save(model: GPT, optimizer: Any, progress: Progress, s: Settings, world: World) -> Path:
     """Collective. Older checkpoints are deleted only once this one is whole on the disk."""
     run = Path(s.out_dir)
     final = run / "checkpoints" / f"step-{progress.step:08d}"
@@ -185,6 +192,7 @@ def save(
             "model": asdict(model.config),
             "tokenizer": s.tokenizer_name,
             "tied_once": True,
+            "kinds": optimizer.kinds,
             "numbers": numbers,
             **table,
         }

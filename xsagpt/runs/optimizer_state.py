@@ -13,7 +13,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from xsagpt.console import UserError
-from xsagpt.world import World, own
+from xsagpt.shards import own
+from xsagpt.world import World
 
 
 def as_own_rows(key: str, slot: Tensor, weight: Any) -> Tensor:
@@ -77,14 +78,10 @@ def make_room(
         if key in numbers:
             slots[slot_name] = numbers[key]
             continue
-        entry = manifest["tensors"][key]
-        dtype = getattr(torch, entry["dtype"])
-        if slot_name not in slots and entry["shape"] == list(weight.shape):
-            slots[slot_name] = torch.empty_like(weight, dtype=dtype)
-        elif slot_name not in slots:
-            slots[slot_name] = torch.empty(entry["shape"], dtype=dtype, device=weight.device)
-        slot = slots[slot_name]
-        tensors[key] = (
-            slot if list(slot.shape) == entry["shape"] else as_own_rows(key, slot, weight)
-        )
+        shape, dtype = manifest["tensors"][key]["shape"], manifest["tensors"][key]["dtype"]
+        like = slots.get(slot_name, weight if shape == list(weight.shape) else None)
+        if like is None:
+            like = torch.empty(shape, device=weight.device)
+        slot = slots[slot_name] = torch.empty_like(like, dtype=getattr(torch, dtype))
+        tensors[key] = slot if list(slot.shape) == shape else as_own_rows(key, slot, weight)
     return tensors

@@ -36,9 +36,9 @@ def skeleton(s: Settings) -> GPT:
 def size_of(model: GPT) -> Size:
     blocks = model.transformer.h
     norms = [m for m in blocks.modules() if isinstance(m, Norm | nn.LayerNorm | nn.RMSNorm)]
-    in_norms = sum(p.numel() for norm in norms for p in norm.parameters())
-    total, in_blocks = (sum(p.numel() for p in part.parameters()) for part in (model, blocks))
-    return Size(total, in_blocks - in_norms, model.config)
+    aside = {*memory.tables(model), *(p for norm in norms for p in norm.parameters())}
+    in_blocks = sum(p.numel() for p in blocks.parameters() if p not in aside)
+    return Size(sum(p.numel() for p in model.parameters()), in_blocks, model.config)
 
 
 def dry_run(s: Settings) -> str:
@@ -62,7 +62,7 @@ def dry_run(s: Settings) -> str:
             s = larger
     size, tokens = size_of(skeleton(s)), s.step_tokens * s.max_iters
     lines = {
-        "model": f"{s.attn_mode}, {s.n_layer} layers, width {s.n_embd}, "
+        "model": f"{s.label}, {s.n_layer} layers, width {s.n_embd}, "
         f"{s.n_head} heads x {s.head_size}, length {s.block_size}",
         "non-embedding parameters": f"{size.non_embedding:,} (norms aside)",
         "total parameters": f"{size.total:,}",

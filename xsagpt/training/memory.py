@@ -11,9 +11,9 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.loss import head_rows
 from xsagpt.model import GPT, GPTConfig
+from xsagpt.optim import BATCH_NUMBERS
 from xsagpt.training.activations import Untraceable, block_bytes, skeleton
-from xsagpt.training.muon import BATCH_NUMBERS
-from xsagpt.training.optim import kind_of
+from xsagpt.training.groups import kinds_of
 from xsagpt.training.scoring import WIDE_TOKENS, rows_at_a_time
 from xsagpt.world import World
 
@@ -26,8 +26,8 @@ USABLE = 0.92  # of a GPU's memory. The rest is for the gaps that the allocator 
 
 
 def tables(model: GPT) -> list[Tensor]:
-    """Weights with a row for each token, pair of tokens or position. A tied head counts once."""
-    embeddings = [m.weight for m in model.transformer.children() if isinstance(m, nn.Embedding)]
+    """The head, and every embedding wherever it is. A tied head counts once."""
+    embeddings = [m.weight for m in model.modules() if isinstance(m, nn.Embedding)]
     return list(dict.fromkeys([*embeddings, model.lm_head.weight]))
 
 
@@ -56,7 +56,8 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
     block_weights = [sum(p.nbytes for p in block.parameters()) for block in model.transformer.h]
     by_muon = 0
     if s.optimizer == "muon":
-        by_muon = sum(p.nbytes for p, kind in kind_of(model, s).items() if kind == "hidden")
+        kinds = kinds_of(model, s)
+        by_muon = sum(p.nbytes for name, p in model.named_parameters() if kinds[name] == "hidden")
     state = (3 * weights - by_muon) / shards
     gradients = weights / shards
     in_tables, head = sum(p.nbytes for p in tables(model)), model.lm_head.weight

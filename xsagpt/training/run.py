@@ -21,10 +21,11 @@ from xsagpt.runs.saving import Saver
 from xsagpt.task import Position, Task
 from xsagpt.tasks.choose import open_data, task_of
 from xsagpt.training import memory
+from xsagpt.training.check_optimizer import check_optimizer
 from xsagpt.training.compile import backends_for, parallelise, warm_up
+from xsagpt.training.groups import Combined, kinds_of, make_optimizer
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.training.metrics import Metrics
-from xsagpt.training.optim import make_optimizer
 from xsagpt.training.stopping import Stop
 from xsagpt.training.wandb_log import check_wandb
 from xsagpt.world import World
@@ -33,7 +34,7 @@ from xsagpt.world import World
 class Parts(NamedTuple):
     model: GPT
     net: nn.Module  # the model as a step calls it: compiled, and under DDP or FSDP
-    optimizer: torch.optim.Optimizer
+    optimizer: Combined  # Muon and AdamW as one, with their schedule
     scaler: torch.amp.GradScaler  # does nothing unless dtype is float16
 
 
@@ -60,8 +61,8 @@ def build(
         fill(model)
     net = parallelise(model, s, world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
-    optimizer = make_optimizer(model, s, checkpoint.optimizers_in(resumed) if resumed else None)
-    return Parts(model, net, optimizer, scaler)
+    kinds = kinds_of(model, s) | (checkpoint.kinds_in(resumed) if resumed else {})
+    return Parts(model, net, make_optimizer(model, s, kinds), scaler)
 
 
 def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Progress]:
@@ -79,13 +80,20 @@ def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Pro
     return parts, progress
 
 
-@contextmanager
-def open_run(s: Settings, world: World) -> Iterator[Run]:
-    """Cheap checks first, then the data, then the model. It changes nothing in the folder."""
+def check_first(s: Settings, world: World) -> str:
+    """Refuses bad settings and unsound ideas, before anything else runs their code.
+    Returns why the network could not be judged, or nothing."""
     s.accumulation(world.size)  # which refuses an uneven split
     check_wandb(s)
-    world.together(lambda: memory.check_fits(s, world))
     doubt = world.on_first(lambda: check_before_training(s))
+    world.on_first(lambda: check_optimizer(s))
+    return doubt
+
+
+@contextmanager
+def open_run(s: Settings, world: World, doubt: str) -> Iterator[Run]:
+    """The folder, then the data, then the model. It changes nothing in the folder."""
+    world.together(lambda: memory.check_fits(s, world))
     with claim(s, world) as record:
         resumed = checkpoint.newest_whole(Path(s.out_dir), world=world)
         if not s.eval_only:
@@ -98,7 +106,7 @@ def open_run(s: Settings, world: World) -> Iterator[Run]:
 def introduction(run: Run, record: Record, s: Settings, world: World) -> list[str]:
     model = run.parts.model
     lines = [
-        f"{s.attn_mode}, {sum(p.numel() for p in model.parameters()):,} parameters "
+        f"{s.label}, {sum(p.numel() for p in model.parameters()):,} parameters "
         f"({sum(p.numel() for p in memory.tables(model)):,} in embeddings and the head), "
         f"on {world.size} x {world.device.type} in {str(world.dtype).removeprefix('torch.')}; "
         f"{s.step_tokens:,} tokens a step in {s.accumulation(world.size)} micro-step(s); "

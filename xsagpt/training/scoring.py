@@ -23,8 +23,6 @@ WIDE_TOKENS = 1024  # whose logits are in float32 at a time
 
 
 def cross_entropy(model: GPT, inputs: Tensor, targets: Tensor) -> Tensor:
-    if getattr(model.config, "languages", ()):
-        return model(inputs, targets)[1]
     logits, _ = model(inputs)  # (B, T, V)
     pieces = logits.flatten(0, 1).split(WIDE_TOKENS), targets.flatten().split(WIDE_TOKENS)
     sums = [
