@@ -7,7 +7,7 @@ Of a run's own data, only what it held out is read. Documents must be longer tha
 
 import itertools
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -27,8 +27,6 @@ from xsagpt.measure.runner import Runner, TextOptions
 from xsagpt.measure.text import read_text, tokenizer_of
 from xsagpt.model import GPT
 
-SEARCHED_UNITS = 1000  # about a gigabyte of text
-
 
 @dataclass(kw_only=True)
 class PositionOptions(TextOptions):
@@ -38,30 +36,13 @@ class PositionOptions(TextOptions):
     plot: str = "out/eval/positions.png"  # where the plot goes
 
 
-def documents(corpus: Corpus) -> Iterator[np.ndarray]:
-    pieces: list[np.ndarray] = []
-    for unit in range(min(len(corpus.units), SEARCHED_UNITS)):
-        span = corpus.open_unit(unit)
-        with span.file:
-            tokens = span.read(0, span.length)
-        ends: Any = (
-            [] if corpus.tokenizer.alphabet else np.flatnonzero(tokens == corpus.tokenizer.eot)
-        )
-        first, *rest = np.split(tokens, ends)
-        pieces.append(first)
-        for piece in rest:
-            yield np.concatenate(pieces)
-            pieces = [piece]
-    yield np.concatenate(pieces)
-
-
-def windows(length: int, samples: int, corpus: Corpus, trained_on: bool) -> np.ndarray:
+def windows(length: int, samples: int, corpus: Corpus) -> np.ndarray:
     """(samples or fewer, length + 1), none crossing a document's end, evenly spaced in each."""
-    texts = corpus.held_out_documents() if trained_on else documents(corpus)
+    texts = corpus.held_out_documents()
     long = list(itertools.islice((text for text in texts if len(text) > length), samples))
     if not long:
         raise UserError(
-            f"{corpus.s.dataset} has no {'held-out ' * trained_on}document of more than {length} "
+            f"{corpus.s.dataset} has no held-out document of more than {length} "
             "tokens. Lower --length, or give longer ones with --dataset."
         )
     found = []
@@ -86,7 +67,8 @@ def main(argv: Sequence[str]) -> None:
     s, sources, length = run.s, run.sources.values(), run.length(run.s.length)
     if len({tokenizer_of(source).name for source in sources}) > 1:
         raise UserError("losses per token of different tokenizers do not compare. Measure apart.")
-    how = {"text_column": s.text_column, "document_separator": s.document_separator}
+    how: dict[str, Any] = {"text_column": s.text_column, "document_separator": s.document_separator}
+    how |= {"val_fraction": 1 - 1e-12, "named_splits": False}  # other data is all held out
     text = read_text(sources, s.dataset, length, partial(windows, length, s.samples), **how)
     results = run.each(lambda model, source: losses(model, text[source]))
     ends = sorted({max(1, length >> i) for i in range(7)})

@@ -185,14 +185,16 @@ def test_an_output_is_its_first_line_without_a_last_half_sentence(tokens, kept, 
     assert hallucination.write(model, Tokenizer("bytes"), [0], 99) == kept
 
 
-def test_every_part_of_a_folders_test_set_is_read_once(capsys):
+def test_every_part_of_a_folders_test_set_is_read_once():
     Path("news").mkdir()
-    for name in ("test.0.jsonl", "test.1.jsonl", "test_2.jsonl", "train.jsonl", "test.3.csv"):
+    for name in ("test.0.jsonl", "test.1.jsonl", "test_2.jsonl", "train.jsonl"):
         Path("news", name).write_text(json.dumps({"document": name, "summary": "x"}))
-    write_rows("news/test.1.jsonl.gz", [{"document": "a copy", "summary": "x"}])
+    write_rows("news/test.1.jsonl.gz", [{"document": "test.1.jsonl", "summary": "x"}])
     read = [case.source for case in read_cases("news")]
     assert read == ["test.0.jsonl", "test.1.jsonl", "test_2.jsonl"]
-    assert "but not test.1.jsonl.gz, test.3.csv" in capsys.readouterr().err
+    write_rows("news/test.1.jsonl.gz", [{"document": "no copy", "summary": "x"}])
+    with pytest.raises(UserError, match="named alike, but differ"):
+        read_cases("news")
 
 
 def test_an_accent_stored_apart_from_its_letter_cuts_no_word():

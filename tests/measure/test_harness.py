@@ -68,7 +68,7 @@ def test_other_peoples_models_are_scored_as_lm_evals_hf_back_end_does(kind):
             assert a == (b if isinstance(b, str) else pytest.approx(b, rel=1e-5))
 
 
-def test_task_data_reaches_the_task_as_it_was_written(capsys):
+def test_task_data_reaches_the_task_as_it_was_written():
     from xsagpt.measure.harness import as_dataset
 
     good = {"goal": "2024-01-02", "choices": {"text": ["b", "c"]}, "note": None, "id": 1}
@@ -88,7 +88,6 @@ def test_task_data_reaches_the_task_as_it_was_written(capsys):
     Path("task/test.0.jsonl.gz.bak").write_text("{}")
     data = loaded([good], [good | {"goal": "2025-03-04", "note": "unread", "id": "two"}])
     assert list(data["goal"]) == ["2024-01-02", "2025-03-04"]
-    assert "and not test.0.jsonl.gz.bak" in capsys.readouterr().err
 
 
 @pytest.mark.slow

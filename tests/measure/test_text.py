@@ -64,13 +64,22 @@ def test_positions_reads_all_of_other_documents(monkeypatch):
 
 
 def test_text_that_one_of_the_runs_was_trained_on_is_refused(trained_on):
-    shutil.copy("text/b.jsonl", "copy.jsonl")
-    for part in ("text/a.jsonl", "copy.jsonl"):
-        with pytest.raises(UserError, match=f"out was trained on .*{part}"):
+    Path("part.jsonl").write_text("".join(Path("text/b.jsonl").read_text().splitlines(True)[:20]))
+    for part in ("text/a.jsonl", "part.jsonl"):
+        with pytest.raises(UserError, match=f"out was trained on some of {part}"):
             positions.main(["out", f"--dataset={part}"])
     train("half", dataset="text", val_fraction=0.5, max_iters=0)
     with pytest.raises(UserError, match="half and out held out different parts of text"):
         outliers.main(["half", "out"])
+
+
+def test_text_that_was_kept_out_of_training_can_be_named(monkeypatch):
+    kept_out, scored = write_noise("text/train.jsonl", 0)[:30], []
+    write_jsonl("text/val.jsonl", kept_out)
+    train(dataset="text", max_iters=0)
+    monkeypatch.setattr(positions, "losses", lambda _, rows: scored.extend(rows) or [1.0] * 16)
+    positions.main(["out", "--dataset=text/val.jsonl", "--samples=30"])
+    assert sorted(map(as_text, scored)) == sorted(text[:16] for text in kept_out)
 
 
 def test_losses_of_different_tokenizers_are_not_set_side_by_side():

@@ -1,44 +1,60 @@
 """The text that models are measured on, which none of the runs among them was trained on."""
 
+import math
 from collections.abc import Callable, Iterable
 from contextlib import closing
-from os.path import realpath
 from typing import Any
 
 import numpy as np
 import torch
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
+from xsagpt.console import UserError, notice, progress
 from xsagpt.corpus.index import open_index, pin_revision
+from xsagpt.corpus.overlap import HeldText, exact
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.stored import run_corpus
 from xsagpt.files import digest
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
-Reader = Callable[[Corpus, bool], np.ndarray]  # (a corpus, whether a run trained on it) -> rows
+Reader = Callable[[Corpus], np.ndarray]  # rows of what it holds out
+SHARED = 0.01  # of the held-out text: a few short documents, such as a licence, are everywhere
 
 
 def tokenizer_of(source: SavedModel) -> Tokenizer:
     return Tokenizer(source.tokenizer, source.cache_dir)
 
 
-def check_unseen(corpus: Corpus, run: SavedModel) -> None:
-    """Other data than a run's may still have some of the files that it was trained on."""
+def check_unseen(scored: Corpus, run: SavedModel) -> None:
+    """Other data than a run's may have copies of its text. This reads the shards that it trained
+    on, if they are on this machine."""
+    names = ("seed", "tokens_per_step", "gradient_accumulation_steps", "batch_size")
+    pace = {name: run.record["settings"][name] for name in names}
     try:
-        own = not run.record["data"]["hub"] and run_corpus(run.record, cache_dir=run.cache_dir)
-    except UserError:  # its data is not on this machine
+        local = not run.record["data"]["hub"]
+        own = run_corpus(run.record, cache_dir=run.cache_dir, **pace) if local else None
+    except UserError:
+        own = None
+    if not own:
         return
-    if own:
-        own.close()
-        trained = [file for file in own.index.files if file.split != "val"]
-        known = {key for file in trained for key in (file.digest, realpath(file.name))}
-        if shared := [f.name for f in corpus.index.files if {f.digest, realpath(f.name)} & known]:
-            raise UserError(
-                f"{run.name} was trained on {shared[0]}. Measure it alone and without --dataset, "
-                "which gives the text that it held out."
-            )
+    held, size, copies = HeldText(scored.held_text.eot), 0, {}
+    for text in scored.excerpts("val", scored.scored):
+        held.add(text, own=False)
+        size += text.stop - text.start
+    with closing(own):
+        if not own.index.earlier:
+            own.keep_out(own)
+        epochs = (run.step or 0) * own.s.step_tokens / own.training_tokens()
+        shards = range(own.n_shards["train"])[: math.ceil(epochs * own.n_shards["train"]) + 1]
+        for text in own.excerpts("train", progress(shards, "looking for copies")):
+            for start, stop in {*held.copies(text)} - {*own.held_text.copies(text)}:
+                copies[exact(text.tokens, start + 1, stop)] = stop - start
+            if sum(copies.values()) > SHARED * size:
+                raise UserError(
+                    f"{run.name} was trained on some of {scored.s.dataset}. Measure it alone and "
+                    "without --dataset, which gives the text that it held out."
+                )
 
 
 def read_text(
@@ -60,7 +76,7 @@ def read_text(
     for run in runs:
         if own := as_held_out_by(run, run):
             with closing(own):
-                rows[run] = read(own, True)
+                rows[run] = read(own)
     owners = list(rows)
     for source in (source for source in sources if source not in owners):
         if not (corpus := as_held_out_by(owners[0], source) if owners else None):
@@ -72,11 +88,11 @@ def read_text(
                 cache_dir=cache,
                 **how,
             )
-            corpus = Corpus(open_index(s, pin_revision(s)), s)
+            corpus = Corpus(open_index(s, pin_revision(s), training=False), s)
         with closing(corpus):
             if source.record:
                 check_unseen(corpus, source)
-            rows[source] = read(corpus, bool(owners))
+            rows[source] = read(corpus)
     first: dict[str, SavedModel] = {}
     for source, own_rows in rows.items():
         other = first.setdefault(tokenizer_of(source).name, source)
@@ -94,7 +110,7 @@ def held_out(
 ) -> dict[SavedModel, torch.Tensor]:
     """(samples or fewer, length) for each model."""
     found = read_text(
-        sources, dataset, length, lambda corpus, _: corpus.validation(samples * length)[:, :-1]
+        sources, dataset, length, lambda corpus: corpus.validation(samples * length)[:, :-1]
     )
     if (fewest := min(map(len, found.values()))) < samples:
         notice(f"only {fewest} sequences of {length} tokens are held out")

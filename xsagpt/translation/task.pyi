@@ -1,0 +1,1 @@
+from translation.task import *  # noqa: F403
