@@ -15,7 +15,7 @@ from tests.sweeps import PAIR, comparisons, in_process, no_plots, run_sweep  # n
 from xsagpt.model import ATTENTION, GPTConfig
 from xsagpt.source import code, comparable, syntax, tree
 
-OPTIMISER = ("training/optim.py", "fused=True", "eps=0.1, fused=True")
+OPTIMISER = ("optim.py", "fused=True", "eps=0.1, fused=True")
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def test_an_edit_to_the_optimiser_retrains_the_baseline(edit, in_process, capsys
     run_sweep({"attn_mode": ["sa"]}, max_iters=1)
     edit(*OPTIMISER)
     assert run_sweep(PAIR, max_iters=1) == 0
-    assert "is stale: training/optim.py has been edited" in capsys.readouterr().out
+    assert "is stale: optim.py has been edited" in capsys.readouterr().out
     assert Path("out/stale/1/attn_mode=sa,seed=1337/metrics.jsonl").exists()
     assert "loss" in comparisons()[0]
 
@@ -48,7 +48,7 @@ def test_runs_of_different_code_get_no_verdict_unless_asked(edit, in_process, mo
     assert "different code" not in comparisons()[0]["verdict"]
     assert "because XSAGPT_CODE=current asks for that" in Path("out/report.md").read_text()
     monkeypatch.delenv("XSAGPT_CODE")
-    assert "different code: training/optim.py has been edited" in comparisons()[0]["verdict"]
+    assert "different code: optim.py has been edited" in comparisons()[0]["verdict"]
 
 
 def test_a_run_that_went_on_under_other_code_is_like_no_other(edit):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.nn.functional import cross_entropy
 from torch.testing import assert_close
 from transformers.dynamic_module_utils import get_relative_imports
 
@@ -166,6 +167,61 @@ def exported(request):
     return transformers.AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
 
 
+DRAWING = """
+import torch
+from scale import SCALE
+from xsagpt.model import Attention
+
+class Turned(Attention):
+    def __init__(self, config, layer):
+        super().__init__(config, layer)
+        self.turn = torch.randn(config.head_size, config.head_size)
+        self.register_buffer("shift", torch.randn(config.head_size), persistent=False)
+        self.gains = torch.arange(config.head_size) * SCALE
+
+    def change_qkv(self, q, k, v, inputs):
+        return q, k, (v @ self.turn.to(v) + self.shift) * self.gains
+"""
+
+
+@pytest.fixture
+def drawing():
+    """An idea with random and constant tensors that are no weights, and a helper beside it."""
+    Path("mine").mkdir()
+    Path("mine/scale.py").write_text("SCALE = 0.5\n")
+    Path("mine/turned.py").write_text(DRAWING)
+    return {"attn_mode": Path("mine/turned.py").absolute(), "learning_rate": 0.05, "seed": 5}
+
+
+def held_out_loss(model):
+    with runs.corpus() as corpus:
+        rows = torch.tensor(corpus.validation(80).astype(int))
+    if isinstance(model, transformers.PreTrainedModel):
+        return cross_entropy(model(rows[:, :-1]).logits.mT, rows[:, 1:]).item()
+    return model(rows[:, :-1], rows[:, 1:])[1].item()
+
+
+def test_what_an_idea_drew_is_part_of_the_trained_network(drawing):
+    trained = runs.column(train(**drawing), "val_loss")[-1]
+    export.main(["out", "exported"])
+    assert not any(os.getcwd().encode() in text for text in runs.snapshot("exported").values())
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
+    train("again", **drawing | {"seed": 6}, init_from="out", max_iters=0, dropout=0.1)
+    losses = [held_out_loss(m) for m in (xsagpt.load("out"), xsagpt.load("again"), theirs)]
+    assert losses == pytest.approx([trained] * 3, abs=1e-5)
+
+
+def test_a_checkpoint_that_lacks_what_was_drawn_gets_it_from_its_seed(drawing, monkeypatch):
+    with monkeypatch.context() as as_released:
+        as_released.setattr("xsagpt.initial.save_what_was_drawn", lambda *_: None)
+        trained = runs.column(train(**drawing, model_check=False), "val_loss")[-1]
+    assert held_out_loss(xsagpt.load("out")) == pytest.approx(trained, abs=1e-5)
+    record = Path("out/config.json")
+    record.write_text(record.read_text().replace('"cpu"', '"cuda"'))
+    with pytest.raises(UserError, match="lacks .*turn, which only its own seed and device"):
+        xsagpt.load("out")
+
+
 def test_an_export_imports_each_of_its_files_directly():
     """transformers 5.0 to 5.9 copy no others from a local folder."""
     export.main([str(train(attn_mode="gate", max_iters=1)), "exported"])
@@ -227,6 +283,29 @@ def test_an_export_takes_vectors_in_place_of_ids():
     model = transformers.AutoModelForCausalLM.from_pretrained("needs_ids", trust_remote_code=True)
     with pytest.raises(ValueError, match="its document_mask needs the ids"):
         model(inputs_embeds=vectors)
+
+
+def test_an_idea_of_any_part_is_exported():
+    Path("mine.py").write_text(
+        "from xsagpt.model import MLP\nfrom xsagpt.optim import AdamW\n"
+        "class Odd(MLP):\n def forward(self, x, inputs):\n"
+        "  return super().forward(x, inputs) * (inputs.tokens % 2)[..., None]\n"
+        "class Same(AdamW): ...\n"
+    )
+    export.main([str(train(idea="mine.py", learning_rate=0.05)), "exported"])
+    theirs = transformers.AutoModelForCausalLM.from_pretrained("exported", trust_remote_code=True)
+    idx = tokens(2, 9)
+    assert_close(theirs(idx).logits, xsagpt.load("exported")(idx)[0])
+    with pytest.raises(ValueError, match="its idea needs the ids"):
+        theirs(inputs_embeds=torch.zeros(1, 3, 16))
+
+
+def test_an_idea_that_needs_more_than_lies_beside_it_is_not_exported():
+    Path("mine.py").write_text(
+        "import tests.models\nfrom xsagpt.model import Attention\nclass Mine(Attention): ...\n"
+    )
+    with pytest.raises(UserError, match="mine.py imports tests.models, which an export would lack"):
+        export.main([str(train(attn_mode="mine.py", max_iters=1)), "exported"])
 
 
 @pytest.mark.parametrize("shard", ["1GB", "20KB"])

@@ -17,7 +17,7 @@ from tests.sweeps import comparisons, in_process, no_plots  # noqa: F401
 from xsagpt import sweep
 from xsagpt import train as trainer
 from xsagpt.console import UserError
-from xsagpt.model import ATTENTION
+from xsagpt.model import ATTENTION, GPT
 from xsagpt.translation import translate
 
 STORED = runs.ROOT / "tests/stored"
@@ -45,6 +45,17 @@ def losses_of(name, **more):
 def test_settings_and_variants_of_the_release_give_its_losses(name, monkeypatch):
     for mode, variant in RELEASED.items():
         monkeypatch.setitem(ATTENTION, mode, variant)
+    # That release took shaw's table for a matrix, and trained on pairs that were also held out.
+    monkeypatch.setattr(ATTENTION["shaw"], "optimizers", {"distance_keys": "muon"})
+    todays = GPT.initial_std
+
+    def initial_std(self, name, weight):
+        return weight.size(1) ** -0.5 if "distance_keys" in name else todays(self, name, weight)
+
+    monkeypatch.setattr(GPT, "initial_std", initial_std)
+    if name == "translator":
+        monkeypatch.setenv("XSAGPT_CACHE", "own_cache")
+        monkeypatch.setattr("xsagpt.translation.pairs.Bitext.scored", (set(), set()))
     losses = losses_of(name, model_check=False)
     assert losses == pytest.approx(CURVES[name]["loss"], abs=MUON_ROUNDING)
 

@@ -14,8 +14,9 @@ import xsagpt
 from tests import runs
 from tests.runs import column, snapshot
 from xsagpt import train as trainer
+from xsagpt.checks import fingerprint
 from xsagpt.console import UserError
-from xsagpt.model import ATTENTION
+from xsagpt.model import ATTENTION, GPT, GPTConfig
 from xsagpt.runs import identity
 from xsagpt.runs.record import read_config
 
@@ -64,6 +65,24 @@ def test_the_runs_of_a_verdict_are_not_stale():
     folders = [path.parent for path in Path("out").rglob("finished.json")]
     states = {identity.examine_result(read_config(run), run).state for run in folders}
     assert len(folders) > 10 and states == {"current"}
+
+
+def test_a_weight_that_is_now_drawn_otherwise_leaves_its_fingerprint_alone(monkeypatch):
+    class Dynamic(ATTENTION["sa"]):
+        """0.3.0 took this weight for a c_proj, and began it at 0."""
+
+        def __init__(self, config, layer):
+            super().__init__(config, layer)
+            self.dynamic_proj = torch.nn.Linear(config.n_embd, config.n_embd, bias=False)
+
+        def change_qkv(self, q, k, v, inputs):
+            return q, k, v * self.dynamic_proj(inputs.x).view_as(v)
+
+    monkeypatch.setitem(ATTENTION, "own", Dynamic)
+    config = GPTConfig(n_layer=2, n_head=2, n_embd=8, vocab_size=9, init="fan_in", attn_mode="own")
+    trial = {"kind": "disturbed", "start": "0.3.0", "sizes": {}, "length": 8, "dtype": "float64"}
+    as_released = [1.298482291, 0.860147432, 0.49616713, 3.605677242, 3.146001301, -0.111081483]
+    assert fingerprint.run_trial(GPT, config, trial) == pytest.approx(as_released, abs=1e-6)
 
 
 def test_an_edit_to_its_idea_is_still_seen():

@@ -8,7 +8,8 @@ from torch import Tensor
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from .model import GPT, GPTConfig, LayerCache
+from .initial import unsaved
+from .model import ATTENTION, GPT, GPTConfig, LayerCache
 
 Memory = dict[int, tuple[Tensor, list[LayerCache]]]  # length -> (its rows, their cache)
 # Arguments that would change the result, and that the network has no way to follow.
@@ -48,7 +49,12 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
     def __init__(self, config: Any) -> None:
         super().__init__(config)
         self.gpt = GPT(GPTConfig(**config.model))
-        for module in self.gpt.modules():  # transformers leaves an unsaved buffer uninitialised
+        # transformers gives no value to a tensor that is not in the state_dict.
+        for name, tensor in unsaved(self.gpt).items():
+            owner, _, leaf = name.rpartition(".")
+            delattr(self.gpt.get_submodule(owner), leaf)
+            self.gpt.get_submodule(owner).register_buffer(leaf, tensor)
+        for module in self.gpt.modules():
             module._non_persistent_buffers_set.clear()
         first_names = {p: name for name, p in self.named_parameters()}
         every_name = self.named_parameters(remove_duplicate=False)
@@ -127,7 +133,11 @@ class XsagptForCausalLM(PreTrainedModel, GenerationMixin):
             return ids
         if ids is not None or vectors is None:
             raise ValueError("an xsagpt model needs either input_ids or inputs_embeds")
-        if needing := [name for name in NEED_IDS if getattr(config, name)]:
+        needing = [name for name in NEED_IDS if getattr(config, name)]
+        ideas = ATTENTION.files_of(config).values()
+        if type(self.gpt) is not GPT or any(b".tokens" in idea.__source__ for idea in ideas):
+            needing.append("idea")
+        if needing:
             raise ValueError(f"this model takes no inputs_embeds: its {needing[0]} needs the ids")
         return vectors
 

@@ -72,8 +72,7 @@ def summary(name: str, tensor: Tensor, floor: float) -> Tensor:
 
 
 def run_trial(network: Any, config: GPTConfig, trial: Trial) -> list[float]:
-    """`network` is the class GPT, perhaps the first release's, whose config has fewer fields.
-    Raises whatever its code raises."""
+    """`network` is the class GPT. Raises whatever its code raises."""
     kind, floor = trial["kind"], 1e-7 if trial["dtype"] == "float64" else 1e-2
     small = replace(config, **trial["sizes"])
     with miniature.seeded(0), torch.device("cpu"), torch.autocast("cpu", enabled=False):
@@ -82,7 +81,7 @@ def run_trial(network: Any, config: GPTConfig, trial: Trial) -> list[float]:
         shape = (1 if kind in LENGTHS else 2, trial["length"] + 1)
         last = small.vocab_size - 1
         tokens = torch.from_numpy(np.random.RandomState(0).randint(last, size=shape))
-        tokens[:, shape[1] // 8] = getattr(small, "end_of_text", -1) % small.vocab_size
+        tokens[:, shape[1] // 8] = small.end_of_text % small.vocab_size
         inputs, targets = tokens[:, :-1], tokens[:, 1:]
         torch.default_generator.manual_seed(1)  # whatever building the network has drawn
         parts = []
@@ -105,7 +104,7 @@ def attempts(config: GPTConfig, kind: str) -> Iterator[Trial]:
     choices = [narrow, miniature.shallow(config)]
     if kind in LENGTHS and config.n_head > 2:
         two_heads = {"n_head": 2, "n_embd": 2 * narrow["head_dim"]}
-        grouped = {"n_kv_head": 1} if getattr(config, "n_kv_head", None) else {}
+        grouped = {"n_kv_head": 1} if config.n_kv_head else {}
         choices.insert(0, narrow | two_heads | grouped)
     lengths = dict.fromkeys([min(LENGTHS.get(kind, SHORT), longest), longest])
     dtypes = ["float64"] if kind == "extreme" else TOLERANCE

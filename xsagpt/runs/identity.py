@@ -86,7 +86,7 @@ def examine(record: Record, folder: Path, asked: Architecture | None = None) -> 
         config = network_of(record, folder, asked)
     except (TypeError, ValueError) as error:
         return Finding("unknown", f"model.py cannot build its network ({error})")
-    then, now, mode = record["code"], comparable.shared_code(), config.attn_mode
+    then, now, label = record["code"], comparable.shared_code(), config.label
     same_text = then["own"] == comparable.own_code(config) and all(
         then["shared"].get(name) == now[name] for name in tree.network(code.RUNNING)
     )
@@ -94,13 +94,13 @@ def examine(record: Record, folder: Path, asked: Architecture | None = None) -> 
         return Finding("current")
     stored = then["fingerprint"]
     if how := remembered([stored, asdict(config)], lambda: fingerprint.difference(stored, config)):
-        return Finding("stale", f"{mode} has been edited: {how}")
+        return Finding("stale", f"{label} has been edited: {how}")
     if same_text or stored["trials"]:
         return Finding("current")
     if comparable.older_release(record) == 1:
         command = f"xsagpt fingerprint {shlex.quote(str(folder))}"
         return Finding("stale", f"it has no fingerprint. `{command}` runs its model.py to take one")
-    return Finding("stale", f"{mode} has been edited, and no small copy of it runs on a CPU")
+    return Finding("stale", f"{label} has been edited, and no small copy of it runs on a CPU")
 
 
 def examine_result(record: Record, folder: Path, asked: Architecture | None = None) -> Finding:
@@ -112,7 +112,7 @@ def examine_result(record: Record, folder: Path, asked: Architecture | None = No
         return found
     if reusing():
         return Finding("reused", f"its code has been edited, and {REUSED}")
-    return Finding("stale", f"the code of {config.attn_mode} has been edited")
+    return Finding("stale", f"the code of {config.label} has been edited")
 
 
 def require_current(

@@ -8,7 +8,7 @@ from types import ModuleType
 
 import xsagpt
 from xsagpt.model import ATTENTION, GPTConfig
-from xsagpt.modes import copy_name, file_in, parts_of
+from xsagpt.modes import copy_name
 from xsagpt.plugins import plugin_of
 from xsagpt.source import syntax, tree
 from xsagpt.source.tree import Files
@@ -19,29 +19,13 @@ if xsagpt.__path__[0] == str(xsagpt.CHOSEN):
     RUNNING |= tree.network(tree.under(Path(xsagpt.__path__[0])))
 
 
-def classes_of(config: GPTConfig) -> list[type]:
-    """Its ideas', and those that they inherit from, torch's aside."""
-    named = [ATTENTION[part] for part in parts_of(config.attn_mode, ATTENTION)]
-    found = [cls for kind in named for cls in kind.__mro__]
-    return [c for c in dict.fromkeys(found) if not c.__module__.startswith(("torch.", "builtins"))]
-
-
-def idea_modules(config: GPTConfig) -> dict[str, ModuleType]:
-    """The files that those classes come from, by the names that were typed for them."""
-    used = {cls.__module__ for cls in classes_of(config)}
-    typed = {file_in(part) for part in parts_of(config.attn_mode, ATTENTION)}
-    asked = {name: m for name, m in ATTENTION.asked.items() if m.__name__ in used}
-    named = [asked[name] for name in typed & asked.keys()]  # and so wanted by no other spelling
-    return {name: m for name, m in asked.items() if name in typed or m not in named}
+def copies(modules: dict[str, ModuleType]) -> Files:
+    """Ideas' files as they were loaded, under the names by which a copy of the code finds them."""
+    return {f"{copy_name(typed)}.py": module.__source__ for typed, module in modules.items()}
 
 
 def idea_files(config: GPTConfig) -> Files:
-    """The name of each one's copy -> its content as it was loaded."""
-    return {f"{copy_name(name)}.py": m.__source__ for name, m in idea_modules(config).items()}
-
-
-def loaded_idea_files() -> Files:
-    return {f"{copy_name(name)}.py": m.__source__ for name, m in ATTENTION.asked.items()}
+    return copies(ATTENTION.files_of(config))
 
 
 @cache
@@ -52,12 +36,11 @@ def source_of(cls: type) -> bytes:
 
 
 def other_sources(config: GPTConfig) -> list[bytes]:
-    """Of its plug-in, and of classes that are neither the network's nor in an idea's file."""
-    ours = {f"xsagpt.{name[:-3].replace('/', '.')}" for name in tree.network(RUNNING)} | {"model"}
-    others = [cls for cls in classes_of(config) if cls.__module__ not in ours]
-    found = [
-        source_of(c) for c in others if not hasattr(sys.modules.get(c.__module__), "__source__")
-    ]
+    """Of its plug-in, and of classes from elsewhere, such as a library or a notebook."""
+    known = {"xsagpt", "torch", *sys.stdlib_module_names}  # ideas' files are loaded into xsagpt
+    classes = [cls for _, idea in ATTENTION.classes_of(config) for cls in idea.__mro__]
+    classes += ATTENTION["sa"].__mro__
+    found = [source_of(cls) for cls in classes if cls.__module__.partition(".")[0] not in known]
     if plugin := plugin_of(config):
         folder = plugin.network.__module__.split(".")[1]
         found += [source for name, source in RUNNING.items() if name.startswith(f"{folder}/")]

@@ -7,9 +7,9 @@ from typing import Any
 from xsagpt.console import SettingError
 from xsagpt.files import read_json
 from xsagpt.model import ATTENTION, Architecture
-from xsagpt.modes import FILE, file_in, parts_of
+from xsagpt.modes import FILE, file_in
 
-NAMING = ("attn_mode",)  # the settings that name ideas
+NAMING = ("attn_mode", "idea")  # the settings that name ideas
 Stored = dict[str, Any]  # settings, or a network's config
 
 
@@ -17,7 +17,7 @@ def origins(config: Architecture | Stored) -> dict[str, str]:
     """Each path as it was typed -> the same from the root."""
     given = config if isinstance(config, dict) else vars(config)
     names = [given[setting] for setting in NAMING if ".py" in (given.get(setting) or "")]
-    parts = [part for name in names for part in parts_of(name, ATTENTION)]
+    parts = [part for name in names for part in ATTENTION.split(name)]
     files = [file_in(part) for part in parts if FILE.fullmatch(part)]
     return {file: str(Path(file).expanduser().resolve()) for file in files}
 

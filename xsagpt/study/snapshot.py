@@ -12,13 +12,14 @@ from filelock import FileLock
 
 import xsagpt
 from xsagpt.console import notice
+from xsagpt.model import ATTENTION
 from xsagpt.runs.record import git_commit
 from xsagpt.source import code, tree
 
 
 def running() -> tree.Files:
     """The code as this process has read it, with every idea that it has loaded."""
-    files = code.RUNNING | code.loaded_idea_files()
+    files = code.RUNNING | code.copies(ATTENTION.files_loaded())
     return {name: content for name, content in files.items() if name != "COMMIT"}
 
 

@@ -52,6 +52,8 @@ def backfill(folder: Path) -> identity.Finding:
             given = {
                 n: tuple(stored[n]) if isinstance(stored[n], list) else stored[n] for n in names
             }
+            for name, value in {"mlp_width": None, "n_kv_head": None, "end_of_text": -1}.items():
+                setattr(saved.GPTConfig, name, value)  # later settings, which a trial reads
             config = saved.GPTConfig(**given)
         except Exception as error:  # the user's code, which may raise anything
             raise UserError(f"{copy} fails with {type(error).__name__}: {error}") from None

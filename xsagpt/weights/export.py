@@ -18,6 +18,7 @@ from xsagpt import cli, tokenizer_files
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, table
 from xsagpt.files import write_atomic, write_json
+from xsagpt.initial import unsaved
 from xsagpt.runs import identity
 from xsagpt.runs.checkpoint import weights
 from xsagpt.source import paths
@@ -112,8 +113,8 @@ tags: [xsagpt]
 ---
 # {name}
 
-A GPT with `{network["attn_mode"]}` attention, exported by xsagpt. It is a base model: it
-continues text, and follows no instructions.
+A GPT exported by xsagpt, with the settings below. It is a base model: it continues text, and
+follows no instructions.
 
 ```python
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -163,7 +164,10 @@ def export(source: SavedModel, target: Path) -> None:
     try:
         for name, content in files.items():
             write_json(partial / name, content)
-        tensors = dict(model.named_parameters()) | dict(model.named_buffers())
+        # transformers builds the network with no values at all, so constants are saved too.
+        constants = dict(model.named_buffers()) | unsaved(model)
+        tensors = {name: tensor.clone().contiguous() for name, tensor in constants.items()}
+        tensors |= dict(model.named_parameters())
         save_file(tensors, partial / "model.safetensors", {"format": "pt"})
         shutil.copymode(partial / "config.json", partial / "model.safetensors")
         for name, text in sources.items():

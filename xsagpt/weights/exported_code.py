@@ -4,64 +4,75 @@ import ast
 import importlib.util
 import re
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from xsagpt.console import UserError
-from xsagpt.model import GPTConfig
+from xsagpt.model import ATTENTION, GPTConfig
 from xsagpt.modes import copy_name
-from xsagpt.source import code, paths, syntax, tree
+from xsagpt.source import code, tree
 
 MODELING = "modeling_xsagpt.py"
 
 
 def public_names(config: GPTConfig) -> dict[str, str]:
-    """Each idea's path that begins at the root or at home -> the file's bare name."""
-    files = [file for file in paths.origins(config) if Path(file).expanduser().is_absolute()]
-    names = [Path(file).name for file in files]
+    """The path of each idea and helper that begins at the root or at home -> one that does not."""
+    files = ATTENTION.files_of(config)
+    folders = sorted({Path(typed).parent for typed in files if typed.endswith(".py")})
     return {
-        file: name if names.count(name) == 1 else f"{number}/{name}"
-        for number, (file, name) in enumerate(zip(files, names, strict=True))
+        typed: f"{folders.index(path.parent)}/{path.name}" if len(folders) > 1 else path.name
+        for typed in files
+        if (path := Path(typed)).expanduser().is_absolute()
     }
 
 
-def left_behind(package: str) -> bool:
-    """Whether it is xsagpt or the user's own, and not Python's or one that pip has installed."""
-    spec = importlib.util.find_spec(package)
-    if package == "xsagpt" or not spec:
-        return bool(spec)
+def installed(package: str) -> bool:
+    """Whether it is Python's own or one that pip has installed, and not a file of the user's."""
+    if package in sys.stdlib_module_names or not (spec := importlib.util.find_spec(package)):
+        return True  # one that is missing here is optional
     places = spec.submodule_search_locations or [spec.origin]
-    return not any(re.search(r"(site|dist)-packages", str(place)) for place in places)
+    return any(re.search(r"(site|dist)-packages", str(place)) for place in places)
 
 
-def standing_alone(name: str, source: bytes, network: tree.Files) -> bytes:
-    """The file as it must be when all lie side by side, which is all that transformers can load."""
-    stems = "|".join(Path(file).stem for file in network)
-    ours = rf"^(\s*from +)(?:(?:xsagpt)?\.+(?:\w+\.)*({stems})|(model))(?= +import)"
-    text = re.sub(ours, r"\1.\2\3", importlib.util.decode_source(source), flags=re.MULTILINE)
-    text = re.sub(r"^(\s*)import model$", r"\1from . import model", text, flags=re.MULTILINE)
-    for module in syntax.imports_in(ast.parse(text), package=""):
-        package = module.partition(".")[0]
-        if package not in sys.stdlib_module_names and left_behind(package):
-            raise UserError(
-                f"{name} imports {module}, which an export would lack. Move that code into {name}, "
-                "and take the network's names with `from xsagpt.model import ...`."
-            )
-    return re.sub(r"\A(.*\n)??#.*coding[:=].*\n", r"\1", text).encode()  # it is UTF-8 now
+class HideImports(ast.NodeTransformer):
+    """The loader of ideas serves their imports of the network and of helpers. transformers would
+    look for packages of those names, unless the import stands in a `try`."""
+
+    def __init__(self, typed: str, helpers: Iterable[str]) -> None:
+        self.typed, self.served = typed, {"model", *helpers}
+
+    def visit_Import(self, node: ast.Import | ast.ImportFrom) -> ast.stmt:
+        modules, served = [alias.name for alias in node.names], self.served
+        if isinstance(node, ast.ImportFrom):
+            modules = [] if node.level else [node.module or ""]
+            served = served | {"xsagpt.model", "xsagpt.optim"}
+        for module in set(modules) - served:
+            if (package := module.partition(".")[0]) == "xsagpt" or not installed(package):
+                raise UserError(
+                    f"{self.typed} imports {module}, which an export would lack. Put that code in "
+                    "a file beside it, and take our names with `from xsagpt.model import ...`."
+                )
+        hidden = f"try: {ast.unparse(node)}\nexcept ImportError: raise"
+        return ast.parse(hidden).body[0] if served.intersection(modules) else node
+
+    visit_ImportFrom = visit_Import
+
+
+def side_by_side(source: bytes) -> bytes:
+    """A file of the network, for a folder with no subfolders: transformers loads no other."""
+    return re.sub(rb"(?m)^(\s*from )\.+(?:\w+\.)*(\w+ import)", rb"\1.\2", source)
 
 
 def files_for(config: GPTConfig) -> tree.Files:
     """At the top, for transformers; and in code/ as a run keeps them, for XSAGPT_CODE."""
-    network, renamed = tree.network(code.RUNNING), public_names(config)
-    kept = dict(network)
-    flat = {
-        Path(name).name: standing_alone(name, source, network)
-        for name, source in network.items()
-        if not name.endswith("__init__.py")
-    }
-    for name, module in code.idea_modules(config).items():
-        copy = f"{copy_name(renamed.get(name, name))}.py"
-        kept[copy], flat[copy] = module.__source__, standing_alone(name, module.__source__, network)
+    kept, renamed = tree.network(code.RUNNING), public_names(config)
+    flat = {Path(name).name: side_by_side(source) for name, source in kept.items()}
+    flat.pop("__init__.py", None)
+    for typed, module in ATTENTION.files_of(config).items():
+        copy = f"{copy_name(renamed.get(typed, typed))}.py"
+        hidden = HideImports(typed, module.__helpers__).visit(ast.parse(module.__source__))
+        kept[copy], flat[copy] = module.__source__, ast.unparse(hidden).encode() + b"\n"
     fetching = "\n\nif False:  # transformers 5.0 to 5.9 copy only what this very file imports\n"
     fetching += "".join(f"    from .{Path(name).stem} import __doc__\n" for name in flat)
-    flat[MODELING] = standing_alone(MODELING, code.RUNNING[MODELING], network) + fetching.encode()
+    flat[MODELING] = side_by_side(code.RUNNING[MODELING]) + fetching.encode()
     return flat | {f"code/{name}": source for name, source in kept.items()}

@@ -13,6 +13,7 @@ from xsagpt import tokenizer_files
 from xsagpt.arguments import convert
 from xsagpt.console import SettingError, UserError, notice
 from xsagpt.files import read_json
+from xsagpt.initial import unsaved
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.plugins import network_for, plugin_of
 from xsagpt.runs import checkpoint, identity
@@ -53,13 +54,15 @@ class SavedModel:
     """Trained weights, not yet loaded: a run or one of its checkpoints, an export, a GPT-2 name,
     nanoGPT's ckpt.pt, or a model of GPT-2's or Llama's family in a folder or on the hub."""
 
-    def __init__(self, name: str | Path, translator: bool = False) -> None:
+    def __init__(self, name: str | Path, plugged_in: bool = False) -> None:
+        """With `plugged_in`, it must be a plug-in's network. Otherwise it must be a GPT."""
         self.name, path = str(name), Path(name).expanduser()
         self.checkpoint: Path | None = None
         self.step: int | None = None
         self.record: dict[str, Any] = {}  # config.json, if these are the weights of a run
         self.folder, self.code = path, identity.Finding("current")
         self.made_by: dict[str, Any] = {}  # that or an export's, until its code has been checked
+        self.older_export = False  # of 0.3.0 or before, which drew an idea's random tensors anew
         self.conditions: dict[str, Any] = {}  # of a measurement: its dtype, the tokens it read
         self.sampling: dict[str, Any] = {}  # from its generation_config.json
         self.weights: Callable[[], dict[str, Tensor]]
@@ -73,6 +76,7 @@ class SavedModel:
                 )
         elif (export := read_json(path / "config.json")).get("model_type") == "xsagpt":
             check_export(export, path / "config.json")
+            self.older_export = export["format"] == 1
             self.describe(export, upgraded(export, path))
             self.tokenizer = exported_tokenizer(path, self.tokenizer)
             self.sampling = sampling_settings(finder(path))
@@ -94,7 +98,7 @@ class SavedModel:
             tokenizer_files.recall(self.tokenizer, folder, self.folder)
             if self.step:
                 self.tokenizer = tokenizer_files.also_stopping_between_documents(self.tokenizer)
-            self.weights = lambda: self.build().state_dict()
+            self.weights = lambda: self.restored(folder).state_dict()
         elif (file := path / "ckpt.pt" if path.is_dir() else path).is_file():
             self.config, self.tokenizer, weights = read_nanogpt(file)
             self.weights = lambda: weights
@@ -105,10 +109,9 @@ class SavedModel:
                 f"folder, an export, nanoGPT's ckpt.pt, the folder or owner/name of a "
                 f"model of GPT-2's or Llama's family, or one of {', '.join(GPT2)}."
             )
-        if translator and not plugin_of(self.config):
-            raise UserError(f"{name} is a language model, not a run of `xsagpt translation`")
-        if plugin_of(self.config) and not translator:
-            raise UserError(f"{name} is a translator: use `xsagpt translate` or `xsagpt bleu`")
+        if plugged_in != bool(plugin := plugin_of(self.config)):
+            kind = plugin.network.__name__.lower() if plugin else "language model"
+            raise UserError(f"{name} is a {kind}, which this command does not take")
 
     def run_record(self) -> dict[str, Any]:
         """With the code as it was at this checkpoint's step."""
@@ -173,7 +176,8 @@ class SavedModel:
         if model.config == self.config:
             return set()
         with torch.device("meta"):
-            return model.state_dict().keys() - GPT(self.config).state_dict().keys()
+            ours = network_for(self.config)(self.config)
+        return model.state_dict().keys() - ours.state_dict().keys() - unsaved(ours).keys()
 
     @torch.no_grad()
     def fill(self, model: GPT) -> None:
@@ -183,7 +187,11 @@ class SavedModel:
         cropped = (
             self.config.pos_emb == "learned" and model.config.block_size < self.config.block_size
         )
-        if self.checkpoint and not cropped and not added:
+        if model.drawn and self.older_export:
+            raise UserError(
+                f"{self.name} lacks its {model.drawn[0]}. Export its run again."
+            )
+        if self.checkpoint and not (cropped or added or model.drawn):
             checkpoint.load(self.checkpoint, model)
             return
         try:
@@ -192,7 +200,9 @@ class SavedModel:
             raise UserError(f"the weights of {self.name} are damaged: {error}") from None
         own = dict(model.named_parameters()) | dict(model.named_buffers())
         every = model.state_dict(keep_vars=True)  # a tied weight is here under each of its names
-        if extra := stored.keys() - own.keys() - every.keys():
+        constants = (own.keys() | unsaved(model).keys()) - every.keys()  # which it makes for itself
+        own, stored = ({n: t for n, t in d.items() if n not in constants} for d in (own, stored))
+        if extra := stored.keys() - every.keys():
             raise UserError(f"{self.name} holds {min(extra)}, which the model lacks")
         first = {id(tensor): name for name, tensor in own.items()}
         for name in stored.keys() - own.keys():
@@ -200,8 +210,8 @@ class SavedModel:
             if not stored.setdefault(tied, stored[name]).equal(stored[name]):
                 raise UserError(f"the model ties {name} to {tied}, but in {self.name} they differ")
         for name, target in own.items():
-            if name in added or (name not in stored and name not in every):
-                continue  # the latter is a buffer that the model makes for itself
+            if name in added:
+                continue
             source = stored.get(name, torch.empty(0))
             if name == "transformer.wpe.weight":
                 source = source[: len(target)]
@@ -212,9 +222,23 @@ class SavedModel:
                 raise UserError(f"{self.name} lacks {name} of shape {list(target.shape)}")
             target.copy_(source)
 
+    def restored(self, folder: Path) -> GPT:
+        """0.3.0 did not save the tensors that an idea drew, but they follow from the run's seed."""
+        model = network_for(self.config)(self.config, self.record.get("settings", {}).get("seed"))
+        saved = checkpoint.read_manifest(folder)["tensors"]
+        lost = [name for name in model.drawn if f"model/{name}" not in saved]
+        if lost and self.record.get("device") != "cpu":
+            raise UserError(
+                f"{self.name} lacks {lost[0]}, which only its own seed and device can draw again. "
+                "Train the run one step further there, which saves it."
+            )
+        checkpoint.load(folder, model)
+        return model
+
     def build(self) -> GPT:
-        with torch.random.fork_rng(devices=[]):
-            model = network_for(self.config)(self.config)
+        if self.checkpoint:
+            return self.restored(self.checkpoint)
+        model = network_for(self.config)(self.config)
         self.fill(model)
         return model
 
