@@ -188,9 +188,7 @@ class SavedModel:
             self.config.pos_emb == "learned" and model.config.block_size < self.config.block_size
         )
         if model.drawn and self.older_export:
-            raise UserError(
-                f"{self.name} lacks its {model.drawn[0]}. Export its run again."
-            )
+            raise UserError(f"{self.name} lacks its {model.drawn[0]}. Export its run again.")
         if self.checkpoint and not (cropped or added or model.drawn):
             checkpoint.load(self.checkpoint, model)
             return
