@@ -2,6 +2,13 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
 
+# These count only on make's command line, and reach the program as they were typed.
+# Exported, they would be expanded: DATA='cost$5' would lose its end.
+unexport MODE DATA ARGS DEVICE NANOGPT
+typed = $(if $(filter command line,$(origin $1)),$(value $1))
+quoted = '$(subst ','\'',$(call typed,$1))'
+flag = $(if $(call typed,$2),--$1=$(call quoted,$2))
+
 .PHONY: demo verdict test test-all gpu-check rehearse can-rehearse lint
 
 demo: .venv/has-base
@@ -11,7 +18,7 @@ demo: .venv/has-base
 
 # make verdict MODE=gate [DATA=my_text/] [ARGS="--hours=8"]
 verdict: .venv/has-base
-	$(BIN)/python -m xsagpt verdict "$$MODE" $(if $(DATA),--dataset="$$DATA") $(ARGS)
+	$(BIN)/python -m xsagpt verdict $(call quoted,MODE) $(call flag,dataset,DATA) $(call typed,ARGS)
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"
@@ -20,13 +27,13 @@ test-all: test
 	$(BIN)/python -m pytest -q -n 2 -m slow
 
 gpu-check: .venv/has-dev
-	$(BIN)/python scripts/gpu_check.py $(if $(DEVICE),--device="$$DEVICE") \
-		$(if $(DATA),--dataset="$$DATA") $(if $(NANOGPT),--nanogpt="$$NANOGPT")
+	$(BIN)/python scripts/gpu_check.py $(call flag,device,DEVICE) \
+		$(call flag,dataset,DATA) $(call flag,nanogpt,NANOGPT)
 
 # make rehearse [ARGS="config/xsa_2p7b.py --attn_mode=mine"] [CUDA_VENV=an/environment/]
 # That environment must have torch's CUDA build and our dependencies. Nothing is installed in it.
 rehearse: can-rehearse $(if $(CUDA_VENV),,.venv-cuda/has-base)
-	"$(or $(CUDA_VENV),.venv-cuda)/bin/python" -m tests.rehearsal $(ARGS)
+	"$(or $(CUDA_VENV),.venv-cuda)/bin/python" -m tests.rehearsal $(call typed,ARGS)
 
 can-rehearse:
 	@$(PYTHON) tests/rehearsal/needs.py

@@ -20,8 +20,8 @@ from xsagpt.study.sweeps import Sweep, SweepSettings
 def main(argv: Sequence[str]) -> int:
     sweep = Sweep(read_layers(SweepSettings, argv, __doc__))
     if sweep.settings.dry_run:
-        sweep.show_costs()
         if sweep.first:
+            print(sweep.costs())
             print(f"As a Slurm array: --array=0-{len(sweep.cells) - 1}")
         return 0
     snapshot.share_with_job(sweep.root, ["xsagpt.sweep", *argv])

@@ -1,9 +1,10 @@
-"""Is this attention better? Each arm of a sweep against the baseline, with error bars.
+"""Is this idea better? Each arm of a sweep against the baseline, with error bars.
 
 python eval/report.py out/laptop_modes
-python eval/report.py out/laptop_muon --compare=optimizer --baseline=adamw
+python eval/report.py out/laptop_sinks --compare=n_sink --baseline=0
 
 Writes report.md, .json, .csv and .tex, and the plots as PNG and PDF, in the sweep's folder.
+A verdict's folder is reported in the same way.
 """
 
 import sys
@@ -21,14 +22,18 @@ from xsagpt.arguments import convert, read_model_arguments
 from xsagpt.console import SettingError, UserError
 from xsagpt.files import check_writable
 from xsagpt.overwriting import check_outputs
-from xsagpt.study.grid import KINDS, label_of
+from xsagpt.study import rule, step_times
+from xsagpt.study.grid import ARM_AXES, KINDS, label_of
+from xsagpt.study.pairing import pair_up
 from xsagpt.study.report import Report
 from xsagpt.study.results import Run, read_runs
+from xsagpt.verdict import folder as verdicts
+from xsagpt.verdict.protocol import AXIS
 
 
 @dataclass(kw_only=True)
 class ReportOptions:
-    compare: str | None = None  # the axis whose values are the arms; None: attn_mode, or the first
+    compare: str | None = None  # the axis of the arms; None: attn_mode, idea or the first
     baseline: str | None = None  # one of those values; None: sa, or the first
     out: str | None = None  # where the files go; None: the sweep's folder
     json: str | None = None  # None: report.json there
@@ -40,10 +45,11 @@ def choose(runs: list[Run], s: ReportOptions) -> tuple[str, str]:
     axes = [axis for axis in values if axis != "seed" and len(values[axis]) > 1]
     if not axes:
         raise UserError("these runs differ only in their seed, so there is nothing to compare")
-    axis = s.compare or ("attn_mode" if "attn_mode" in axes else axes[0])
+    axis = s.compare or next(axis for axis in (*ARM_AXES, *axes) if axis in axes)
     if axis not in axes:
         raise UserError(f"compare={axis} is not one of the swept axes: {', '.join(axes)}")
-    baseline = s.baseline or ("sa" if "sa" in values[axis] else values[axis][0])
+    usual = "None" if axis == "idea" else "sa"
+    baseline = s.baseline or (usual if usual in values[axis] else values[axis][0])
     if baseline not in values[axis] and axis in KINDS:  # 1e-3 for 0.001, true for True
         with suppress(SettingError):
             baseline = label_of(convert(axis, baseline, KINDS[axis]))
@@ -52,17 +58,30 @@ def choose(runs: list[Run], s: ReportOptions) -> tuple[str, str]:
     return axis, baseline
 
 
+def read(root: Path, s: ReportOptions) -> Report:
+    is_verdict = verdicts.is_one(root)
+    runs = verdicts.runs_on_text(root) if is_verdict else read_runs(root)
+    axis, baseline = choose(runs, s)
+    if is_verdict and axis == AXIS:
+        return Report(verdicts.judge(root, runs, baseline), axis)
+    comparisons = pair_up(runs, axis, baseline)
+    step_times.attach(root, comparisons)
+    rule.decide(comparisons)
+    return Report(comparisons, axis)
+
+
 def main(argv: Sequence[str]) -> None:
     names, s = read_model_arguments(ReportOptions, argv or ["--help"], __doc__)
     if len(names) > 1:
         raise UserError("report takes one folder: the out_dir of a sweep")
-    runs, folder = read_runs(Path(names[0]).expanduser()), Path(s.out or names[0]).expanduser()
+    root, folder = Path(names[0]).expanduser(), Path(s.out or names[0]).expanduser()
     check_writable(folder / "report.md")
-    check_outputs([names[0], str(Path(names[0], "tuned.json"))], s)
-    report = Report(runs, *choose(runs, s))
+    check_outputs(names, s)
+    report = read(root, s)
     with redirect_stdout(StringIO()) as drawn:  # printed last: a closed pipe must cost no file
-        report.write(folder, Path(names[0]).resolve().name, s.json)
-    print(f"{report.text()}\n\n{drawn.getvalue()}report: {folder / 'report.md'}")
+        report.write(folder, root.resolve().name, s.json)
+    files = f"{drawn.getvalue()}report: {folder / 'report.md'}"
+    print(*filter(None, [files, report.notes(), report.paragraph()]), sep="\n\n")
 
 
 if __name__ == "__main__":

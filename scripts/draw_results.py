@@ -16,6 +16,7 @@ if not __package__:  # run by path: use this clone, not an installed copy
 from scripts.known_answers import mark, score
 from xsagpt import cli, plots
 from xsagpt.console import UserError, table
+from xsagpt.study.stats import Difference
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 COLOURS = {"better": "C0", "can't tell": "grey", "depends": "C2", "worse": "C1"}
@@ -27,7 +28,8 @@ def kept(name: str) -> list[Row]:
 
 
 def margin(row: Row) -> str:
-    return f"{row['margin']:+.3f} ± {row['half_width']:.3f}"
+    """Every published row is of several seeds."""
+    return f"{Difference(2, row['margin'], row['half_width']):+.3f}"
 
 
 def answers(rows: list[Row]) -> str:

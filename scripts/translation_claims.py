@@ -5,7 +5,6 @@ python scripts/translation_claims.py out/multi30k_claims
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -19,7 +18,6 @@ from xsagpt.files import read_json
 from xsagpt.study import scores, stats
 from xsagpt.study.arms import mean_of, with_interval
 from xsagpt.study.results import read_runs
-from xsagpt.study.tables import interval
 
 Arms = dict[str, dict[str, dict[str, Any]]]  # arm -> seed -> its numbers
 # The claim, and the arms whose results are added and taken away. Fixed before the runs were made.
@@ -63,8 +61,8 @@ def by_seed(arms: Arms, contrast: str, number: Callable[[dict[str, Any]], float]
 def signed(rows: list[list[float]], digits: int) -> list[str]:
     """In bold where the sign is settled, allowing for all the rows (Holm, 5%)."""
     found = [mean_of(values) for values in rows]
-    cells = [interval(asdict(d), digits) for d in found]
-    adjusted = stats.holm([1.0 if d.p is None else d.p for d in found])
+    cells = [f"{d:+.{digits}f}" for d in found]
+    adjusted = stats.holm([d.p for d in found])
     return [f"**{c}**" if p < stats.ALPHA else c for c, p in zip(cells, adjusted, strict=True)]
 
 

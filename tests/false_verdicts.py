@@ -9,17 +9,18 @@ import math
 import sys
 from dataclasses import dataclass
 from pathlib import Path
-from types import SimpleNamespace
 
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 import numpy as np
 
+from tests.sweeps import MadeUp
 from xsagpt import cli
 from xsagpt.arguments import build, read_arguments
 from xsagpt.console import table
-from xsagpt.study.comparison import Comparison, decide
+from xsagpt.study.comparison import Comparison
+from xsagpt.study.rule import decide
 from xsagpt.study.search import Search
 from xsagpt.study.tuning import Tuning
 
@@ -89,13 +90,8 @@ def simulate(study, seeds, rng, effect=0.0):
     def runs(name):
         choice = choices[name]
         parts = losses[name, choice["best"]["learning_rate"]] if choice else train(name, 2.0)
-        alike = {"tuning": choice, "scored": "the same text", "folder": Path(name)}
-        return [
-            SimpleNamespace(
-                labels={"seed": str(n)}, final=row.mean(), parts=row[: study.stretches], **alike
-            )
-            for n, row in enumerate(parts[:seeds])
-        ]
+        rows = [{"val_loss": r.mean(), "val_parts": r[: study.stretches]} for r in parts[:seeds]]
+        return [MadeUp(name, seed, last, choice) for seed, last in enumerate(rows)]
 
     baseline, *arms = map(runs, names)
     comparisons = [

@@ -12,10 +12,13 @@ from xsagpt import plots, sweep
 from xsagpt import train as trainer
 from xsagpt.console import Diverged
 from xsagpt.eval import report
+from xsagpt.model import ATTENTION
 from xsagpt.study import figures, launch
+from xsagpt.study.comparison import Comparison
+from xsagpt.study.results import Run
 from xsagpt.verdict import command as verdict
-from xsagpt.verdict import protocol
-from xsagpt.verdict.options import Options, Request
+from xsagpt.verdict import pace, protocol
+from xsagpt.verdict.options import read_command
 
 PAIR = {"attn_mode": ["sa", "xsa"]}
 DRAW = figures.draw
@@ -48,14 +51,14 @@ SMALL = {"n_layer": 1, "n_embd": 8, "max_iters": 1, "tokens_per_step": 32, "eval
 
 @pytest.fixture
 def simulate(monkeypatch):
-    """Real runs of one step, whose final loss and pace are then replaced. Lists those trained."""
+    """Real runs of one step, whose final loss is then replaced. Lists those trained."""
     real, trained = trainer.train, []
     monkeypatch.setattr("xsagpt.training.run.check_before_training", lambda s: None)
 
     def diverge(*_):
         raise Diverged("training diverged")
 
-    def install(loss, seconds=lambda s: 1.0):
+    def install(loss):
         def train(s, world, stop):
             trained.append(Path(s.out_dir))
             if math.isinf(loss(s)):
@@ -64,8 +67,11 @@ def simulate(monkeypatch):
                     real(s, world, stop)
             status, path = real(s, world, stop), Path(s.out_dir, "metrics.jsonl")
             *rows, last = map(json.loads, path.read_text().splitlines())
-            rows = [r | {"tokens_per_s": s.step_tokens / seconds(s)} for r in rows]
-            rows.append(last | {"val_loss": loss(s), "val_parts": [loss(s)] * 2})
+            last |= {"val_loss": loss(s), "val_parts": [loss(s)] * 2}
+            if s.split_repeats:
+                last |= {"new_tokens_loss": loss(s) - 1, "copying_loss": 1}
+                last["new_tokens_parts"] = [loss(s) - 1] * 2
+            rows.append(last)
             path.write_text("".join(json.dumps(row) + "\n" for row in rows))
             return status
 
@@ -83,15 +89,55 @@ def bowl(s):
     return math.inf if diverges else floor + 0.1 * math.log2(s.learning_rate / best) ** 2 + wobble
 
 
-def sweep_of(mode, files, flags, **options):
-    """Under d304193's protocol, as is `judge`."""
-    request = Request(mode, files, flags, Options(**{"recipe": "modern"} | options))
-    return protocol.plan(request).texts[0]
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(pace, "can_be_timed", lambda pair: False)
+
+
+def planned(*argv):
+    return protocol.plan(read_command(argv))
 
 
 def judge(mode, *flags):
-    small = runs.flags(**SMALL, learning_rate=0.02, final_eval_tokens=32)
-    return verdict.main([mode, *small, "--seeds=2", "--recipe=modern", *flags])
+    """A tuned verdict on one text, with a context that is too short for the skills."""
+    small = runs.flags(**SMALL, learning_rate=0.02, final_eval_tokens=32, block_size=8)
+    own = ["--seeds=2", "--second_dataset=off", "--tune_seeds=101"]
+    return verdict.main([mode, *small, *own, *flags])
+
+
+def edit(monkeypatch, mode):
+    class Edited(ATTENTION[mode]):
+        def change_output(self, y, own, inputs):
+            return 2 * super().change_output(y, own, inputs)
+
+    monkeypatch.setitem(ATTENTION, mode, Edited)
+
+
+class MadeUp:
+    """What the rule reads of a run. By default its model is so large that any margin counts."""
+
+    parts, scored = Run.parts, "the same text"
+
+    def __init__(self, folder, seed, last, tuning=None, parameters=1e18):
+        self.folder, self.labels, self.last = Path(folder), {"seed": str(seed)}, last
+        self.tuning, self.used = tuning, {"parameters": parameters}
+
+
+def differing_by(*texts, copying=None, parameters=1e18, **fields):
+    """A comparison. Each text is a list of differences, one for each seed. With `copying`, which
+    is laid out in the same way, they are on new tokens, and the two add up to the whole loss."""
+
+    def run(text, seed, new=0.0, copied=0.0):
+        split = {"new_tokens_loss": 2 + new, "copying_loss": 1 + copied} if copying else {}
+        last = {"val_loss": 3 + new + copied} | split
+        return MadeUp(f"{text}/run", seed, last, parameters=parameters)
+
+    pairs = [
+        (run(text, seed, new, copying[text][seed] if copying else 0.0), run(text, seed))
+        for text, each in enumerate(texts)
+        for seed, new in enumerate(each)
+    ]
+    return Comparison("idea", "sa", {}, pairs, **fields)
 
 
 @pytest.fixture

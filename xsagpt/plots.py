@@ -62,9 +62,13 @@ def keep_as_text(ax: Any, characters: int) -> None:
 
 @contextmanager
 def panels(
-    path: str | Path, count: int, columns: int = 3, also_pdf: bool = False
+    path: str | Path,
+    count: int,
+    columns: int = 3,
+    also_pdf: bool = False,
+    inches: tuple[float, float] | None = None,
 ) -> Iterator[list[Any]]:
-    """Gives the axes, then writes the PNG. Needs no display."""
+    """Gives the axes, then writes the PNG. Needs no display. `inches` is a panel's size."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
 
@@ -72,6 +76,7 @@ def panels(
     rows = -(-count // columns)
     # Inches. Smaller panels keep their text readable when a paper scales them to its page.
     width, height, dpi = (3.3, 3.1, 150) if also_pdf else (4.4, 3.6, 110)
+    width, height = inches or (width, height)
     figure = Figure(figsize=(width * max(1.36, columns), height * rows), layout="constrained")
     axes = [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
     yield axes

@@ -1,4 +1,4 @@
-# The size of a verdict with --recipe=modern or paper. Nothing is downloaded.
+# The laptop's size on Python's source, which verdict_shifted.py extends. Nothing is downloaded.
 extends = "laptop.py"
 dataset = "stdlib"
 max_iters = 400

@@ -290,7 +290,7 @@ def against_sa(mode):
 @pytest.mark.slow
 def test_what_could_not_be_checked_gets_no_verdict_and_the_report_says_why():
     found = against_sa("Brittle")
-    assert found["verdict"] == "can't tell: Brittle could not be checked for leaks"
+    assert found["verdict"] == "no verdict: Brittle could not be checked for leaks"
     assert "logits are not finite" in Path("out/report.md").read_text()
 
 
@@ -311,7 +311,7 @@ def test_trained_weights_are_told_from_rounding_and_from_nan(monkeypatch):
 @pytest.mark.slow
 def test_a_leak_that_only_training_opens_gets_no_verdict(capsys):
     found = against_sa("LateLeak")
-    assert found["verdict"] == "can't tell: LateLeak fails the model check"
+    assert found["verdict"] == "no verdict: LateLeak fails the model check"
     assert "with its trained weights, the network sees the future" in found["notes"][0]
     assert "so this run gets no verdict" in capsys.readouterr().err
 

@@ -41,14 +41,12 @@ def mean_of(values: Sequence[float]) -> stats.Difference:
 
 
 def with_interval(values: Sequence[float], digits: int) -> str:
-    found = mean_of(values)
-    width = "" if found.half_width is None else f" ± {found.half_width:.{digits}f}"
-    return f"{found.mean:.{digits}f}{width}"
+    return f"{mean_of(values):.{digits}f}"
 
 
 def footnote(arms: Arms) -> str:
     seeds = sorted({len(runs) for runs in arms.values()})
     return (
-        f"± is a 95% interval over {' or '.join(map(str, seeds))} seed(s). eval/report.py now "
-        "shows the paired differences, which are usually sharper."
+        f"± is a 95% interval over {' or '.join(map(str, seeds))} seed(s). eval/report.py writes "
+        "the paired differences, which are usually sharper, in report.md."
     )

@@ -10,13 +10,14 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from xsagpt.configurator import Settings, with_role
+from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
-from xsagpt.runs.record import EXPERIMENT, RECIPE, Record, Unreadable, read_config
-from xsagpt.runs.resume import open_data, refuse_changes, refuse_other_start
+from xsagpt.runs.record import Record, Unreadable, read_config
+from xsagpt.runs.resume import refuse_changes, refuse_other_start
 from xsagpt.source import comparable
+from xsagpt.tasks.choose import open_data
 from xsagpt.world import World
 
 UNSCORED = "started", "it has yet to be scored on val_datasets"
@@ -28,6 +29,11 @@ class Cell:
     given: dict[str, Any]  # what train.py is given
     settings: Settings
     tuned: tuple[str, ...] = ()  # the settings whose values tuning chooses
+    asked: dict[str, list[str]] = field(default_factory=dict)  # the settings that each axis gives
+    needs_weights: bool = False  # another run is to start from them
+    outdated: str | None = (
+        None  # the id of a run in its folder that saw an earlier loader's batches
+    )
     peers: list["Cell"] = field(default_factory=list, repr=False, compare=False)  # compared with it
 
     @property
@@ -69,8 +75,8 @@ class Cell:
             if old[name] != getattr(s, name):
                 return "stale", f"tuning now prefers {name}={getattr(s, name)} to {old[name]}"
         diverged = failure.get("diverged") and all(
-            old[name] == getattr(s, name) or getattr(s, name) == "auto"
-            for name in EXPERIMENT + RECIPE
+            getattr(s, name) in (old.get(name), "auto")
+            for name in s.with_role("experiment", "recipe")
         )
         if not (saved or finished or diverged):
             return "new", failure.get("message", "")
@@ -84,6 +90,10 @@ class Cell:
             return "started" if saved else "damaged", "its metrics.jsonl is cut short"
         if saved and any(f"val_loss/{n}" not in outcome.last_row(folder) for n in s.val_datasets):
             return UNSCORED
+        if self.outdated == record["run_id"]:
+            return "stale", "a newer run with the same data settings saw other batches"
+        if self.needs_weights and not saved:
+            return "stale", "its checkpoint is gone, and another run starts from it"
         return "finished", ""
 
     def status(self) -> str:
@@ -127,17 +137,19 @@ def with_peers(cells: list[Cell], differing_in: Collection[str]) -> list[Cell]:
 def check_unchanged(cells: list[Cell]) -> None:
     """A run may change its recipe halfway, but a cell that did would spoil the comparison."""
     alone, same_data = World(torch.device("cpu"), torch.float32), set()
-    about_data = [*with_role("indirect"), "tokenizer", "shuffle_mb", "languages"]
+    about_data = [*Settings.with_role("indirect"), "tokenizer", "shuffle_mb", "languages"]
     for cell in cells:
         if not (record := cell.results()):
             continue
         s, old = cell.settings, record["settings"]
         if s.init_from == "scratch" and not cell.over():
             raise UserError(f"init_from=scratch cannot continue {cell.folder}. Use init_from=auto.")
-        free = {"dtype"} | ({"lr_decay_iters"} if s.max_iters > old["max_iters"] else set())
-        refuse_changes(s, record, [name for name in EXPERIMENT + RECIPE if name not in free])
+        free = {"dtype"}
+        if s.max_iters > old["max_iters"]:  # what follows from it may move with it
+            free |= {"lr_decay_iters"} | ({"warmup_iters"} - cell.given.keys())
+        refuse_changes(s, record, [n for n in s.with_role("experiment", "recipe") if n not in free])
         refuse_other_start(s, record)
-        data = str([record["data"], *(getattr(s, name) for name in about_data)])
+        data = str([record["data"], *(getattr(s, name, None) for name in about_data)])
         if data not in same_data:
             open_data(s, record, alone)  # which refuses other content
             same_data.add(data)

@@ -1,10 +1,10 @@
-"""What a report's runs were: their data, network, recipe and length, in words."""
+"""What a report's runs were: their data, network, recipe and length."""
 
-from xsagpt.configurator import Settings, with_role
 from xsagpt.runs.record import OWN_INIT
-from xsagpt.study.comparison import Comparison
+from xsagpt.study.comparison import Comparison, by_place
 from xsagpt.study.results import Run
 from xsagpt.study.tuning import spelled
+from xsagpt.translation.settings import TranslationSettings
 
 # These have a place of their own in `describe`, or in the report's tables.
 SHAPE = ("n_layer", "n_embd", "n_head", "head_dim", "block_size")
@@ -15,16 +15,18 @@ SHOWN = (*SHAPE, *OPTIMISER, "tokenizer", "seed", "eval_tokens", "final_eval_tok
 def other_settings(run: Run) -> str:
     """Those that matter, and that train.py would not have chosen itself."""
     s = run.settings
-    defaults = vars(Settings()) | {
+    defaults = vars(TranslationSettings()) | {
         "lr_decay_iters": s["max_iters"],
         "min_lr": s["learning_rate"] / 10,
     }
-    names = [name for name in with_role("experiment", "recipe") if name not in SHOWN]
+    names = [
+        n for n in TranslationSettings.with_role("experiment", "recipe") if n in s.keys() - SHOWN
+    ]
     return spelled({name: s[name] for name in names if s[name] != defaults[name]}) or "none"
 
 
 def describe(run: Run) -> dict[str, str]:
-    s, record, (steps, tokens) = run.settings, run.record, run.length
+    s, record, steps, tokens = run.settings, run.record, run.steps, run.tokens
     passes = f", read {run.passes} times" if run.passes > 1 else ""
     rate = "tuned" if "learning_rate" in (run.tuning or {}).get("best", ()) else s["learning_rate"]
     schedule = f"{s['schedule']} schedule" if s["decay_lr"] else "constant"
@@ -43,11 +45,13 @@ def describe(run: Run) -> dict[str, str]:
     }
 
 
-def of_baselines(comparisons: list[Comparison]) -> tuple[dict[str, str], list[list[str]]]:
-    """What the baseline has under every condition; and a table of the rest, by condition."""
-    each = {spelled(c.condition): describe(c.pairs[0][1]) for c in comparisons if c.pairs}
-    first = next(iter(each.values()), {})
-    varying = [name for name in first if len({facts[name] for facts in each.values()}) > 1]
-    rows = [[condition, *(facts[name] for name in varying)] for condition, facts in each.items()]
-    shared = {name: fact for name, fact in first.items() if name not in varying}
-    return shared, [["at", *map(str.lower, varying)], *rows] if varying else []
+def of_baselines(comparisons: list[Comparison]) -> list[list[str]]:
+    """A table. What differs between the conditions has a row for each."""
+    each = {where: describe(group[0].pairs[0][1]) for where, group in by_place(comparisons).items()}
+    rows = [["", comparisons[0].baseline]]
+    for name, first in next(iter(each.values())).items():
+        if all(facts[name] == first for facts in each.values()):
+            rows.append([name, first])
+        else:
+            rows += [[f"{name}, at {where}", facts[name]] for where, facts in each.items()]
+    return rows

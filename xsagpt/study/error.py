@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.optimize import brentq
 
-from xsagpt.study.stats import ALPHA, p_value, t_quantile
+from xsagpt.study.stats import ALPHA, Difference, p_value, t_quantile
 
 DRAWS = 1000
 SMALLEST_P = 1e-12  # below this, a p-value is not solved for
@@ -23,19 +23,6 @@ class Losses:
     final: np.ndarray  # (seeds,)
     parts: np.ndarray | None = None  # (seeds, stretches of the text)
     regret: np.ndarray = field(default_factory=lambda: np.zeros(DRAWS))
-
-
-@dataclass
-class Estimate:
-    mean: float
-    half_width: float  # of the 95% interval
-    p: float  # two-sided
-    variance: dict[str, float]  # of the mean, by its source: seeds, text and tuning
-
-    @property
-    def shares(self) -> dict[str, float]:
-        total = sum(self.variance.values())
-        return {source: part / total if total else 0.0 for source, part in self.variance.items()}
 
 
 def trial_noise(paired_sd: float, seeds: int, tune_seeds: int) -> float:
@@ -65,7 +52,7 @@ def text_variance(parts: np.ndarray) -> float:
     return max(0.0, float(parts.mean(0).var(ddof=1) - interaction / seeds)) / stretches
 
 
-def estimate(weights: Sequence[float], losses: Sequence[Losses]) -> Estimate:
+def estimate(weights: Sequence[float], losses: Sequence[Losses]) -> Difference:
     """Of the weighted sum. Needs two seeds."""
     by_seed = np.dot(weights, [each.final for each in losses])
     seeds, mean = len(by_seed), float(by_seed.mean())
@@ -79,12 +66,12 @@ def estimate(weights: Sequence[float], losses: Sequence[Losses]) -> Estimate:
     return combine(mean, variance, seeds, stretches)
 
 
-def combine(mean: float, variance: dict[str, float], seeds: int, stretches: int) -> Estimate:
+def combine(mean: float, variance: dict[str, float], seeds: int, stretches: int) -> Difference:
     """Banerjee's interval: each source of error gets the t quantile of its own degrees of freedom,
     and their half-widths add as squares. Satterthwaite's pooled degrees of freedom would trust two
     seeds that agree by chance, and give up to 9% false verdicts."""
     if not (total := sum(variance.values())):
-        return Estimate(mean, 0.0, float(mean == 0), variance)
+        return Difference(seeds, mean, 0.0, float(mean == 0), variance)
     # Tuning's noise is read off the seeds, so it has their degrees of freedom.
     sources = [(seeds - 1, variance["seeds"] + variance["tuning"])]
     sources += [(stretches - 1, variance["text"])] if variance["text"] else []
@@ -101,4 +88,4 @@ def combine(mean: float, variance: dict[str, float], seeds: int, stretches: int)
             p = low
         else:
             p = brentq(lambda level: half_width(level) - abs(mean), low, p, xtol=SMALLEST_P)
-    return Estimate(mean, half_width(ALPHA), float(p), variance)
+    return Difference(seeds, mean, half_width(ALPHA), float(p), variance)

@@ -1,6 +1,5 @@
 """The plots of a report, each as a PNG and a PDF. A bar is a 95% interval."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -10,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from xsagpt import plots
-from xsagpt.study import stats
-from xsagpt.study.comparison import Comparison
+from xsagpt.study import page, stats
+from xsagpt.study.comparison import Comparison, by_place
 from xsagpt.study.results import Run, mean_curve
 from xsagpt.study.scaling import Series
-from xsagpt.study.sentences import count
 from xsagpt.study.tuning import spelled
 
 Colours = dict[str, str]  # by arm
@@ -26,73 +24,58 @@ AXIS_LABELS = {
 }
 
 
-def curves(ax: Any, arms: dict[str, list[Run]], colours: Colours, timed: bool) -> None:
-    for name, runs in arms.items():
-        tokens, losses = mean_curve(runs)
-        skip = int(len(tokens) > 2 and tokens[0] == 0)  # the untrained loss would flatten the rest
-        x = tokens * fmean(run.token_seconds for run in runs) / 60 if timed else tokens / 1e6
-        x, losses = x[skip:], losses[:, skip:]
+def differences(path: Path, comparisons: list[Comparison], colours: Colours) -> None:
+    """Each comparison's deciding row of the table; or all the losses of a single one."""
+    first = comparisons[0]
+    if len(comparisons) == 1:
+        rows = [(row.measure, row.difference, first) for row in page.loss_rows(first, brief=False)]
+        title = f"{first.name}: {first.verdict or 'no verdict'}"
+    else:
+        labels = [f"{c.name}: {c.verdict or 'no verdict'}" for c in comparisons]
+        rows = [
+            (name, c.losses[c.deciding], c) for name, c in zip(labels, comparisons, strict=True)
+        ]
+        title = " or ".join(dict.fromkeys(page.LOSSES[c.deciding] for c in comparisons))
+    with plots.panels(path, 1, also_pdf=True, inches=(5.0, 1.2 + 0.4 * len(rows))) as (ax,):
+        for y, (_, found, c) in enumerate(rows):
+            assert isinstance(found, stats.Difference)
+            width = found.half_width if found.seeds > 1 else 0
+            ax.errorbar(found.mean, y, xerr=width, color=colours[c.arm], fmt="o", capsize=3)
+            if y == 0 or len(comparisons) > 1:
+                each = np.subtract(*c.values(c.deciding))
+                ax.plot(each, [y - 0.25] * len(each), ".", color=colours[c.arm], ms=4)
+        ax.axvline(0, color="black", lw=0.8)
+        ax.locator_params(axis="x", nbins=5)
+        ax.set_yticks(range(len(rows)), [plots.fitted(name, 36) for name, _, _ in rows])
+        ax.set(ylim=(len(rows) - 0.5, -0.6), title=title)
+        ax.set(xlabel=f"minus {first.baseline}'s (bar: 95% interval; dots: seeds)")
+
+
+def trained_curve(runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
+    """In millions of tokens, and without the untrained loss, which would flatten the rest."""
+    tokens, losses = mean_curve(runs)
+    skip = int(len(tokens) > 2 and tokens[0] == 0)
+    return tokens[skip:] / 1e6, losses[:, skip:]
+
+
+def curves(ax: Any, group: list[Comparison], colours: Colours) -> None:
+    arms = {group[0].baseline: list({b: None for c in group for _, b in c.pairs})}
+    for name, runs in (arms | {c.arm: [a for a, _ in c.pairs] for c in group}).items():
+        x, losses = trained_curve(runs)
         ax.plot(x, losses.mean(0), color=colours[name], label=name)
         ax.fill_between(x, losses.min(0), losses.max(0), color=colours[name], alpha=0.15, lw=0)
-    ax.set(xlabel="minutes of training" if timed else "million tokens")
-    ax.set(ylabel="validation loss (band: all seeds)")
-
-
-def against_zero(ax: Any, baseline: str, xlabel: str) -> None:
-    ax.axhline(0, color="black", lw=0.8)
-    ax.set(xlabel=xlabel, ylabel=f"loss minus {baseline}'s (95% interval)")
+    ax.set(xlabel="million tokens", ylabel="validation loss (band: all seeds)")
 
 
 def gaps(ax: Any, group: list[Comparison], colours: Colours) -> None:
-    """The curves are often scored on less text than the final loss, and their band allows for the
-    seeds alone. So it can end elsewhere than the verdict's interval, which is drawn beside it."""
-    for i, c in enumerate(group):
-        tokens, losses = mean_curve([run for pair in c.pairs for run in pair])
-        skip = int(len(tokens) > 2 and tokens[0] == 0)
-        x, losses = tokens[skip:] / 1e6, losses[:, skip:]
-        found = [stats.difference(at[0::2].tolist(), at[1::2].tolist()) for at in losses.T]
-        ax.plot(x, [d.mean for d in found], color=colours[c.arm], label=c.arm)
-        edges = [[d.mean + sign * (d.half_width or 0) for d in found] for sign in (-1, 1)]
-        ax.fill_between(x, *edges, color=colours[c.arm], alpha=0.15, lw=0)
-        bars(ax, [x[-1] * (1.04 + 0.02 * i)], [c], color=colours[c.arm])
-    run = group[0].pairs[0][1]
-    legend = (
-        f"band: {count(run.curve_tokens or run.settings['eval_tokens'])} tokens, seed noise\n"
-        f"bar: {count(run.final_tokens)} tokens, all noise"
-    )
-    against_zero(ax, group[0].baseline, "million tokens of training")
-    ax.set_title(legend, fontsize="small")
-
-
-def bars(ax: Any, x: Any, line: list[Comparison], **style: Any) -> None:
-    widths = [c.overall.half_width if c.overall else 0 for c in line]
-    ax.errorbar(x, [c.difference.mean for c in line], widths, marker="o", capsize=3, **style)
-
-
-def margins(ax: Any, comparisons: list[Comparison], axis: str, colours: Colours) -> None:
-    values = list(dict.fromkeys(c.condition[axis] for c in comparisons))
-    if all(value.replace(".", "").replace("e-", "").isdigit() for value in values):
-        values.sort(key=float)
-    lines = defaultdict(list)
-    for c in sorted(comparisons, key=lambda c: values.index(c.condition[axis])):
-        others = [f"{name}={value}" for name, value in c.condition.items() if name != axis]
-        lines[", ".join([c.arm, *others])].append(c)
-    for i, (name, line) in enumerate(lines.items()):
-        x = [values.index(c.condition[axis]) + 0.04 * i for c in line]
-        bars(ax, x, line, color=colours.setdefault(name, plots.colour(len(colours))), label=name)
-    ax.set_xticks(range(len(values)), [plots.fitted(value, 16) for value in values])
-    against_zero(ax, comparisons[0].baseline, axis)
-
-
-def by_seed(ax: Any, c: Comparison, colours: Colours) -> None:
-    each = [a.final - b.final for a, b in c.pairs]
-    ax.plot(range(len(each)), each, "o", color=colours[c.arm], markerfacecolor="none")
-    bars(ax, [len(each) + 0.5], [c], color=colours[c.arm], label=c.arm)
-    ticks = [a.labels["seed"] for a, _ in c.pairs]
-    ax.set_xticks([*range(len(each)), len(each) + 0.5], [*ticks, "mean"])
-    against_zero(ax, c.baseline, "seed")
-    scored = f"final loss, on {count(c.pairs[0][1].final_tokens)} tokens"
-    ax.set_title(f"{scored}\nverdict: {c.short_verdict}", fontsize="small")
+    """The curves are often scored on less text than the final loss, so they can end elsewhere."""
+    for c in (c for c in group if all(a.steps == b.steps for a, b in c.pairs)):
+        x, losses = trained_curve([run for pair in c.pairs for run in pair])
+        each = losses[0::2] - losses[1::2]  # (seeds, evaluations)
+        ax.plot(x, each.mean(0), color=colours[c.arm], label=c.arm)
+        ax.fill_between(x, each.min(0), each.max(0), color=colours[c.arm], alpha=0.15, lw=0)
+    ax.axhline(0, color="black", lw=0.8)
+    ax.set(xlabel="million tokens", ylabel=f"minus {group[0].baseline}'s (band: all seeds)")
 
 
 def trials(ax: Any, group: list[Comparison], name: str, colours: Colours) -> None:
@@ -124,89 +107,55 @@ def trials(ax: Any, group: list[Comparison], name: str, colours: Colours) -> Non
 def law(ax: Any, series: Series, resource: str, colours: Colours) -> None:
     c = series.comparisons[0]
     for side, name in ((1, c.baseline), (0, c.arm)):
-        used = np.exp(np.log(series.used(resource, side)).mean(0))
-        losses = [fmean(run.final for run in size) for size in series.runs(side)]
+        used = series.used(side)[resource]
+        sizes = [series.pairs(size) for size in series.comparisons]
+        losses = [fmean(pair[side].final for pair in pairs) for pairs in sizes]
         ax.plot(used, losses, "o", color=colours[name], label=name)
         if series.fits:
             x = np.linspace(series.x[0], series.x[-1], 50)
             along = np.exp(np.interp(x, series.x, np.log(used)))
             ax.plot(along, series.fits[side](x), color=colours[name], lw=1)
-    size_axis(ax, series, resource)
+    ticks = series.used(1)[resource][:: -(-len(series.comparisons) // 6)]
+    plots.doubling_axis(ax, ticks.tolist())
+    ax.set_xticklabels([f"{n:.1e}" if resource == "flops" else page.count(n) for n in ticks])
     ax.set(xlabel=AXIS_LABELS[resource], ylabel="final validation loss")
-
-
-def size_axis(ax: Any, series: Series, resource: str) -> None:
-    sizes = np.exp(np.log(series.used(resource, 1)).mean(0))
-    ticks = sizes[:: -(-len(sizes) // 6)]
-    plots.doubling_axis(ax, ticks)
-    ax.set_xticklabels([f"{n:.1e}" if resource == "flops" else count(n) for n in ticks])
-
-
-def margin_by_size(ax: Any, series: Series, colours: Colours) -> None:
-    c, sizes = series.comparisons[0], series.used(series.grows, 1)[0]
-    bars(ax, sizes, series.comparisons, color=colours[c.arm], label=c.arm)
-    size_axis(ax, series, series.grows)
-    against_zero(ax, c.baseline, AXIS_LABELS[series.grows])
-    ax.set_title("bars are not corrected for several comparisons; verdicts are", fontsize="small")
-
-
-def colours_of(comparisons: list[Comparison]) -> Colours:
-    arms = dict.fromkeys([comparisons[0].baseline, *(c.arm for c in comparisons)])
-    return {name: plots.colour(i) for i, name in enumerate(arms)}
+    ax.set(title=spelled(series.condition))
 
 
 def draw(comparisons: list[Comparison], series: list[Series], folder: Path) -> list[str]:
     """Returns the names of the PNG files."""
-    comparisons = [c for c in comparisons if c.pairs]
-    if not comparisons:
+    if not (comparisons := [c for c in comparisons if c.pairs]):
         return []
-    colours, groups, names = colours_of(comparisons), defaultdict(list), []
-    for c in comparisons:
-        groups[spelled(c.condition)].append(c)
+    arms = dict.fromkeys([comparisons[0].baseline, *(c.arm for c in comparisons)])
+    colours = {name: plots.colour(i) for i, name in enumerate(arms)}
+    groups, names = by_place(comparisons), ["verdict.png"]
+    differences(folder / names[0], comparisons, colours)
 
     @contextmanager
-    def figure(name: str, count: int, columns: int = 3) -> Iterator[Iterator[Any]]:
+    def figure(name: str, count: int) -> Iterator[Iterator[Any]]:
         names.append(f"{name}.png")
-        with plots.panels(folder / names[-1], count, columns, also_pdf=True) as axes:
+        with plots.panels(folder / names[-1], count, columns=2, also_pdf=True) as axes:
             yield iter(axes)
 
-    with figure("curves", 3 * len(groups)) as axes:
+    with figure("curves", 2 * len(groups)) as axes:
         for title, group in groups.items():
-            runs = {group[0].baseline: list({b: None for c in group for _, b in c.pairs})}
-            runs |= {c.arm: [a for a, _ in c.pairs] for c in group}
-            curves(next(axes), runs, colours, timed=False)
-            curves(middle := next(axes), runs, colours, timed=True)
+            curves(ax := next(axes), group, colours)
+            ax.set(title=title)
             gaps(next(axes), group, colours)
-            middle.set(title=title)
-    if swept := list(comparisons[0].condition):
-        with figure("margins", len(swept)) as axes:
-            for ax, axis in zip(axes, swept, strict=True):
-                margins(ax, comparisons, axis, colours)
     if tuned := comparisons[0].tuned:
         with figure("tuning", len(groups) * len(tuned["arm"])) as axes:
             for title, group in groups.items():
                 for name in tuned["arm"]:
                     trials(ax := next(axes), group, name, colours)
                     ax.set(title=title)
-    if series := [each for each in series if not each.withheld]:
-        against = [[each.grows, *each.resources[2:]] for each in series]  # FLOPs and seconds
-        with figure("scaling", sum(map(len, against)) + len(series), columns=2) as axes:
-            for each, resources in zip(series, against, strict=True):
-                for resource in resources:
-                    law(ax := next(axes), each, resource, colours)
-                    ax.set(title=spelled(each.condition))
-                margin_by_size(next(axes), each, colours)
+    fitted = [
+        (each, resource)
+        for each in series
+        for resource in (each.grows, "flops", "seconds")
+        if not each.withheld and resource in each.used(0).keys() & each.used(1).keys()
+    ]
+    if fitted:
+        with figure("scaling", len(fitted)) as axes:
+            for each, resource in fitted:
+                law(next(axes), each, resource, colours)
     return names
-
-
-def draw_verdict(c: Comparison, ladders: list[Series], path: Path) -> None:
-    """The evidence for one verdict in one row: tuning, training or scale, and each seed."""
-    colours, series = colours_of([c]), next(iter(ladders), None)
-    with plots.panels(path, 3, also_pdf=True) as (left, middle, right):
-        trials(left, [c], next(iter((c.tuned or {})["arm"])), colours)
-        if series and not series.withheld:
-            law(middle, series, "flops" if "flops" in series.resources else series.grows, colours)
-            margin_by_size(right, series, colours)
-        else:
-            gaps(middle, [c], colours)
-            by_seed(right, c, colours)

@@ -2,23 +2,25 @@
 
 import itertools
 import json
-from collections import defaultdict
 from pathlib import Path
 from typing import Any, get_type_hints
 from urllib.parse import quote
 
 from filelock import FileLock
 
-from xsagpt.arguments import Layer, build, declared_options, find_config, merge, read_config
+from xsagpt.arguments import Layer, declared_options, find_config, merge, read_config
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
 from xsagpt.files import digest, read_json, write_json
+from xsagpt.plugins import build_settings
 from xsagpt.resolve import settle
 from xsagpt.runs.record import Unreadable
 from xsagpt.study.cell import Cell, with_peers
+from xsagpt.translation.settings import TranslationSettings
 
 FORMAT = 1
-KINDS = get_type_hints(Settings)
+KINDS = get_type_hints(TranslationSettings)  # train.py's, and the three that it adds
+ARM_AXES = ("attn_mode", "idea")  # a grid's arms are the values of the first that it varies
 MAX_CELLS = 10_000
 MAX_NAME = 255  # bytes, on the common file systems
 
@@ -70,7 +72,7 @@ def folder_of(root: Path, labels: dict[str, str]) -> Path:
 def make_cell(labels: dict[str, str], layers: list[Layer], folder: Path) -> Cell:
     try:
         given = merge(layers, KINDS) | {"out_dir": str(folder)}
-        build(Settings, given)
+        build_settings(given)
         return Cell(labels, given, settle(given))
     except Unreadable:  # the sweep names this cell, and goes on with the others
         return Cell(labels, given, settle(given, look=False))
@@ -99,13 +101,16 @@ def expand(grid: dict[str, Any], files: list[Layer], flags: dict[str, Any]) -> l
     cells = []
     for labels, layers in wanted:
         layers = without(offered - options_in(layers), layers, for_all=[*files, ("", flags)])
-        cells.append(make_cell(labels, layers, folder_of(root, labels)))
+        cells.append(cell := make_cell(labels, layers, folder_of(root, labels)))
+        for axis, label in labels.items():
+            cell.asked[axis] = sorted({name for _, layer in axes[axis][label] for name in layer})
     return with_peers(cells, differing_in=axes.keys() - {"seed"})
 
 
 def options_in(layers: list[Layer]) -> set[str]:
     """Those that the idea of a cell with these layers declares."""
-    return set(declared_options(merge(layers, KINDS).get("attn_mode", "sa")))
+    given = merge(layers, KINDS)
+    return set(declared_options(given.get("attn_mode", "sa"), given.get("idea")))
 
 
 def without(options: set[str], layers: list[Layer], for_all: list[Layer]) -> list[Layer]:
@@ -113,36 +118,15 @@ def without(options: set[str], layers: list[Layer], for_all: list[Layer]) -> lis
     stays there, and is refused if that arm has no such option."""
     kept = []
     for origin, layer in layers:
-        if "attn_mode" not in layer or (origin, layer) in for_all:
+        if not layer.keys() & ARM_AXES or (origin, layer) in for_all:
             layer = {name: value for name, value in layer.items() if name not in options}
         kept.append((origin, layer))
     return kept
 
 
-def plans(cells: list[Cell]) -> dict[str, dict[str, Any]]:
-    """Folder name -> its length in steps and tokens, and the axes along which that changes."""
-    found: dict[str, dict[str, Any]] = {}
-    for cell in cells:
-        steps = cell.settings.max_iters
-        found[cell.folder.name] = {
-            "length": (steps, steps * cell.settings.step_tokens),
-            "set_by": [],
-            "tuned": list(cell.tuned),
-        }
-    for axis in cells[0].labels:
-        lines = defaultdict(list)  # the cells that differ on this axis alone
-        for cell in cells:
-            lines[str(cell.labels | {axis: None})].append(found[cell.folder.name])
-        for line in lines.values():
-            if len({plan["length"] for plan in line}) > 1:
-                for plan in line:
-                    plan["set_by"].append(axis)
-    return found
-
-
 def read_sweep(root: Path) -> dict[str, dict[str, Any]]:
     """The labels ("cells") and "plans", by folder name, of every cell that was ever asked for.
-    A plan also names the settings that were tuned."""
+    A plan names the settings that each axis gave the cell, and those that were tuned."""
     path = root / "sweep.json"
     if not path.exists():
         return {"cells": {}, "plans": {}}
@@ -176,9 +160,5 @@ def register(cells: list[Cell]) -> None:
                     "Choose another out_dir."
                 )
         known["cells"] |= {cell.folder.name: cell.labels for cell in cells}
-        for name, plan in plans(cells).items():
-            earlier = known["plans"].get(name, {"length": [], "set_by": []})
-            if tuple(earlier["length"]) == plan["length"]:  # part of the grid may be run alone
-                plan["set_by"] = sorted({*plan["set_by"], *earlier["set_by"]})
-            known["plans"][name] = plan
+        known["plans"] |= {c.folder.name: {"asked": c.asked, "tuned": c.tuned} for c in cells}
         write_json(root / "sweep.json", {"format": FORMAT, **known})

@@ -15,7 +15,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from xsagpt import device as devices
-from xsagpt.checks.check import Unsound, check_model
+from xsagpt.checks.check import Unsound, check_model, first_doubt
 from xsagpt.checks.miniature import VOCABULARY
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError, notice
@@ -28,6 +28,7 @@ from xsagpt.study.status_line import StatusLine
 from xsagpt.study.stop_file import StopFile
 from xsagpt.study.worker import Worker
 from xsagpt.training import memory
+from xsagpt.training.check_optimizer import check_optimizer
 from xsagpt.training.stopping import caught_signals
 from xsagpt.world import World, join_world
 
@@ -49,13 +50,27 @@ class Job:
 
 
 @contextmanager
+def wandb_group(name: str) -> Iterator[None]:
+    """wandb reads this variable, and the user's own value wins."""
+    is_ours = "WANDB_RUN_GROUP" not in os.environ
+    os.environ.setdefault("WANDB_RUN_GROUP", name)
+    try:
+        yield
+    finally:
+        if is_ours:
+            del os.environ["WANDB_RUN_GROUP"]
+
+
+@contextmanager
 def open_job(root: Path, s: Settings, train: Train, at_a_time: int | None) -> Iterator[Job]:
+    """All the runs under `root` are one group in wandb."""
+    group = wandb_group(root.resolve().name)
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
-        with join_world(s) as world:
+        with group, join_world(s) as world:
             yield Job(train, world, 1, StopFile(root), {})
     else:
         alone = World(torch.device("cpu"), torch.float32)
-        with snapshot.taken() as environment:
+        with group, snapshot.taken() as environment:
             job = Job(train, alone, at_a_time, StopFile(root), environment)
             try:
                 yield job
@@ -76,31 +91,35 @@ def make_way(cells: list[Cell]) -> None:
             notice(f"{cell.folder.name}: {reason}")
 
 
-def refusal(s: Settings) -> str:
-    """Why the model check refuses this network; empty if it passes."""
+def checked(s: Settings) -> tuple[str, str]:
+    """Why the checks refuse this network, and why they cannot judge it. Both are empty if it
+    passes."""
     config = s.model_config(VOCABULARY)
 
-    def check() -> str:
+    def check() -> tuple[str, str]:
         try:
-            for finding in check_model(config):
-                notice(finding)
+            findings = check_model(config)
+            check_optimizer(s)
         except Unsound as error:
-            return str(error)
-        return ""
+            return str(error), ""
+        for finding in findings:
+            notice(finding)
+        return "", first_doubt(findings)
 
-    return remembered(["before training", repr(config)], check) if s.model_check else ""
+    key = ["before training", repr(config), s.optimizer, s.decay_lr]
+    return remembered(key, check) if s.model_check else ("", "")
 
 
 def sound(cells: list[Cell]) -> list[Cell]:
     """Each cell checks its network too, but only when its turn comes, and into its own log."""
     said = set()
     for cell in cells:
-        if reason := refusal(cell.settings):
+        if reason := checked(cell.settings)[0]:
             note_failure(cell.folder, reason, diverged=False)
             if reason not in said:
                 notice(f"{cell.folder.name} and its like are not trained: {reason}")
             said.add(reason)
-    return [cell for cell in cells if not refusal(cell.settings)]
+    return [cell for cell in cells if not checked(cell.settings)[0]]
 
 
 def train_cells(cells: list[Cell], job: Job) -> int:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.optimize import brentq
 
-from xsagpt.study import stats
-from xsagpt.study.error import Estimate, Losses, estimate
+from xsagpt.study.error import Losses, estimate
+from xsagpt.study.stats import Difference
 
 EXPONENTS = np.geomspace(0.02, 1.5, 60)
 
@@ -46,7 +46,7 @@ class Bounded:
     high: float | None
 
 
-def crossing(gap: Callable[[float], Estimate], reach: float) -> Bounded | None:
+def crossing(gap: Callable[[float], Difference], reach: float) -> Bounded | None:
     """Where a falling gap is 0 within ±reach, and how far around that it is not significant."""
 
     def root(side: int, start: float, end: float) -> float | None:
@@ -74,7 +74,7 @@ def match(x: np.ndarray, arm: list[Losses], baseline: list[Losses]) -> Bounded |
     """The shift in x that gives the arm the baseline's loss. None if the sizes do not reach."""
     laws = Law(x, arm), Law(x, baseline)
 
-    def gap(shift: float) -> Estimate:
+    def gap(shift: float) -> Difference:
         ours, theirs = (law.weights(at) for law, at in zip(laws, places(x, shift), strict=True))
         return estimate([*ours, *-theirs], arm + baseline)
 
@@ -82,28 +82,19 @@ def match(x: np.ndarray, arm: list[Losses], baseline: list[Losses]) -> Bounded |
 
 
 def share(shift: Bounded, x: np.ndarray, arm: np.ndarray, baseline: np.ndarray) -> Bounded:
-    """The arm's use of something over the baseline's, where they match. Both are (seeds, sizes)."""
+    """The arm's use of something over the baseline's, where they match. Both are (sizes,)."""
 
-    def log_ratio(shift: float) -> stats.Difference:
-        ours, theirs = (
-            [float(np.interp(at, x, np.log(row))) for row in used]
-            for used, at in zip((arm, baseline), places(x, shift), strict=True)
+    def ratio(shift: float) -> float:
+        ours, theirs = places(x, shift)
+        return float(
+            np.exp(np.interp(ours, x, np.log(arm)) - np.interp(theirs, x, np.log(baseline)))
         )
-        return stats.difference(ours, theirs)
 
-    middle = log_ratio(shift.value)
-
-    def end(shift: float | None, side: int) -> float | None:
-        if shift is None:
-            return None
-        # Seconds vary from run to run too.
-        width = np.hypot(log_ratio(shift).mean - middle.mean, middle.half_width or 0)
-        return float(np.exp(middle.mean + side * width))
-
-    return Bounded(float(np.exp(middle.mean)), end(shift.low, -1), end(shift.high, 1))
+    low, high = (None if end is None else ratio(end) for end in (shift.low, shift.high))
+    return Bounded(ratio(shift.value), low, high)
 
 
-def trend(sizes: np.ndarray, arm: list[Losses], baseline: list[Losses]) -> Estimate:
+def trend(sizes: np.ndarray, arm: list[Losses], baseline: list[Losses]) -> Difference:
     """The least-squares change in arm minus baseline for each doubling of the size."""
     doublings = np.log2(sizes) - np.log2(sizes).mean()
     weights = doublings / (doublings**2).sum()

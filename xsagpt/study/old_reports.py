@@ -6,7 +6,7 @@ from pathlib import Path
 from filelock import FileLock
 
 PAGES = [f"report.{kind}" for kind in ("md", "json", "csv", "tex")]
-PLOTS = ["curves", "margins", "tuning", "scaling", "verdict"]
+PLOTS = ["verdict", "curves", "tuning", "scaling", "margins"]  # the last, up to release 0.3.0
 FILES = PAGES + [f"{plot}.{kind}" for plot in PLOTS for kind in ("png", "pdf")]
 
 

@@ -4,27 +4,29 @@ import json
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
-from statistics import median
 from typing import Any
 
 import numpy as np
 import torch
 
 from xsagpt.checks.check import Unsound, check_model, first_doubt
-from xsagpt.configurator import roles
 from xsagpt.console import UserError, notice
 from xsagpt.model import GPTConfig
-from xsagpt.networks import stand_in_for
+from xsagpt.plugins import stand_in_for
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import Damaged, list_checkpoints, read_manifest, step_of
 from xsagpt.runs.record import OWN_INIT, Unreadable, read_config
 from xsagpt.study import scores
-from xsagpt.study.grid import read_sweep
+from xsagpt.study.grid import label_of, read_sweep
 from xsagpt.study.tuning import Choice, arm_name, read_choices
 from xsagpt.tokenizer import vocab_size
 from xsagpt.training import costs
+from xsagpt.translation.settings import TranslationSettings
 
-ROLES = roles()
+ROLES = TranslationSettings.roles()
+# The losses in a run's last row of metrics. The second and third add up to the first.
+WHOLE, NEW_TOKENS, COPYING = "val_loss", "new_tokens_loss", "copying_loss"
+PARTS = {WHOLE: "val_parts", NEW_TOKENS: "new_tokens_parts", COPYING: "copying_parts"}
 
 
 def doubt_about(config: GPTConfig) -> str:
@@ -44,15 +46,14 @@ class Run:
         self, folder: Path, labels: dict[str, str], plan: dict[str, Any] | None = None
     ) -> None:
         """`labels` and `plan` are what a sweep recorded for this cell."""
-        self.folder, self.labels, self.plan, self.in_sweep = folder, labels, plan, bool(labels)
+        self.folder, self.labels, self.in_sweep = folder, labels, bool(labels)
+        self.plan = plan or {}
         self.record: dict[str, Any] = {}
         self.hashes: dict[int, str] = {}  # step -> its batch
         self.curve: dict[int, float] = {}  # step -> validation loss
         self.scored: str | None = None  # a hash of the tokens behind the last of those
         self.last: dict[str, Any] = {}  # the row of that evaluation
-        self.curve_tokens = 0  # how many validation tokens each point of the curve is on
         self.tuning: Choice | None = None  # what chose its settings
-        self.speeds: list[float] = []
         self.passes = 1  # over its data, counting the one that it ended in
         self.damage = ""
         try:
@@ -71,11 +72,8 @@ class Run:
                     if "val_loss" in row:
                         self.curve[row["iter"]] = float(row.get("curve_loss", row["val_loss"]))
                         self.scored, self.last = row.get("val_hash"), row
-                        if "curve_loss" not in row:
-                            self.curve_tokens = row.get("val_tokens", 0)
                     else:
                         self.hashes[row["iter"]] = row["batch_hash"]
-                        self.speeds.append(row["tokens_per_s"])
                         self.passes = row.get("epoch", 0) + 1
                 except (ValueError, KeyError, TypeError):
                     if line.endswith(b"\n") and line.strip():  # a last line may be half written
@@ -88,30 +86,30 @@ class Run:
         return max([0, *self.hashes, *self.curve])
 
     @property
-    def length(self) -> tuple[int, int]:
-        """The steps and the tokens that it has trained for."""
-        return self.steps, self.steps * self.settings["tokens_per_step"]
+    def tokens(self) -> int:
+        """That it has trained on."""
+        return int(self.steps * self.settings["tokens_per_step"])
 
-    def varies_length(self, axis: str) -> bool:
-        """Whether its length is the one that this axis of the grid gave it."""
-        if axis == "max_iters":
-            return str(self.steps) == self.labels[axis]
-        plan = self.plan or {"length": [], "set_by": []}
-        return axis in plan["set_by"] and tuple(plan["length"]) == self.length
+    def asked(self, axis: str) -> set[str]:
+        """The settings that this axis of the grid, or tuning, has given it."""
+        names = self.plan.get("asked", {}).get(axis)
+        if names is None:  # up to release 0.3.0, a sweep did not record what a group sets
+            is_a_value = label_of(self.settings.get(axis)) == self.labels[axis]
+            names = [axis] if is_a_value else self.facts
+        return {*names, *(self.tuning["best"] if self.tuning else ())}
 
     @property
     def final(self) -> float:
-        return float(self.last["val_loss"])
+        return float(self.last[WHOLE])
 
     @property
     def final_tokens(self) -> int:
         """How many the final loss is on. Older runs kept only how many were asked for."""
         return self.last.get("val_tokens") or self.chose_tokens["eval_tokens"]
 
-    @property
-    def parts(self) -> list[float]:
-        """The final loss on each stretch of the text. Version 0.1.0 kept none."""
-        return self.last.get("val_parts", [])
+    def parts(self, key: str) -> list[float]:
+        """That loss on each stretch of the text, if they were kept."""
+        return self.last.get(PARTS[key], [])
 
     @cached_property
     def code(self) -> identity.Finding:
@@ -164,7 +162,7 @@ class Run:
         reached = [step_of(folder) for folder in list_checkpoints(self.folder)]
         reached += [outcome.finished_at(self.folder, self.record) or 0] if self.record else []
         if (last := max(reached, default=0)) > self.steps or (
-            self.curve and not self.speeds and last
+            self.curve and not self.hashes and last
         ):
             return f"its metrics.jsonl is cut short: it lacks steps up to {last}"
         if self.steps in self.curve and self.steps >= self.settings.get("max_iters", 0) > 0:
@@ -172,11 +170,6 @@ class Run:
         if last and last >= self.settings.get("max_iters", 0) and not self.failure:
             return f"its metrics.jsonl lacks the validation loss of step {last}"
         return self.failure.get("message") or f"not finished ({self.steps} steps done)"
-
-    @property
-    def gap(self) -> str:
-        missing = self.steps - len(self.hashes)
-        return f"its metrics.jsonl was cut short, and lacks {missing} step(s)" if missing else ""
 
     @property
     def chose_tokens(self) -> dict[str, Any]:
@@ -204,11 +197,6 @@ class Run:
         ]
 
     @cached_property
-    def token_seconds(self) -> float:
-        """The median, so that a pause or a brief slowdown costs an arm nothing."""
-        return 1 / median(self.speeds)
-
-    @cached_property
     def facts(self) -> dict[str, Any]:
         """The settings that matter, those that have since been removed included, and what ran."""
         s, record = self.settings, self.record
@@ -218,7 +206,6 @@ class Run:
             "data": record["data"]["fingerprint"][:8],
             "device": f"{record['processes']} x {record['device']}",
             "torch": record["versions"]["torch"],
-            "changes in mid-run": [f"{c['setting']} at {c['iter']}" for c in record["changes"]],
         }
 
     def parameters(self) -> int | None:
@@ -236,15 +223,14 @@ class Run:
 
     @cached_property
     def used(self) -> dict[str, float]:
-        """Non-embedding parameters, tokens, seconds, and FLOPs unless the variant claims none.
+        """Non-embedding parameters, tokens, and FLOPs unless the variant claims none.
         Empty if model.py has lost it."""
         if not (size := self.size):
             return {}
-        tokens = self.length[1]
-        used: dict[str, float] = {"parameters": size.non_embedding, "tokens": tokens}
+        used: dict[str, float] = {"parameters": size.non_embedding, "tokens": self.tokens}
         if size.flops_per_token is not None:
-            used["flops"] = float(size.flops_per_token * tokens)
-        return used | {"seconds": self.token_seconds * tokens}
+            used["flops"] = float(size.flops_per_token * self.tokens)
+        return used
 
     @cached_property
     def size(self) -> costs.Size | None:
@@ -259,13 +245,13 @@ class Run:
 
 
 def read_runs(root: Path) -> list[Run]:
-    """The cells of a sweep; or any folder of runs, told apart by attn_mode and seed."""
+    """The cells of a sweep; or any folder of runs, told apart by attn_mode, idea and seed."""
     if cells := (sweep := read_sweep(root))["cells"]:
         runs = [Run(root / name, cells[name], sweep["plans"].get(name)) for name in cells]
         choices = read_choices(root)
         for run in runs:
             run.tuning = choices.get(arm_name(run.labels))
-            if run.hashes and not run.tuning and (run.plan or {}).get("tuned"):
+            if run.hashes and not run.tuning and run.plan.get("tuned"):
                 raise UserError(f"{root}/tuned.json lacks {run.folder.name}. Run the sweep again.")
         return runs
     found = [Run(path.parent, {}) for path in sorted(root.glob("*/metrics.jsonl"))]
@@ -273,8 +259,9 @@ def read_runs(root: Path) -> list[Run]:
         notice(f"{run.damage}, so that run is left out")
     if not (runs := [run for run in found if run.record and (run.hashes or run.failure)]):
         raise UserError(f"{root} holds no sweep and no runs. Give the out_dir of sweep.py.")
+    axes = ["attn_mode", "idea"] if any(run.settings["idea"] for run in runs) else ["attn_mode"]
     for run in runs:
-        run.labels = {name: str(run.settings[name]) for name in ("seed", "attn_mode")}
+        run.labels = {name: str(run.settings[name]) for name in ("seed", *axes)}
     if len({str(run.labels) for run in runs}) < len(runs):
         raise UserError(f"two runs in {root} have the same attn_mode and seed. Use sweep.py.")
     return sorted(runs, key=lambda run: run.labels["attn_mode"] != "sa")
@@ -287,9 +274,10 @@ def mean_curve(runs: list[Run]) -> tuple[np.ndarray, np.ndarray]:
     return np.array(steps) * runs[0].settings["tokens_per_step"], losses
 
 
-def tokens_to_reach(runs: list[Run], target: float) -> float | None:
-    """Where the mean curve first comes down to `target`, interpolating between evaluations."""
-    tokens, losses = mean_curve(runs)
+def tokens_to_reach(pairs: list[tuple[Run, Run]]) -> float | None:
+    """Where the mean curve of the first runs comes down to the end of the second runs' curve."""
+    tokens, losses = mean_curve([a for a, _ in pairs])
+    target = np.mean([b.curve[b.steps] for _, b in pairs])
     for i, loss in enumerate(curve := losses.mean(0)):
         if loss <= target + 1e-12:
             return float(

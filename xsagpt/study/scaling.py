@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 
 from xsagpt.study import laws
-from xsagpt.study.comparison import Comparison, other_test
-from xsagpt.study.error import Estimate, Losses, estimate
-from xsagpt.study.results import Run, mean_curve
+from xsagpt.study.comparison import Comparison, Pair
+from xsagpt.study.error import Losses, estimate
+from xsagpt.study.pairing import other_test
+from xsagpt.study.results import WHOLE, mean_curve
+from xsagpt.study.stats import Difference
 
-RESOURCES = ("parameters", "tokens", "flops", "seconds")
 SPAN = 2  # an axis is one of size if the parameters or the tokens change by this factor along it
 
 
@@ -28,7 +29,7 @@ class Series:
     axis: str
     comparisons: list[Comparison]  # smallest first
     withheld: str = ""  # why nothing is fitted
-    trend: Estimate | None = None  # of arm minus baseline, for each doubling of what `grows`
+    trend: Difference | None = None  # of arm minus baseline, for each doubling of what `grows`
     shares: dict[str, laws.Bounded] = field(default_factory=dict)  # of each resource
     unmatched: str = ""  # why there are no shares
     fits: list[laws.Law] = field(default_factory=list)  # the arm's, then the baseline's
@@ -43,22 +44,24 @@ class Series:
         each = [{a.labels["seed"] for a, _ in c.pairs} for c in self.comparisons]
         return sorted(set.intersection(*each))
 
-    def runs(self, side: int) -> list[list[Run]]:
-        """By size, then seed. Side 0 is the arm, and 1 the baseline."""
-        return [[pair[side] for pair in c.pairs_of(self.seeds)] for c in self.comparisons]
+    def pairs(self, c: Comparison) -> list[Pair]:
+        """Of one size, in the order of `seeds`."""
+        by_seed = {a.labels["seed"]: (a, b) for a, b in c.pairs}
+        return [by_seed[seed] for seed in self.seeds]
 
-    def used(self, resource: str, side: int) -> np.ndarray:
-        """(seeds, sizes)"""
-        return np.array([[run.used[resource] for run in size] for size in self.runs(side)]).T
-
-    @property
-    def resources(self) -> list[str]:
-        """Those that are known for both arms at every size."""
-        runs = [run for c in self.comparisons for run in c.pairs[0]]
-        return [name for name in RESOURCES if all(name in run.used for run in runs)]
+    def used(self, side: int) -> dict[str, np.ndarray]:
+        """(sizes,) of each resource that is known at every size. Side 0 is the arm, and 1 the
+        baseline. Seconds are known only if the steps were timed in turns."""
+        each = []
+        for c in self.comparisons:
+            run = c.pairs[0][side]
+            timed = {"seconds": run.steps * np.median(c.step_times[side])} if c.step_times else {}
+            each.append(run.used | timed)
+        known = [name for name in each[0] if all(name in size for size in each)]
+        return {name: np.array([size[name] for size in each]) for name in known}
 
     def varies(self, resource: str) -> bool:
-        return len({c.pairs[0][1].used[resource] for c in self.comparisons}) > 1
+        return len(set(self.used(1)[resource])) > 1
 
     @property
     def grows(self) -> str:
@@ -81,10 +84,10 @@ class Series:
         self.withheld = self.obstacle()
         if self.withheld:
             return
-        arm, baseline = map(
-            list, zip(*(c.losses(self.seeds) for c in self.comparisons), strict=True)
-        )
-        self.trend = laws.trend(self.used(self.grows, 1)[0], arm, baseline)
+        sides = [c.sides(WHOLE, self.pairs(c)) for c in self.comparisons]
+        arm, baseline = map(list, zip(*sides, strict=True))
+        ours, theirs = self.used(0), self.used(1)
+        self.trend = laws.trend(theirs[self.grows], arm, baseline)
         if any(
             np.diff([size.final.mean() for size in side]).max() >= 0 for side in (arm, baseline)
         ):
@@ -94,20 +97,21 @@ class Series:
         if not (shift := laws.match(self.x, arm, baseline)):
             self.unmatched = "the smallest size of one arm beats the largest of the other"
             return
-        for name in filter(self.varies, self.resources):
-            self.shares[name] = laws.share(shift, self.x, self.used(name, 0), self.used(name, 1))
+        for name in (name for name in theirs if name in ours and self.varies(name)):
+            self.shares[name] = laws.share(shift, self.x, ours[name], theirs[name])
         if not self.varies("tokens") and (share := self.along_curves(arm[-1], baseline[-1])):
             self.shares["tokens"] = share
 
     def along_curves(self, arm: Losses, baseline: Losses) -> laws.Bounded | None:
         """If all sizes train on the same tokens: the share of them, from the largest's curves."""
-        runs = [*self.runs(0)[-1], *self.runs(1)[-1]]
+        pairs = self.pairs(self.comparisons[-1])
+        runs = [pair[side] for side in (0, 1) for pair in pairs]
         tokens, curves = mean_curve(runs)
         x, curves = np.log(tokens[tokens > 0]), curves[:, tokens > 0]
-        if len(x) < 3 or len({run.length for run in runs}) > 1:
+        if len(x) < 3 or len({run.steps for run in runs}) > 1:
             return None
 
-        def gap(shift: float) -> Estimate:
+        def gap(shift: float) -> Difference:
             sides = zip((arm, baseline), np.split(curves, 2), laws.places(x, shift), strict=True)
             read = [
                 replace(side, final=np.array([np.interp(at, x, row) for row in rows]), parts=None)
@@ -116,18 +120,16 @@ class Series:
             return estimate([1, -1], read)
 
         shift = laws.crossing(gap, x[-1] - x[0])
-        used = np.exp([x, x])
-        return shift and laws.share(shift, x, used, used)
+        return shift and laws.share(shift, x, np.exp(x), np.exp(x))
 
     def summary(self) -> dict[str, Any]:
-        trend = self.trend and asdict(self.trend) | {"for_each_doubling_of": self.grows}
+        trend = self.trend and self.trend.summary() | {"for_each_doubling_of": self.grows}
         return {
             "arm": self.comparisons[0].arm,
             "axis": self.axis,
             "condition": self.condition,
             "sizes": [
-                {"label": c.condition[self.axis]} | dict.fromkeys(RESOURCES) | c.pairs[0][1].used
-                for c in self.comparisons
+                {"label": c.condition[self.axis]} | c.pairs[0][1].used for c in self.comparisons
             ],
             "trend": trend,
             "shares": {name: asdict(share) for name, share in self.shares.items()},
@@ -145,7 +147,9 @@ def find_series(comparisons: list[Comparison]) -> list[Series]:
         if len(line) < 3 or not all(run.used for c in line for pair in c.pairs for run in pair):
             continue
         line = [line[i] for i in np.argsort(compute(line))]
-        sizes = np.array([[c.pairs[0][1].used[name] for name in RESOURCES[:2]] for c in line])
+        sizes = np.array(
+            [[c.pairs[0][1].used[name] for name in ("parameters", "tokens")] for c in line]
+        )
         rising = (np.diff(sizes, axis=0) >= 0).all() and (np.diff(compute(line)) > 0).all()
         if rising and (sizes[-1] >= SPAN * sizes[0]).any():
             found.append(Series(axis, line))

@@ -9,7 +9,6 @@ from filelock import FileLock
 from xsagpt.files import digest, read_json, write_json
 
 Key = tuple[str, str]  # (what the report calls it, a digest of how it was taken)
-SPLIT = {"copying_loss": "loss from copying", "new_tokens_loss": "loss on new tokens"}
 
 
 def files(run: Path, name: str, step: int | None) -> list[Path]:
@@ -51,14 +50,13 @@ def task_scores(result: dict[str, Any], conditions: dict[str, Any]) -> dict[Key,
 
 
 def of_corpora(row: dict[str, Any]) -> dict[Key, float]:
-    """Bits per byte, split_repeats and val_datasets, from a run's last row of metrics.jsonl."""
-    found = {(label, row["val_hash"]): row[key] for key, label in SPLIT.items() if key in row}
+    """Bits per byte and val_datasets, from a run's last row of metrics.jsonl."""
+    found = {}
     for key, value in row.items():
         kind, slash, corpus = key.partition("/")
         if kind == "val_bpb" or (kind == "val_loss" and corpus):
-            label = ("bits per byte" if kind == "val_bpb" else "loss") + f" on {corpus}" * len(
-                slash
-            )
+            label = "bits per byte" if kind == "val_bpb" else "loss"
+            label += f" on {corpus}" if corpus else ""
             found[label, row[f"val_hash{slash}{corpus}"]] = value
     return found
 

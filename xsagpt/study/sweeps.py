@@ -1,6 +1,7 @@
 """A sweep: its options, what it would cost, and tuning and training its cells."""
 
 import os
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -10,11 +11,13 @@ from xsagpt import train
 from xsagpt.arguments import Layer, build, merge
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError, notice, table
-from xsagpt.runs.resume import locate_data
-from xsagpt.study import idle_settings, launch, old_reports, tuning
+from xsagpt.study import launch, old_reports, tuning
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.grid import expand, register
-from xsagpt.task import task_name
+from xsagpt.study.pairing import CHOOSE_BATCHES, FOLLOWS, other_batches
+from xsagpt.study.results import Run
+from xsagpt.tasks.choose import task_of
+from xsagpt.tasks.text import Text
 from xsagpt.training import costs
 
 
@@ -63,13 +66,30 @@ def cost_table(cells: list[Cell], trials: list[Cell]) -> str:
 
 def warn_of_unlike_tests(cells: list[Cell]) -> None:
     """The report decides this from the tokens scored, but by then the time is spent."""
-    settings = [cell.settings for cell in cells if task_name(cell.settings) == "text"]
+    settings = [cell.settings for cell in cells if task_of(cell.settings) is Text]
     sizes = {(s.final_eval_tokens or s.eval_tokens or 0, s.block_size) for s in settings}
     if len(counts := sorted({max(1, tokens // length) * length for tokens, length in sizes})) > 1:
         notice(
             f"cells validate on {counts[0]:,} to {counts[-1]:,} tokens, and arms that differ in "
             "this get no verdict. Set eval_tokens to a multiple of every block_size."
         )
+
+
+def outdated(cells: list[Cell]) -> list[Cell]:
+    """The loader is judged by what it delivered. So where runs should have seen the same batches
+    and did not, all but the newest are marked as stale, once."""
+    names, alike = sorted({"seed", *CHOOSE_BATCHES, *FOLLOWS["data"]} - {"data"}), defaultdict(list)
+    for cell in (cell for cell in cells if cell.status() == "finished"):
+        alike[str([getattr(cell.settings, name) for name in names])].append(cell)
+    found = []
+    for group in alike.values():
+        group.sort(key=lambda cell: (cell.folder / "metrics.jsonl").stat().st_mtime)
+        newest = Run(group[-1].folder, {})
+        for cell in (cell for cell in group[:-1] if not cell.outdated):
+            if other_batches(run := Run(cell.folder, {}), newest):
+                cell.outdated = run.record["run_id"]
+                found.append(cell)
+    return found
 
 
 class Sweep:
@@ -96,25 +116,15 @@ class Sweep:
             if cell.settings.eval_only:
                 raise SettingError("eval_only=True trains nothing, so there is nothing to compare")
 
-    def mention_idle_settings(self) -> None:
-        for said in idle_settings.notices(self.cells):
-            notice(said)
-
     def costs(self) -> str:
         return cost_table(self.cells, self.tuning.first_trials(self.cells) if self.tuning else [])
-
-    def show_costs(self) -> None:
-        self.mention_idle_settings()
-        if self.first:
-            print(self.costs())
 
     def prepare(self, wanted: list[Cell]) -> None:
         """The last checks, and the first changes to its folder."""
         for s in {cell.settings.dataset: cell.settings for cell in self.cells}.values():
-            locate_data(s)
+            task_of(s).locate(s)
         check_unchanged(self.cells)
         warn_of_unlike_tests(self.cells)
-        self.mention_idle_settings()
         register(self.cells)
         if self.first and any(cell.status() == "stale" for cell in wanted):
             old_reports.set_aside(self.root)
@@ -144,6 +154,8 @@ class Sweep:
             train_trials = launch.train_cells if number is None else launch.train_with_others
             ready, reasons, stopped = self.tuned(wanted, job, train_trials)
             stopped = stopped or launch.train_cells(ready, job)
+            if not stopped and (again := job.world.on_first(partial(outdated, ready))):
+                stopped = launch.train_cells(again, job)
             states = job.world.on_first(lambda: {cell.folder.name: cell.state() for cell in ready})
         finished = [name for name, (status, _) in states.items() if status == "finished"]
         reasons |= {name: reason for name, (_, reason) in states.items() if reason}

@@ -21,6 +21,7 @@ from xsagpt.files import read_json, write_json
 from xsagpt.runs import outcome
 from xsagpt.study.cell import Cell, check_unchanged, with_peers
 from xsagpt.study.grid import (
+    ARM_AXES,
     KINDS,
     MAX_CELLS,
     axis_values,
@@ -79,7 +80,7 @@ def read_values(tune: dict[str, Any], taken: Collection[str]) -> dict[str, list[
 
 def with_values(cell: Cell, values: dict[str, float]) -> Cell:
     tuned = make_cell(cell.labels, [("", cell.given), ("tune: ", values)], cell.folder)
-    return replace(tuned, tuned=tuple(values), peers=cell.peers)
+    return replace(tuned, tuned=tuple(values), asked=cell.asked, peers=cell.peers)
 
 
 def as_last_trained(cell: Cell, values: dict[str, list[float]]) -> Cell:
@@ -211,7 +212,7 @@ def by_condition(cells: list[Cell], wanted: list[Cell]) -> list[list[Cell]]:
     """One cell of each arm, for each condition that the `wanted` cells are under."""
     axes = [axis for axis in cells[0].labels if axis != "seed"]
     varied = [axis for axis in axes if len({cell.labels[axis] for cell in cells}) > 1]
-    compared = "attn_mode" if "attn_mode" in varied else next(iter(varied), "seed")
+    compared = next(axis for axis in (*ARM_AXES, *varied, "seed") if axis in (*varied, "seed"))
 
     def condition(cell: Cell) -> str:
         return arm_name(cell.labels | {compared: ""})

@@ -22,7 +22,8 @@ class Worker:
         with log.open("ab") as errors:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", __name__],
-                env=environment | {"XSAGPT_SWEEP": str(os.getpid())},  # it stops if the sweep dies
+                env=environment
+                | {"XSAGPT_LAUNCHER": str(os.getpid())},  # it stops if the sweep dies
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=errors,

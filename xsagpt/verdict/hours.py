@@ -30,12 +30,13 @@ def levels(request: Request) -> list[Sizes]:
         shorter = {"warmup_iters": min(s.warmup_iters, steps // 10)} if factor < 1 else {}
         found.append({} if factor == 1 else {"max_iters": steps} | shorter)
     if not (request.files or SHAPE & request.flags.keys()):
-        found += [protocol.rung(width, s.block_size, o.recipe) for width in WIDTHS]
+        found += [protocol.rung(width, s.block_size) for width in WIDTHS]
 
     def has_text(sizes: Sizes) -> bool:
         tokens = sizes.get("max_iters", 0) * sizes.get("tokens_per_step", s.step_tokens)
         texts = [s.dataset] + [o.second_dataset] * (o.second_dataset not in (None, "off"))
-        return not any(protocol.is_too_short(str(text), tokens) for text in texts)
+        # With room to spare, since a file's size only estimates its tokens.
+        return not any(protocol.is_too_short(str(text), 2 * tokens) for text in texts)
 
     usual = found.index({}) + 1
     return found[:usual] + list(filter(has_text, found[usual:]))

@@ -1,154 +1,93 @@
-"""Training a plan's runs, and reading a finding off them."""
+"""Training and timing a plan's runs, and the report on them."""
 
-import math
-import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
 from functools import partial
 
 from xsagpt import train as trainer
-from xsagpt.console import UserError, notice
-from xsagpt.files import digest, read_json, write_json
-from xsagpt.source import comparable
-from xsagpt.study import launch, stats
+from xsagpt.console import UserError
+from xsagpt.study import launch, step_times
 from xsagpt.study.cell import Cell, check_unchanged
+from xsagpt.study.comparison import Comparison
 from xsagpt.study.report import Report
-from xsagpt.study.results import Run, read_runs
-from xsagpt.verdict import pace, side_runs
-from xsagpt.verdict.finding import Finding, SkillScore
-from xsagpt.verdict.protocol import Plan, largest_pair
+from xsagpt.study.sweeps import outdated
+from xsagpt.verdict import folder, pace, side_runs
+from xsagpt.verdict.protocol import AXIS, Plan, largest_pair
 
 ROUNDS = 10  # of timing, a second for each arm
 
 
-@dataclass
-class Trained:
-    """What has come of a plan. If there is any `trouble`, there is no verdict."""
-
-    stopped: int = 0  # by this signal
-    trouble: dict[str, str] = field(default_factory=dict)  # by arm, the first thing that went wrong
-    skills: list[side_runs.SkillTest] = field(default_factory=list)
-    yardsticks: list[dict[str, Cell]] = field(default_factory=list)  # for each text
-
-    def note(self, cell: Cell, reason: str) -> None:
-        arm, labels = cell.labels["attn_mode"], cell.labels
-        which = labels.get("run") or f"seed {labels['seed']}"
-        self.trouble.setdefault(arm, f"{arm}, {which}: {reason.rstrip('.')}.")
-
-    def next_tries(self) -> list[Cell]:
-        return [cell for test in self.skills for cell in test.next_tries()]
-
-    def check(self, cells: list[Cell]) -> None:
-        for cell in cells:
-            if (state := cell.state())[0] != "finished":
-                self.note(cell, state[1] or "it has not finished")
+def refuse_unfinished(reasons: list[tuple[Cell, str]]) -> None:
+    """With the first thing that went wrong in each arm."""
+    said: dict[str, str] = {}
+    for cell, reason in reasons:
+        arm, which = cell.labels[AXIS], cell.labels.get("run") or f"seed {cell.labels['seed']}"
+        said.setdefault(arm, f"{arm}, {which}: {reason.rstrip('.') or 'it has not finished'}.")
+    if said:
+        raise UserError(" ".join(said.values()))
 
 
-@contextmanager
-def job_for(plan: Plan) -> Iterator[launch.Job]:
-    """Its runs lie in several folders, but are one group in wandb."""
-    group, s = os.environ.get("WANDB_RUN_GROUP"), plan.texts[0].settings
-    os.environ["WANDB_RUN_GROUP"] = group or plan.root.name
-    try:
-        with launch.open_job(plan.root, s, trainer.train, plan.request.options.jobs) as job:
-            yield job
-    finally:
-        if not group:
-            del os.environ["WANDB_RUN_GROUP"]
+def check_finished(cells: list[Cell]) -> None:
+    states = [(cell, *cell.state()) for cell in cells]
+    refuse_unfinished([(cell, reason) for cell, status, reason in states if status != "finished"])
 
 
-def train(plan: Plan, with_costs: bool = True) -> Trained:
-    """The runs on text go together, so that no core waits. The skills start from their weights."""
-    result, cells = Trained(), list[Cell]()
+def next_round(plan: Plan, on_text: list[Cell], pair: list[Cell]) -> list[Cell]:
+    """The runs on text go together, so that no core waits. The skills start from `pair`."""
+    tries = side_runs.next_tries(pair, plan.root)
+    for cell in pair:
+        cell.needs_weights = any(start is cell for *_, start in tries)
+    cells = [cell for cell in on_text if cell.status() != "finished"] or outdated(on_text)
+    cells = cells or [side_runs.attempt(*each, pair[0], plan.root, real=True) for each in tries]
+    check_unchanged([cell for cell in cells if "run" in cell.labels])
+    return cells
+
+
+def train(plan: Plan) -> int:
+    """Returns the signal that stopped it, or 0. Raises UserError if a run fails or diverges."""
     for sweep in plan.texts:
         sweep.prepare(sweep.cells)
-    with job_for(plan) as job:
-        pairs = []
+    s, jobs = plan.texts[0].settings, plan.request.options.jobs
+    with launch.open_job(plan.root, s, trainer.train, jobs) as job:
+        on_text, pairs = list[Cell](), []
         for sweep in plan.texts:
-            ready, reasons, result.stopped = sweep.tuned(sweep.cells, job, launch.train_cells)
-            for cell in (cell for cell in sweep.cells if cell.folder.name in reasons):
-                result.note(cell, reasons[cell.folder.name])
-            if result.stopped:
-                return result
-            cells += ready
-            pairs.append(largest_pair(ready))
-        if plan.is_full and not result.trouble:
-            result.skills = side_runs.skill_tests(pairs[0], plan.root)
-            result.yardsticks = [side_runs.yardsticks(p, plan.root) for p in pairs if with_costs]
-        beside = [cell for each in result.yardsticks for cell in each.values()]
-        cells = [*beside, *cells]  # the longest first
-        while cells:
-            job.world.on_first(partial(check_unchanged, [c for c in cells if "run" in c.labels]))
-            result.stopped = launch.train_cells(cells, job)
-            result.check(cells)
-            result.trouble = job.world.on_first(lambda: result.trouble)
-            cells = (
-                [] if result.stopped or result.trouble else job.world.on_first(result.next_tries)
-            )
-    return result
+            ready, reasons, stopped = sweep.tuned(sweep.cells, job, launch.train_cells)
+            if stopped:
+                return stopped
+            untuned = [cell for cell in sweep.cells if cell.folder.name in reasons]
+            refuse_unfinished([(cell, reasons[cell.folder.name]) for cell in untuned])
+            pairs.append(pair := largest_pair(ready))
+            longer = side_runs.yardsticks(pair, plan.root, pace.can_be_timed(pair))
+            on_text = [*longer, *on_text, *ready]  # the longest first
+        while cells := job.world.on_first(partial(next_round, plan, on_text, pairs[0])):
+            if stopped := launch.train_cells(cells, job):
+                return stopped
+            job.world.on_first(partial(check_finished, cells))
+    return 0
 
 
-def read(plan: Plan, trained: Trained) -> tuple[Finding, Report]:
-    """From the runs that the plan asks for, and no others that its folders hold."""
-    runs = []
-    for sweep in plan.texts:
-        found = {run.folder: run for run in read_runs(sweep.root)}
-        for run in (found[cell.folder] for cell in sweep.cells):
-            run.labels = run.labels | ({"text": sweep.settings.dataset} if plan.texts[1:] else {})
-            runs.append(run)
-    report = Report(runs, "attn_mode", plan.request.options.against)
-    finding = Finding(list({c.condition.get("text"): c for c in report.comparisons}.values()))
-    if plan.is_full and not finding.withheld:
-        finding.parameters = finding.pairs[0][1].used["parameters"]
-    for test in trained.skills:
-        loser = "arm" if test.lost_by(1) else "baseline" if test.lost_by(0) else None
-        finding.skills.append(SkillScore(test.name, test.accuracy(1), test.accuracy(0), loser))
-        for cell in test.finished(0) + test.finished(1):
-            if doubt := Run(cell.folder, cell.labels).doubt:
-                finding.doubt = f"the model check of {cell.folder.name} says: {doubt}"
-    if trained.yardsticks and not finding.withheld:
-        add_costs(finding, plan, trained)
-    return finding, report
+def time_steps(plan: Plan, c: Comparison) -> None:
+    cells = {cell.folder: cell for cell in plan.cells}
+    if not pace.can_be_timed(pair := [cells[run.folder] for run in c.pairs[0]]):
+        c.note("its steps are not timed, since both arms cannot take turns on one device")
+        return
+    print("Timing a step of each arm, in turns.", flush=True)
+    try:
+        seconds = pace.time_steps(plan, pair, ROUNDS)
+    except UserError as error:
+        c.note(f"its steps could not be timed: {error}")
+        return
+    step_times.keep(plan.root, dict(zip(c.pairs[0], seconds, strict=True)))
+    step_times.attach(plan.root, [c])
 
 
-def add_costs(finding: Finding, plan: Plan, trained: Trained) -> None:
-    ours, theirs = finding.pairs[0]
-    for name in trained.yardsticks[0]:
-        yardsticks = []
-        for c, cells in zip(finding.texts, trained.yardsticks, strict=True):
-            more, plain = Run(cells[name].folder, cells[name].labels), c.pairs[0][1]
-            unit = "tokens" if name == "seconds" else name
-            yardsticks.append((more, plain, more.used[unit] / plain.used[unit]))
-        if name == "seconds":
-            ratio = log_time_ratio(finding, plan)
-            ratio.mean += math.log(ours.steps / theirs.steps)
-        else:
-            ratio = stats.Difference(1, math.log(ours.used[name] / theirs.used[name]))
-        finding.costs[name] = finding.adjusted(ratio, yardsticks)
-
-
-def log_time_ratio(finding: Finding, plan: Plan) -> stats.Difference:
-    """Of a step. The runs' own times drift with the machine, so the arms are timed in turns."""
-    pair = largest_pair(plan.texts[0].cells)
-    code = [[cell.labels, comparable.own_code(cell.settings.model_config())] for cell in pair]
-    path = plan.root / "step_times" / f"{digest([code, comparable.shared_code()])[:12]}.json"
-    seconds = read_json(path).get("seconds")
-    if not seconds and pace.can_be_timed(pair):
-        print("Timing a step of each arm, in turns.", flush=True)
-        try:
-            seconds = pace.time_steps(plan, ROUNDS)
-            write_json(path, {"format": 1, "seconds": seconds})
-        except UserError as error:
-            notice(f"the steps could not be timed ({error})")
-    if not seconds:
-        both = [(b, a) for a, b in finding.pairs]
-        seconds = [
-            [run.token_seconds * run.settings["tokens_per_step"] for run in side]
-            for side in zip(*both, strict=True)
-        ]
-        plan.remarks.append(
-            "The times are those of the runs, and compare only if the machine was equally busy."
-        )
-    theirs, ours = ([math.log(each) for each in side] for side in seconds)
-    return stats.difference(ours, theirs)
+def report(plan: Plan) -> Report:
+    """On the runs that the plan asks for, and no others that its folders hold."""
+    found = {run.folder: run for run in folder.runs_on_text(plan.root)}
+    runs = [found[cell.folder] for cell in plan.cells]
+    comparisons = folder.judge(plan.root, runs, plan.request.options.against)
+    for c in comparisons:
+        if not (c.withheld or c.step_times):
+            time_steps(plan, c)
+    comparisons[-1].notes += plan.remarks
+    made = Report(comparisons, AXIS)
+    made.leading = comparisons[-1:]
+    return made

@@ -2,11 +2,12 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, get_type_hints
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, get_type_hints
 
 from xsagpt.arguments import build, declared_options, merge, show_help, split_arguments
 from xsagpt.console import SettingError
+from xsagpt.model import ATTENTION
 from xsagpt.study.grid import KINDS
 
 NOT_TAKEN = {  # flags of train.py and sweep.py, and what to do instead
@@ -20,7 +21,7 @@ NOT_TAKEN = {  # flags of train.py and sweep.py, and what to do instead
 @dataclass(kw_only=True)
 class Options:
     against: str = "sa"  # the baseline, written as the mode is
-    recipe: Literal["shifted", "modern", "paper"] = "shifted"  # the others: one text, loss alone
+    recipe: str = "shifted"  # config/base/shifted.py, which is the only one
     second_dataset: str | None = None  # None: stdlib, or stdlib-prose beside that; off: one text
     hours: float | None = None  # choose the seeds, the length and the size to fit so many hours
     seeds: int = 8  # choose before you look: adding more until it tells gives false verdicts
@@ -39,8 +40,11 @@ class Options:
             raise ValueError(f"widths={self.widths} must hold three sizes or more")
         if self.hours is not None and not self.hours > 0:
             raise ValueError(f"hours={self.hours} must be positive")
-        if self.second_dataset and self.recipe != "shifted":
-            raise ValueError(f"recipe={self.recipe} has one text, so it takes no second_dataset")
+        if self.recipe != "shifted":
+            raise ValueError(
+                f"recipe={self.recipe} is not a recipe of the verdict: leave it out. "
+                "`xsagpt report FOLDER` reads the folders of modern and paper."
+            )
 
 
 class Request(NamedTuple):
@@ -52,16 +56,33 @@ class Request(NamedTuple):
 
 
 def read_arm(text: str) -> dict[str, str]:
-    """A mode, and after it any settings that only this arm has: xsa,xsa_gate=True."""
+    """An idea, and after it any settings that only this arm has: xsa,xsa_gate=True."""
     mode, *settings = re.split(r",(?=\w+=)", text)
-    return {"attn_mode": mode} | dict(setting.split("=", 1) for setting in settings)
+    try:
+        is_attention = all(map(ATTENTION.is_attention, ATTENTION.split(mode)))
+    except ValueError as error:
+        raise SettingError(str(error)) from None
+    named = {"attn_mode": mode} if is_attention else {"attn_mode": "sa", "idea": mode}
+    return named | dict(setting.split("=", 1) for setting in settings)
 
 
-def with_options(arm: str, flags: dict[str, Any]) -> str:
+def with_options(request: Request) -> Request:
     """A flag for an idea's option joins that arm's name, so that the baseline's runs are reused."""
-    own = read_arm(arm)
-    names = sorted(flags.keys() & declared_options(own["attn_mode"]).keys() - own.keys())
-    return ",".join([arm, *(f"{name}={flags[name]}" for name in names)])
+    flags = request.flags
+
+    def named(arm: str) -> str:
+        own = read_arm(arm)
+        declared = declared_options(own["attn_mode"], own.get("idea"))
+        names = sorted(flags.keys() & declared.keys() - own.keys())
+        return ",".join([arm, *(f"{name}={flags[name]}" for name in names)])
+
+    mode, against = named(request.mode), named(request.options.against)
+    taken = read_arm(mode).keys() | read_arm(against).keys()
+    return request._replace(
+        mode=mode,
+        flags={name: value for name, value in flags.items() if name in KINDS or name not in taken},
+        options=replace(request.options, against=against),
+    )
 
 
 def read_command(argv: Sequence[str], usage: str = "") -> Request:
@@ -73,11 +94,7 @@ def read_command(argv: Sequence[str], usage: str = "") -> Request:
     flags = merge([("", texts)], KINDS | own)
     o = build(Options, {name: flags.pop(name) for name in own if name in flags})
     words = [flags.pop("attn_mode"), *words] if "attn_mode" in flags else words
-    if not words or not words[0]:
-        raise SettingError(
-            "name the attention to judge: xsagpt verdict gate, or MODE=gate for make"
-        )
-    mode, o.against = (with_options(arm, flags) for arm in (words[0], o.against))
-    taken = read_arm(mode).keys() | read_arm(o.against).keys()
-    flags = {name: value for name, value in flags.items() if name in KINDS or name not in taken}
-    return Request(mode, words[1:], flags, o, "seeds" in texts)
+    words = words or [flags.pop("idea", "")]
+    if not words[0]:
+        raise SettingError("name the idea to judge: xsagpt verdict gate, or MODE=gate for make")
+    return Request(words[0], words[1:], flags, o, "seeds" in texts)

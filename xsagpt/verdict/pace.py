@@ -9,11 +9,12 @@ from xsagpt import device as devices
 from xsagpt.benchmark import subjects
 from xsagpt.benchmark.race import Setup, Work, race, timed
 from xsagpt.configurator import Settings
+from xsagpt.console import UserError
 from xsagpt.study import launch
 from xsagpt.study.cell import Cell
 from xsagpt.training import costs, memory
 from xsagpt.verdict import side_runs
-from xsagpt.verdict.protocol import Plan, largest_pair
+from xsagpt.verdict.protocol import AXIS, Plan, largest_pair
 
 LARGEST_ON_A_CPU = 1e11  # FLOPs in a step that is quick enough to time
 # What a run costs beside its steps, on two cores of a 2.6 GHz Xeon.
@@ -36,7 +37,10 @@ def step_flops(s: Settings) -> float:
 
 def can_be_timed(pair: list[Cell]) -> bool:
     """Both at once, on one device, and soon."""
-    device = devices.choose_device(pair[0].settings.device)
+    try:
+        device = devices.choose_device(pair[0].settings.device)
+    except UserError:  # a dry run for another machine
+        return False
     both = [cell.settings for cell in pair]
     needs = [
         memory.estimate(s, device.type, devices.choose_dtype(s.dtype, device), 1) for s in both
@@ -50,11 +54,11 @@ def slots(plan: Plan) -> list[dict[str, str]]:
     return launch.slots(plan.cells, plan.request.options.jobs)
 
 
-def time_steps(plan: Plan, rounds: int) -> list[list[float]]:
-    """The baseline's seconds and the arm's. They take turns, so a busy machine slows both alike."""
-    pair, threads = largest_pair(plan.texts[0].cells), int(slots(plan)[0]["OMP_NUM_THREADS"])
+def time_steps(plan: Plan, pair: list[Cell], rounds: int) -> list[list[float]]:
+    """The seconds of each. They take turns, so a busy machine slows both alike."""
+    threads = int(slots(plan)[0]["OMP_NUM_THREADS"])
     setups: dict[str, Setup] = {
-        cell.labels["attn_mode"]: partial(step_on, threads, cell.settings) for cell in pair
+        cell.labels[AXIS]: partial(step_on, threads, cell.settings) for cell in pair
     }
     results = race(setups, rounds, pair[0].settings.device, resident=True)
     return [result.seconds for result in results.values()]
@@ -64,14 +68,14 @@ def seconds_per_flop(plan: Plan) -> dict[str, float]:
     """By arm. A step that is too large to time is taken to reach half of the matmul rate."""
     pair = largest_pair(plan.texts[0].cells)
     if can_be_timed(pair):
-        seconds = [sorted(each)[1] for each in time_steps(plan, rounds=3)]
+        seconds = [sorted(each)[1] for each in time_steps(plan, pair, rounds=3)]
         paces = [each / step_flops(c.settings) for c, each in zip(pair, seconds, strict=True)]
     else:
         s = pair[0].settings
         device = subjects.alone(s).device
         rate = 2 * subjects.matmul_size(s) ** 3 / timed(subjects.matmul(s), device)
         paces = [(len(slots(plan)) if device.type == "cpu" else 1) / (0.5 * rate)] * 2
-    return {cell.labels["attn_mode"]: each for cell, each in zip(pair, paces, strict=True)}
+    return {cell.labels[AXIS]: each for cell, each in zip(pair, paces, strict=True)}
 
 
 def expected_cells(plan: Plan) -> list[Cell]:
@@ -79,11 +83,11 @@ def expected_cells(plan: Plan) -> list[Cell]:
     cells = plan.cells
     for sweep in plan.texts:
         cells += sweep.tuning.first_trials(sweep.cells) if sweep.tuning else []
-    if plan.is_full:
-        pairs = [largest_pair(sweep.cells) for sweep in plan.texts]
-        cells += [c for pair in pairs for c in side_runs.yardsticks(pair, plan.root).values()]
-        tests = side_runs.skill_tests(pairs[0], plan.root)
-        cells += [test.attempt(side, 0, only_planned=True) for test in tests for side in (0, 1)]
+        pair = largest_pair(sweep.cells)
+        cells += side_runs.yardsticks(pair, plan.root, can_be_timed(pair))
+    pair = largest_pair(plan.texts[0].cells)
+    for skill in side_runs.skills_for([cell.settings.block_size for cell in pair]):
+        cells += [side_runs.attempt(skill, 0, cell, pair[0], plan.root) for cell in pair]
     return cells
 
 
@@ -100,9 +104,7 @@ def hours(plan: Plan, cells: list[Cell], paces: dict[str, float]) -> float:
         scored = (s.eval_tokens or 0) * (s.max_iters / s.eval_interval + 1)
         scored += (s.final_eval_tokens or 0) * (1 + s.split_repeats)
         steps = s.max_iters + SCORING * scored / s.step_tokens
-        seconds.append(
-            RUN_SECONDS + CROWDING * steps * flops[network] * paces[cell.labels["attn_mode"]]
-        )
+        seconds.append(RUN_SECONDS + CROWDING * steps * flops[network] * paces[cell.labels[AXIS]])
     start = START_SECONDS + COMPILE_SECONDS * cells[0].settings.compile
     training = max(max(seconds), sum(seconds) / len(slots(plan)))
-    return (training + start * len(flops) + TIMING_SECONDS * plan.is_full) / 3600
+    return (training + start * len(flops) + TIMING_SECONDS) / 3600

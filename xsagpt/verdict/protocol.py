@@ -2,29 +2,28 @@
 
 import math
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from xsagpt.arguments import PRESETS, build, find_config, merge, read_config
 from xsagpt.checks.effects import ignores_key_shift
 from xsagpt.checks.miniature import VOCABULARY
-from xsagpt.configurator import Settings, with_role
+from xsagpt.configurator import Settings
 from xsagpt.console import SettingError
 from xsagpt.corpus.sources import locate
 from xsagpt.files import digest
-from xsagpt.resolve import holds_ids
 from xsagpt.runs.record import locate_weights
 from xsagpt.study import ladder
 from xsagpt.study.cell import Cell
 from xsagpt.study.grid import KINDS, folder_name
 from xsagpt.study.sweeps import Sweep, SweepOptions
-from xsagpt.task import task_name
+from xsagpt.tasks.alphabet import holds_ids
 from xsagpt.training import costs
-from xsagpt.verdict.options import Request, read_arm
+from xsagpt.verdict.options import Request, read_arm, with_options
 
+AXIS = "attn_mode"  # of its sweeps, whose labels are the two arms as they were typed
 WIDTHS = (48, 64, 96)
-RATE_FOR_BYTES = 0.028  # on stdlib the modern recipe is best here, and not at its own rate
 TOKENS_PER_PARAMETER = 20  # Chinchilla's rule, here for the non-embedding parameters
 MOST_PASSES = 4  # over a text. After that a model gains more by memorising than by learning
 BYTES_PER_TOKEN = 2.5  # of python-1k
@@ -41,12 +40,7 @@ class Plan:
     request: Request
     root: Path
     texts: list[Sweep]  # the user's own comes first
-    remarks: list[str]  # on where it departs from what was asked; they go into the paragraph
-
-    @property
-    def is_full(self) -> bool:
-        """With skills and costs. The other recipes judge the loss alone."""
-        return self.request.options.recipe == "shifted"
+    remarks: list[str]  # on where it departs from what was asked; they go into the notes
 
     @property
     def cells(self) -> list[Cell]:
@@ -84,9 +78,8 @@ def length_for_size(given: dict[str, Any], chosen: set[str]) -> dict[str, int]:
 def shared_settings(files: list[str], flags: dict[str, Any], recipe: str) -> dict[str, Any]:
     """What both arms have."""
     own = [layer for name in files for layer in read_config(find_config(name))]
-    size = "study/verdict_shifted" if recipe == "shifted" else "study/verdict"
-    layers = [*read_config(find_config(size)), *own]
-    layers += read_config(find_config(f"base/{recipe}")) if recipe != "paper" else []
+    size = read_config(find_config("study/verdict_shifted"))
+    layers = [*size, *own, *read_config(find_config(f"base/{recipe}"))]
     of_a_sweep = [*get_type_hints(SweepOptions), "out_dir"]
     layers = [(at, {k: v for k, v in layer.items() if k not in of_a_sweep}) for at, layer in layers]
     given = merge([*layers, ("", flags)], KINDS)
@@ -103,38 +96,34 @@ def shared_settings(files: list[str], flags: dict[str, Any], recipe: str) -> dic
         for_curves = given.get("eval_tokens") or given.get("eval_iters", 0) * per_batch
         given["final_eval_tokens"] = max(given["final_eval_tokens"], for_curves)
     chose_tokenizer = "tokenizer" in flags or any("tokenizer" in layer for _, layer in own)
-    if task_name(given) == "skill":
+    if given["dataset"].startswith("skill:"):
         raise SettingError("verdict needs text. To compare ideas on one skill, use sweep.py.")
-    if recipe == "shifted" and not chose_tokenizer and holds_ids(given["dataset"]):
-        given["tokenizer"] = "gpt2-4k"  # as under the other recipes
-    if recipe != "shifted" and given["dataset"] == "stdlib" and not chose_tokenizer:
-        given["tokenizer"] = "bytes"  # which needs no download
-        if recipe == "modern" and "learning_rate" not in flags:
-            given["learning_rate"] = RATE_FOR_BYTES
+    if not chose_tokenizer and holds_ids(given["dataset"]):
+        given["tokenizer"] = "gpt2-4k"  # python-1k cannot be had from GPT-2's ids
     return given
 
 
-def rung(width: int, block_size: int, recipe: str) -> dict[str, int]:
-    """A size of the ladder. Under the shifted-key recipe, no head is narrower than 64."""
+def rung(width: int, block_size: int) -> dict[str, int]:
+    """A size of the ladder, with no head narrower than 64."""
     size = ladder.sizes([width], block_size)[width]
-    if recipe == "shifted" and size["head_dim"] < 64:
+    if size["head_dim"] < 64:
         size |= {"n_head": 2 * math.ceil(size["n_head"] * size["head_dim"] / 128), "head_dim": 64}
     return size
 
 
 def is_too_short(dataset: str, tokens: int) -> bool:
     """By the size of its files. A data set on the hub is taken to be long enough."""
-    files = locate(dataset, quiet=True)
+    files = locate(dataset)
     if not isinstance(files, list):
         return False
     return tokens > MOST_PASSES * sum(path.stat().st_size for path in files) / BYTES_PER_TOKEN
 
 
 def values_to_tune(request: Request, given: dict[str, Any]) -> dict[str, Any]:
-    """The shifted-key recipe tunes only when it is asked to."""
+    """Nothing, unless tuning is asked for."""
     o = request.options
     asked = o.tune_seeds is not None or "learning_rate" in request.flags
-    if o.tune or (o.recipe == "shifted" and not asked):
+    if o.tune or not asked:
         return o.tune
     if given["learning_rate"] <= 0:
         raise SettingError(f"learning_rate={given['learning_rate']} must be positive")
@@ -152,9 +141,12 @@ def axes_of(request: Request, given: dict[str, Any], fixed: set[str]) -> dict[st
                 f"{min(shape)} is set by the ladder. Choose its sizes with --widths."
             )
         widths = sorted(o.widths or WIDTHS)
-        axes["width"] = {width: rung(width, given["block_size"], o.recipe) for width in widths}
-    axes["attn_mode"] = {name: read_arm(name) for name in (o.against, request.mode)}
-    of_one_arm = {name for arm in axes["attn_mode"].values() for name in arm}
+        axes["width"] = {width: rung(width, given["block_size"]) for width in widths}
+    axes[AXIS] = {name: read_arm(name) for name in (o.against, request.mode)}
+    for arm in axes[AXIS].values():
+        if "idea" in arm and given.get("idea"):  # a config file has one for both arms
+            arm["idea"] = f"{given['idea']}+{arm['idea']}"
+    of_one_arm = {name for arm in axes[AXIS].values() for name in arm}
     if twice := of_one_arm & {*fixed, "seed"}:
         raise SettingError(f"{min(twice)} is given for one arm, but also tuned or set for both")
     if of_both := of_one_arm & {"out_dir", "dry_run"}:
@@ -165,13 +157,13 @@ def axes_of(request: Request, given: dict[str, Any], fixed: set[str]) -> dict[st
 def second_text(request: Request, s: Settings) -> tuple[str | None, list[str]]:
     """Its name, if there is one; and any remark on why there is none."""
     asked = request.options.second_dataset
-    if request.options.recipe != "shifted" or asked == "off":
+    if asked == "off":
         return None, []
     if asked and locate_weights(asked) == locate_weights(s.dataset):
         raise SettingError(f"second_dataset={asked} is the first text. Give another, or off.")
     usual = "stdlib-prose" if s.dataset == "stdlib" else "stdlib"
     if not asked and is_too_short(usual, s.max_iters * s.step_tokens):
-        return None, [f"{usual} is too short to be a second text here: give --second_dataset."]
+        return None, [f"{usual} is too short to be a second text here: give --second_dataset"]
     return asked or usual, []
 
 
@@ -192,8 +184,11 @@ def with_texts(request: Request, sizes: dict[str, Any]) -> Plan:
         options = {"grid": axes | {"seed": seeds}, "tune": tune, "tune_seeds": tune_seeds}
         return Sweep([("", shared), ("", fixed | options | {"out_dir": str(folder)})])
 
+    # Stored verdicts are found by this name, so what it digests must never change.
     data = locate_weights(given["dataset"])  # one spelling for a path
-    matters = {name: value for name, value in given.items() if name not in with_role("free")}
+    matters = {
+        name: value for name, value in given.items() if name not in Settings.with_role("free")
+    }
     key = [matters | {"dataset": data}, repr(tune), list(axes)]
     name = re.sub(r"[^\w.]+", "_", Path(data).name)[:40]
     root = Path(o.out_dir, f"{o.recipe}-{name}-{digest(key)[:8]}")
@@ -211,21 +206,19 @@ def with_texts(request: Request, sizes: dict[str, Any]) -> Plan:
 
 def plan(request: Request, sizes: dict[str, Any] | None = None) -> Plan:
     """`sizes` are what --hours has chosen."""
+    request = with_options(request)
     found = with_texts(request, sizes or {})
     for cell in found.cells:
         refuse_useless(cell.settings)
-        if found.is_full and not cell.settings.split_repeats:
-            raise SettingError(
-                "split_repeats must be True: the verdict needs the loss on new tokens"
-            )
     pair = largest_pair(found.texts[0].cells)
-    if found.is_full and all(cell.settings.key_shift for cell in pair):
-        configs = {c.labels["attn_mode"]: c.settings.model_config(VOCABULARY) for c in pair}
+    refuse_unfair(*pair)
+    if all(cell.settings.key_shift for cell in pair):
+        configs = {c.labels[AXIS]: c.settings.model_config(VOCABULARY) for c in pair}
         if arm := next((arm for arm in configs if ignores_key_shift(configs[arm])), None):
             found = with_texts(request, (sizes or {}) | {"key_shift": False})
             if any(cell.settings.key_shift for cell in found.cells):
                 raise SettingError(f"{arm} does not use key_shift, so it cannot be asked for")
-            found.remarks.append(f"Neither arm has key_shift, since {arm} does not use it.")
+            found.remarks.append(f"neither arm has key_shift, since {arm} does not use it")
     return found
 
 
@@ -235,3 +228,20 @@ def refuse_useless(s: Settings) -> None:
         raise SettingError("max_iters=0 trains nothing: a verdict needs one step or more")
     if s.init_from == "resume":
         raise SettingError("init_from=resume cannot start the runs. The same command continues.")
+    if not s.split_repeats:
+        raise SettingError("split_repeats must be True: the verdict needs the loss on new tokens")
+    if not s.model_check:
+        raise SettingError("model_check must be True: a leak would look like a gain")
+
+
+def refuse_unfair(baseline: Cell, arm: Cell) -> None:
+    ours, theirs, name = arm.settings, baseline.settings, arm.labels[AXIS]
+    if replace(ours, out_dir=theirs.out_dir) == theirs:
+        raise SettingError(f"{name} is the baseline: the recipe gives both arms those settings")
+    own, other = (s.max_iters * s.step_tokens for s in (ours, theirs))
+    if own != other:
+        steps, rest = divmod(other, ours.step_tokens)
+        remedy = f"Give it max_iters={steps}." if not rest else "Give both arms the same number."
+        raise SettingError(
+            f"{name} would read {own:,} tokens, and the baseline {other:,}. {remedy}"
+        )

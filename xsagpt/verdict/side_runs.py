@@ -1,6 +1,12 @@
-"""The runs beside those on text: skills, and what more time or parameters give the baseline."""
+"""The runs beside those on text: skills, and what more time or parameters give the baseline.
 
-from dataclasses import dataclass, replace
+Each arm learns a skill from its weights on text. From scratch, a model that starts out looking
+nearby may never find the skill, though text would have taught it. A skill comes in a sudden jump,
+so an arm lacks it only after training several times as long as the other needed.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,82 +20,99 @@ from xsagpt.verdict.protocol import OF_ONE_TEXT
 SKILLS = ("recall", "copy")  # hops takes the baseline too long to learn
 FIRST_STEPS = 50
 LATER = 5  # each further try is so many times as long
+MOST_TRIES = 3
 LEARNED = 0.9  # of the answers right
 LOST = 0.3
 LONGER = 1.5  # times the baseline's steps
 SAME_SIZE = 0.01  # a relative difference in parameters that is not worth a run
+Tries = list[float]  # an arm's share of right answers in each of its tries at one skill
 
 
-def side_run(cell: Cell, folder: Path, label: str, changes: dict[str, Any]) -> Cell:
+def steps_of_try(number: int, own: int, baseline: int) -> int:
+    """`own` and `baseline` are the steps on text. Both arms' tries read the same tokens too."""
+    first = min(baseline, max(FIRST_STEPS, min(baseline // 8, 1000)))
+    return max(1, first * LATER**number * own // baseline)
+
+
+def tries_so_far(accuracy: Callable[[int], float | None]) -> Tries:
+    """Up to the first that has learned the skill. An unfinished try's accuracy is None."""
+    found: Tries = []
+    while len(found) < MOST_TRIES and not has_learned(found):
+        if (right := accuracy(len(found))) is None:
+            break
+        found.append(right)
+    return found
+
+
+def has_learned(tries: Tries) -> bool:
+    return max(tries, default=0) >= LEARNED
+
+
+def needs_another(own: Tries, other: Tries) -> bool:
+    wanted = len(other) + 1 if has_learned(other) else 2
+    return not has_learned(own) and len(own) < min(wanted, MOST_TRIES)
+
+
+def has_lost(own: Tries, other: Tries) -> bool:
+    return len(own) > len(other) and max(own) < LOST and has_learned(other)
+
+
+def folder_of(root: Path, kind: str, labels: dict[str, str], run: str) -> Path:
+    """`labels` are those of the run on text that it is made from."""
+    return root / kind / folder_name(labels | {"run": run})
+
+
+def side_run(cell: Cell, root: Path, kind: str, run: str, changes: dict[str, Any]) -> Cell:
     """`cell` with some settings changed. None takes a setting back to its default."""
-    labels = cell.labels | {"run": label}
     kept = {name: value for name, value in cell.given.items() if name not in changes}
     changed = {name: value for name, value in changes.items() if value is not None}
-    made = make_cell(labels, [("", kept), ("", changed)], folder / folder_name(labels))
-    return replace(made, tuned=cell.tuned)
+    folder = folder_of(root, kind, cell.labels, run)
+    made = make_cell(cell.labels | {"run": run}, [("", kept), ("", changed)], folder)
+    return replace(made, tuned=cell.tuned, peers=cell.peers)
 
 
-@dataclass
-class SkillTest:
-    """Each arm goes on from its weights on text. From scratch, a model that starts out looking
-    nearby may never find the skill, though text would have taught it. A skill comes in a sudden
-    jump, so an arm lacks it only after training several times as long as the other needed."""
-
-    name: str
-    pair: list[Cell]  # the baseline and the arm, on text
-    root: Path
-
-    def attempt(self, side: int, number: int, only_planned: bool = False) -> Cell:
-        """The runs on text must have finished, unless this one is `only_planned`."""
-        length = self.pair[0].settings.max_iters
-        steps = min(length, max(FIRST_STEPS, min(length // 8, 1000))) * LATER**number
-        changes: dict[str, Any] = dict.fromkeys([*Skill.unused, *OF_ONE_TEXT, "lr_decay_iters"])
-        changes |= {"dataset": f"skill:{self.name}", "max_iters": steps, "eval_interval": steps}
-        changes |= {"warmup_iters": steps // 10, "document_mask": False}
-        changes["init_from"] = None if only_planned else str(self.pair[side].folder)
-        return side_run(self.pair[side], self.root / "skills", f"{self.name}-{steps}", changes)
-
-    def finished(self, side: int) -> list[Cell]:
-        """Its tries so far, up to the first that has learned the skill."""
-        cells: list[Cell] = []
-        while len(cells) < 3 and (cell := self.attempt(side, len(cells))).status() == "finished":
-            cells.append(cell)
-            if accuracy_of(cell) >= LEARNED:
-                break
-        return cells
-
-    def accuracy(self, side: int) -> float:
-        return max(map(accuracy_of, self.finished(side)), default=0.0)
-
-    def next_tries(self) -> list[Cell]:
-        done = [len(self.finished(side)) for side in (0, 1)]
-        learned = [self.accuracy(side) >= LEARNED for side in (0, 1)]
-        wanted = [done[1 - side] + 1 if learned[1 - side] else 2 for side in (0, 1)]
-        sides = [side for side in (0, 1) if not learned[side] and done[side] < min(wanted[side], 3)]
-        return [self.attempt(side, done[side]) for side in sides]
-
-    def lost_by(self, side: int) -> bool:
-        had_time = len(self.finished(side)) > len(self.finished(1 - side))
-        return had_time and self.accuracy(side) < LOST and self.accuracy(1 - side) >= LEARNED
+def skills_for(block_sizes: list[int]) -> tuple[str, ...]:
+    return SKILLS if min(block_sizes) >= SHORTEST else ()
 
 
-def accuracy_of(cell: Cell) -> float:
-    return float(last_row(cell.folder)["val_accuracy"])
+def attempt(
+    skill: str, number: int, cell: Cell, base: Cell, root: Path, real: bool = False
+) -> Cell:
+    """A try of `cell`'s arm. Only a `real` one starts from its weights, which must then exist."""
+    steps = steps_of_try(number, cell.settings.max_iters, base.settings.max_iters)
+    changes: dict[str, Any] = dict.fromkeys([*Skill.unused, *OF_ONE_TEXT, "lr_decay_iters"])
+    changes |= {"dataset": f"skill:{skill}", "max_iters": steps, "eval_interval": steps}
+    changes |= {"warmup_iters": steps // 10, "document_mask": False}
+    changes["init_from"] = str(cell.folder) if real else None
+    return side_run(cell, root, "skills", f"{skill}-{steps}", changes)
 
 
-def skill_tests(pair: list[Cell], root: Path) -> list[SkillTest]:
-    long_enough = all(cell.settings.block_size >= SHORTEST for cell in pair)
-    return [SkillTest(name, pair, root) for name in SKILLS] if long_enough else []
+def next_tries(pair: list[Cell], root: Path) -> list[tuple[str, int, Cell]]:
+    """(the skill, the try's number, the run on text). `pair` is the baseline and the arm."""
+
+    def done(skill: str, cell: Cell) -> Tries:
+        def accuracy(number: int) -> float | None:
+            tried = attempt(skill, number, cell, pair[0], root)
+            return last_row(tried.folder)["val_accuracy"] if tried.status() == "finished" else None
+
+        return tries_so_far(accuracy)
+
+    found = []
+    for skill in skills_for([cell.settings.block_size for cell in pair]):
+        tries = [done(skill, cell) for cell in pair]
+        for cell, own, other in zip(pair, tries, tries[::-1], strict=True):
+            if needs_another(own, other):
+                found.append((skill, len(own), cell))
+    return found
 
 
-def yardsticks(pair: list[Cell], root: Path) -> dict[str, Cell]:
-    """The baseline with more steps; and with a wider MLP, if the arms differ in size."""
-    base, s = pair[0], pair[0].settings
-    changes: dict[str, dict[str, Any]] = {
-        "seconds": {"max_iters": int(LONGER * s.max_iters) + 1, "lr_decay_iters": None}
-    }
+def yardsticks(pair: list[Cell], root: Path, timed: bool) -> list[Cell]:
+    """The baseline with more steps, if the arms can be `timed`; and with a wider MLP, if they
+    differ in size."""
+    s, changes = pair[0].settings, dict[str, dict[str, Any]]()
+    if timed:
+        changes["seconds"] = {"max_iters": int(LONGER * s.max_iters) + 1, "lr_decay_iters": None}
     theirs, ours = (costs.size_of(costs.skeleton(cell.settings)).non_embedding for cell in pair)
     if abs(ours / theirs - 1) > SAME_SIZE:
         changes["parameters"] = {"mlp_width": 2 * (s.mlp_width or 4 * s.n_embd)}
-    folder = root / "yardsticks"
-    return {name: side_run(base, folder, f"more-{name}", changes[name]) for name in changes}
+    return [side_run(pair[0], root, "yardsticks", f"more-{n}", changes[n]) for n in changes]

@@ -97,7 +97,7 @@ def law(size, share=1.0):
 def test_the_share_and_the_trend_cover_a_simulated_law(sizes, share, seeds, tuned):
     """The arm reaches any loss of the baseline with `share` of the size."""
     rng, sizes, hits = np.random.default_rng(3), np.array(sizes), []
-    x, used = np.log(sizes), np.tile(sizes, (seeds, 1))
+    x, used = np.log(sizes), sizes
     slope = np.polyfit(np.log2(sizes), law(sizes, share) - law(sizes), 1)[0]
     bowls = [(4.0, 0.01), (2.0, 0.01)] if tuned else [None, None]
     for _ in range(400):

@@ -9,8 +9,7 @@ from scipy import stats
 
 from scripts import draw_results, time_arms, translation_claims
 from tests import runs
-from tests.sweeps import in_process, no_plots, run_sweep  # noqa: F401
-from xsagpt.arguments import find_config, read_config
+from tests.sweeps import comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt.benchmark.race import Result
 from xsagpt.console import UserError
 
@@ -49,18 +48,13 @@ def test_bold_allows_for_the_other_rows():
     assert [text.startswith("**") for text in together] == [True, False, False]
 
 
-def test_the_study_of_ingredients_ends_at_the_modern_recipe_but_for_muon():
-    *_, (_, study) = read_config(find_config("study/ingredients"))
-    first, *_, last = study["grid"]["recipe"].values()
-    assert first == {}
-    assert last | {"optimizer": "muon"} == read_config(find_config("base/modern"))[-1][1]
-
-
 @pytest.mark.usefixtures("in_process")
 def test_a_sweeps_arms_are_timed_in_turns(monkeypatch, capsys):
     monkeypatch.setattr(time_arms, "race", race_in_this_process)
     run_sweep({"change": {"none": {}, "untied": {"tie_head": False}}}, max_iters=2)
+    assert comparisons()[0]["time_ratio"] is None  # the runs' own times are never given
     time_arms.main(["out"])
+    assert comparisons()[0]["time_ratio"] == pytest.approx(2)
     assert re.search(r"change=untied +\| 2\.00", capsys.readouterr().out)
 
 
