@@ -1,0 +1,52 @@
+"""A run that an earlier release began keeps its batches and its validation text."""
+
+import json
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+from tests import runs
+from tests.corpus.guessed import FOLDERS, PAIR_FOLDERS, write_folder
+from xsagpt.configurator import Settings
+from xsagpt.corpus.index import Index, index_local, open_index
+from xsagpt.corpus.loader import Position, batches
+from xsagpt.corpus.shards import Corpus
+from xsagpt.corpus.stdlib import stdlib_files
+from xsagpt.files import digest
+from xsagpt.resolve import settle
+from xsagpt.translation.batches import learn_bpe
+from xsagpt.translation.task import open_pairs
+
+RELEASED = json.loads((runs.ROOT / "tests/stored/readings-3.json").read_text())
+
+
+@pytest.mark.parametrize("name", FOLDERS)
+def test_text_is_read_as_the_release_read_it(name):
+    write_folder(name)
+    s = Settings(**runs.TINY | {"dataset": name})
+    index = open_index(s, None, {"fingerprint": RELEASED[name]["fingerprint"]})
+    with closing(Corpus(index, s)) as corpus, closing(batches(corpus, Position())) as stream:
+        assert digest(corpus.validation(160).tolist()) == RELEASED[name]["val"]
+        assert [batch.hash for batch in islice(stream, 3)] == RELEASED[name]["batches"]
+
+
+@pytest.mark.parametrize("name", PAIR_FOLDERS)
+def test_pairs_are_read_as_the_release_read_them(name):
+    write_folder(name)
+    Path("out").mkdir()
+    Path("out/bpe.json").write_bytes(learn_bpe(iter([("one", "eins")]), 270))
+    given = {"dataset": name, "languages": ("en", "de"), "tokenizer": "bpe-270", "shuffle_mb": 64}
+    pairs = open_pairs(settle(runs.TINY | given | {"out_dir": "out"}), None, RELEASED[name])
+    assert pairs.fingerprint == RELEASED[name]["fingerprint"]
+
+
+def test_the_default_text_keeps_its_tables_only_in_a_run_that_began_with_them():
+    """Each Python has its own text, so no fingerprint of it can be stored."""
+    s = Settings(dataset="stdlib")
+    files = [file for file in index_local(stdlib_files(True), s, "unquoted tsv") if file.weights]
+    began = {"fingerprint": Index(files).fingerprint}
+    for known, has_tables in ((began, True), (None, False)):
+        names = [file.name for file in open_index(s, None, known).files]
+        assert any("encodings/cp1252" in name for name in names) == has_tables
