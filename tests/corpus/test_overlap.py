@@ -120,7 +120,7 @@ def test_val_datasets_stay_out_of_training_for_the_whole_run(monkeypatch):
 
     def record(shard, row, out):
         read(shard, row, out)
-        seen.append(out.copy())
+        seen.extend(out.copy())
 
     given = {"dataset": "a.jsonl", "tokens_per_step": 1024}
     whole = train("whole", **given, val_datasets=["test.jsonl"])

@@ -54,12 +54,13 @@ def batches(corpus: Corpus, start: Position) -> Generator[Batch, None, None]:
                 empty = 0 if len(shard) else empty + 1
                 if empty >= 2 * per_epoch:
                     raise corpus.too_short("train")
-                for row in range(start.row if number == start.shard else 0, len(shard)):
-                    shard.read(row, tokens[filled])
-                    filled += 1
+                row = start.row if number == start.shard else 0
+                while (count := min(len(shard) - row, len(tokens) - filled)) > 0:
+                    shard.read(row, tokens[filled : filled + count])
+                    row, filled = row + count, filled + count
                     if filled == len(tokens):
                         digest = xxhash.xxh3_64_hexdigest(tokens.data)
-                        yield Batch(tokens, digest, Position(number, row + 1), number // per_epoch)
+                        yield Batch(tokens, digest, Position(number, row), number // per_epoch)
                         tokens, filled = np.empty_like(tokens), 0
                         lookahead.after_batch(number, len(shard))
             finally:

@@ -8,7 +8,6 @@ text are left out of a training shard as it is opened.
 import errno
 import math
 import os
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -64,23 +63,24 @@ class Span:
     reopen: Callable[[], "Span"]
     width: int = 2  # bytes of a token
 
+    def content(self, start: int, stop: int, attempts: int = ATTEMPTS) -> bytes:
+        size = self.width * (stop - start)
+        try:
+            content = os.pread(self.file.fileno(), size, self.offset + self.width * start)
+        except OSError as error:
+            # On NFS an open file does not outlive its deletion by another node.
+            if error.errno != errno.ESTALE or not attempts:
+                raise
+            with suppress(OSError):
+                self.file.close()
+            self.file = self.reopen().file
+            return self.content(start, stop, attempts - 1)
+        if len(content) != size:
+            raise UserError(f"{self.file.name} was cut short while in use")
+        return content
+
     def read(self, start: int, stop: int) -> np.ndarray:
-        size, offset = self.width * (stop - start), self.offset + self.width * start
-        for _ in range(ATTEMPTS):
-            try:
-                content = os.pread(self.file.fileno(), size, offset)
-            except OSError as error:
-                # On NFS an open file does not outlive its deletion by another node.
-                if error.errno != errno.ESTALE:
-                    raise
-                with suppress(OSError):
-                    self.file.close()
-                self.file = self.reopen().file
-                continue
-            if len(content) != size:
-                raise UserError(f"{self.file.name} was cut short while in use")
-            return np.frombuffer(content, f"<u{self.width}")
-        raise UserError(f"{self.file.name} is a stale file handle however often it is opened")
+        return np.frombuffer(self.content(start, stop), f"<u{self.width}")
 
     def close(self) -> None:
         self.file.close()
@@ -103,22 +103,31 @@ class Shard:
     ) -> None:
         self.spans, self.block_size = [span for span, _ in kept], block_size
         self.parts = [(span, start, stop) for span, own in kept for start, stop in own]
-        self.starts = [0, *accumulate(stop - start for _, start, stop in self.parts)]
-        self.order = permutation(max(0, self.starts[-1] - 1) // block_size, *key).tolist()
+        starts = np.array([0, *accumulate(stop - start for _, start, stop in self.parts)])
+        self.order = permutation(max(0, starts[-1] - 1) // block_size, *key)
+        # Where each sequence begins: in which part, and how far into it.
+        self.first = np.searchsorted(starts, self.order * block_size, "right") - 1
+        self.skip = self.order * block_size - starts[self.first]
 
     def __len__(self) -> int:
         return len(self.order)
 
     def read(self, row: int, out: np.ndarray) -> None:
-        position, size = self.order[row] * self.block_size, len(out)
-        i = bisect_right(self.starts, position) - 1
-        span, start, stop = self.parts[i]
-        start += position - self.starts[i]
-        while stop - start < size:
-            out[: stop - start] = span.read(start, stop)
-            out, size, i = out[stop - start :], size - (stop - start), i + 1
-            span, start, stop = self.parts[i]
-        out[:] = span.read(start, start + size)
+        """Fills `out`, which is (rows, block_size + 1), with the sequences from `row` on."""
+        rows, pieces, width = slice(row, row + len(out)), [], out.itemsize
+        for i, skip in zip(self.first[rows].tolist(), self.skip[rows].tolist(), strict=True):
+            left = self.block_size + 1
+            while left:
+                span, start, stop = self.parts[i]
+                start += skip
+                if stop > start + left:
+                    stop = start + left
+                if span.width == width:
+                    pieces.append(span.content(start, stop))
+                else:  # an llm.c shard has a width of its own
+                    pieces.append(span.read(start, stop).astype(out.dtype).tobytes())
+                i, skip, left = i + 1, 0, left - (stop - start)
+        out[:] = np.frombuffer(b"".join(pieces), out.dtype).reshape(out.shape)
 
     def close(self) -> None:
         for span in self.spans:
@@ -151,6 +160,7 @@ class Corpus:
         self.scored = range(math.ceil(part * self.n_shards["val"]))
         self.held_text = HeldText(None if self.tokenizer.alphabet else self.tokenizer.eot)
         self.knows_own = False
+        self.trained: dict[int, list[tuple[int, int]]] = {}  # of each unit that has been searched
         self.room = self.check_cache()
         if s.tokenizer_name.startswith("gpt2") and any(
             file.kind != "tokens" for file in index.files
@@ -325,7 +335,7 @@ class Corpus:
                     yield self.excerpt(unit, span, split)
 
     def keep_out(self, other: "Corpus") -> None:
-        """No training shard that is opened from now on has what `other` holds out."""
+        """No training shard has what `other` holds out. Call it before the first is opened."""
         for text in other.excerpts("val", other.scored):
             self.held_text.add(text, own=other is self)
 
@@ -333,7 +343,9 @@ class Corpus:
         """A unit, and the stretches of it that belong to a split."""
         span = self.open_unit(unit)
         if split == "train" and not self.index.earlier:
-            return span, self.held_text.rest(self.excerpt(unit, span, split))
+            if unit not in self.trained:
+                self.trained[unit] = self.held_text.rest(self.excerpt(unit, span, split))
+            return span, self.trained[unit]
         cut = self.cut(unit, span)
         return span, [(0, cut) if split == "train" else (cut, span.length)]
 
@@ -394,8 +406,7 @@ class Corpus:
             shard = self.shard("val", number)
             shape = min(wanted, len(shard)), self.s.block_size + 1
             blocks.append(np.empty(shape, self.tokenizer.dtype))
-            for row, out in enumerate(blocks[-1]):
-                shard.read(row, out)
+            shard.read(0, blocks[-1])
             shard.close()
             if not (wanted := wanted - len(blocks[-1])):
                 break

@@ -53,7 +53,7 @@ def stretches(corpus: Corpus, count: int) -> list[np.ndarray]:
     for number in corpus.scored:
         if len(places) < count:
             with closing(corpus.shard("val", number)) as shard:
-                places += [(number, place) for place in shard.order[: count - len(places)]]
+                places += [(number, int(place)) for place in shard.order[: count - len(places)]]
     return np.array_split(np.array(sorted(range(count), key=places.__getitem__)), min(PARTS, count))
 
 
