@@ -39,10 +39,6 @@ class Settings(Architecture):
     cache_gb: Free[float] = 10.0  # bound on cached tokens
     data_workers: Free[int] = 2  # tokenising processes per training process
     data_timeout: Free[float] = 600.0  # seconds of failed requests before a run saves and exits
-    # Translation
-    languages: tuple[str, ...] = ()  # source and target, such as en,de: trains an encoder-decoder
-    attn_place: Literal["encoder", "decoder", "cross"] = "encoder"  # where it has attn_mode
-    label_smoothing: Recipe[float] = 0.0  # of its training loss
     # Batch
     batch_size: Free[int] = 12  # sequences per micro-step and process
     larger_batch_size: Free[int | None] = None  # in its place, on GPUs where it fits and divides
@@ -112,7 +108,7 @@ class Settings(Architecture):
             head_lr_scale lr_width decay_fraction final_eval_tokens larger_batch_size"""
         not_negative = """seed max_iters learning_rate warmup_iters lr_decay_iters min_lr
             weight_decay beta1 beta2 grad_clip checkpoint_interval checkpoint_minutes
-            milestone_interval stop_grace muon_momentum label_smoothing"""
+            milestone_interval stop_grace muon_momentum"""
         for field in fields(self):
             value = getattr(self, field.name)
             if isinstance(value, int | float) and value <= 0 and field.name in positive.split():
@@ -121,7 +117,7 @@ class Settings(Architecture):
                 raise ValueError(f"{field.name}={value} must not be negative")
             if value == "" and field.default != "":
                 raise ValueError(f"{field.name} is empty")
-        for name in ("beta1", "beta2", "muon_momentum", "val_fraction", "label_smoothing"):
+        for name in ("beta1", "beta2", "muon_momentum", "val_fraction"):
             if (getattr(self, name) or 0) >= 1:
                 raise ValueError(f"{name}={getattr(self, name)} must be below 1")
         if self.decay_fraction > 1:
@@ -212,6 +208,3 @@ def declared_roles(cls: type) -> dict[str, str]:
     declared = {f.name: getattr(kinds[f.name], "__metadata__", ()) for f in fields(cls)}
     found = {name: marks[0] if marks else "experiment" for name, marks in declared.items()}
     return found | {"dropout": "recipe"}  # declared in model.py, which needs only torch
-
-
-roles, with_role = Settings.roles, Settings.with_role

@@ -35,7 +35,7 @@ from xsagpt.training import memory
 from xsagpt.training.compile import accumulating, clear_gradients
 from xsagpt.training.lockstep import Lockstep, Stopped, read_results
 from xsagpt.training.metrics import Metrics, evaluation_lines
-from xsagpt.training.run import Parts, Run, build, check_first, launch, open_run  # noqa: F401
+from xsagpt.training.run import Parts, Run, check_first, launch, open_run
 from xsagpt.training.scoring import evaluate
 from xsagpt.world import World, join_world
 

@@ -18,8 +18,7 @@ from xsagpt.tokenizer import learned_size
 from xsagpt.world import World
 
 from .batches import BPE_FILE, PairLoader, Pairs, Split, pack
-from .check import StandIn
-from .model import PAD, Translator, TranslatorConfig
+from .model import PAD
 from .pairs import local_files
 from .settings import TranslationSettings
 
@@ -38,10 +37,9 @@ def open_pairs(s: TranslationSettings, revision: str | None, known: Row | None) 
     return Pairs(s, hub, revision, True, "quoted tsv")
 
 
-class Translation(Task):
+class Translation(Task[TranslationSettings]):
     """An example is (2, width): a source, and its target."""
 
-    config, network, stand_in = TranslatorConfig, Translator, StandIn
     fixed_shapes = False
     unused: ClassVar = dict.fromkeys(TEXT_SETTINGS, "is not available in translation")
 
@@ -56,10 +54,6 @@ class Translation(Task):
                 "such as bpe-8000"
             )
         s.model_config()  # which checks itself
-
-    @staticmethod
-    def tokenizer(s: TranslationSettings) -> str:
-        return s.tokenizer or "bpe-8000"
 
     @staticmethod
     def inputs_and_targets(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -35,7 +35,7 @@ def plugins() -> list[Plugin]:
 
 
 def plugin_of(settings: Settings | GPTConfig) -> Plugin | None:
-    if vars(settings).keys() <= OWN_NAMES and not getattr(settings, "languages", ()):
+    if vars(settings).keys() <= OWN_NAMES:
         return None
     kinds = ((plugin, (plugin.settings, plugin.settings.config_class)) for plugin in plugins())
     return next((plugin for plugin, classes in kinds if isinstance(settings, classes)), None)
@@ -53,10 +53,9 @@ def claimed(given: Mapping[str, Any]) -> tuple[type[Settings], dict[str, Any]]:
     """The class that these settings belong to, and the settings with a plug-in's converted.
     A plug-in whose settings all have their defaults is not in use, and they are left out."""
     rest = dict(given)
-    for plugin in plugins() if rest.keys() - OWN_NAMES or "languages" in rest else ():
+    for plugin in plugins() if rest.keys() - OWN_NAMES else ():
         kinds = get_type_hints(plugin.settings)
         added = {field.name for field in fields(plugin.settings)} - OWN_NAMES
-        added |= {"languages", "attn_place", "label_smoothing"}
         own = merge([("", {name: rest.pop(name) for name in added & rest.keys()})], kinds)
         if any(value != getattr(plugin.settings, name) for name, value in own.items()):
             return plugin.settings, rest | own

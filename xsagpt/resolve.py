@@ -12,8 +12,8 @@ from xsagpt.runs import outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import NETWORK, OWN_INIT, read_record
 from xsagpt.source import paths
-from xsagpt.task import task_of
-from xsagpt.tasks.alphabet import holds_ids, with_alphabet  # noqa: F401
+from xsagpt.tasks.alphabet import with_alphabet
+from xsagpt.tasks.choose import task_of
 from xsagpt.tokenizer import identify
 
 

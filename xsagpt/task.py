@@ -1,26 +1,17 @@
 """A task is what a run learns: its examples, their inputs and targets, and their scores."""
 
-import importlib
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
-from xsagpt.model import GPT, GPTConfig
+from xsagpt.configurator import Settings
+from xsagpt.model import GPT
+from xsagpt.world import World
 
-if TYPE_CHECKING:
-    from xsagpt.configurator import Settings
-    from xsagpt.corpus.sources import HubName
-    from xsagpt.world import World
-
-# Imported on demand: they build on the modules that use this one.
-TASKS = {
-    "text": ("xsagpt.tasks.text", "Text"),
-    "skill": ("xsagpt.tasks.skills", "Skill"),
-    "translation": ("xsagpt.translation.task", "Translation"),
-}
+S = TypeVar("S", bound=Settings)
 SKIPPED = -1  # a target that counts for nothing
 Row = dict[str, Any]  # of metrics.jsonl
 Measure = Callable[[GPT, Tensor, Tensor], Tensor]  # (model, inputs, targets) -> a mean over targets
@@ -57,59 +48,64 @@ class Score(Protocol):
         """The mean over all the targets of these examples: by default, of the loss."""
 
 
+class OnHub(Protocol):
+    @property
+    def repo(self) -> str: ...
+
+    @property
+    def config(self) -> str | None: ...
+
+
 class Source(Protocol):
     """What tells one body of data from another."""
 
-    hub: "HubName | None"
     revision: str | None
+
+    @property
+    def hub(self) -> OnHub | None: ...
 
     @property
     def fingerprint(self) -> str: ...
 
 
-class Task:
-    config: ClassVar[type[GPTConfig]] = GPTConfig
-    network: ClassVar[type[GPT]] = GPT
-    stand_in: ClassVar[type[GPT]] = GPT  # the same layers, called with plain rows of tokens
+class Task(Generic[S]):
+    """`S` is the class of its settings."""
+
     fixed_shapes: ClassVar[bool] = True  # which compiling and the fast back ends need
     unused: ClassVar[dict[str, str]] = {}  # a setting that means nothing here -> why
 
     # What is known without the data.
 
     @classmethod
-    def check(cls, s: "Settings") -> None:
+    def check(cls, s: S) -> None:
         for name, why in cls.unused.items():
-            if getattr(s, name, None) != getattr(type(s), name, None):
+            if getattr(s, name) != getattr(type(s), name):
                 raise ValueError(f"{name}={getattr(s, name)} {why}")
-
-    @staticmethod
-    def tokenizer(s: "Settings") -> str:
-        raise NotImplementedError
 
     @staticmethod
     def inputs_and_targets(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         raise NotImplementedError
 
     @staticmethod
-    def blank(s: "Settings") -> np.ndarray:
+    def blank(s: S) -> np.ndarray:
         """A micro-batch of the usual shape, to compile with."""
         raise NotImplementedError
 
     # Finding the data.
 
     @staticmethod
-    def locate(s: "Settings") -> "HubName | None":
+    def locate(s: S) -> OnHub | None:
         """None unless it is on the hub. Uses no network, and raises if there is no such data."""
         return None
 
     @staticmethod
-    def source(s: "Settings", revision: str | None, known: Row | None, world: "World") -> Source:
+    def source(s: S, revision: str | None, known: Row | None, world: World) -> Source:
         """`known` is what `identity` gave when the run began."""
         raise NotImplementedError
 
     # With the data open.
 
-    def __init__(self, source: Any, s: "Settings", world: "World") -> None:
+    def __init__(self, source: Any, s: S, world: World) -> None:
         self.data, self.s = source, s
 
     def identity(self) -> Row:
@@ -139,16 +135,3 @@ class Task:
 
     def close(self) -> None:
         """Stop any workers."""
-
-
-def task_name(settings: object) -> str:
-    """Of a run's settings or a network's, as an object or as a dictionary."""
-    given = settings if isinstance(settings, Mapping) else vars(settings)
-    if given.get("languages"):
-        return "translation"
-    return "skill" if given.get("dataset", "").startswith("skill:") else "text"
-
-
-def task_of(settings: object) -> type[Task]:
-    module, name = TASKS[task_name(settings)]
-    return getattr(importlib.import_module(module), name)

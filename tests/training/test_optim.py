@@ -16,6 +16,7 @@ from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.optim import Muon, Schedule
 from xsagpt.training import memory
+from xsagpt.training.run import build
 from xsagpt.world import World
 
 
@@ -55,7 +56,7 @@ def test_each_group_moves_at_its_own_rate():
     given = {"tie_head": False, "embedding_lr_scale": 7, "head_lr_scale": 3, "lr_width": 4}
     s = Settings(**runs.TINY | given, decay_lr=False, weight_decay=0).resolved()
     world = World(torch.device("cpu"), torch.float32)
-    parts = trainer.build(s, world)
+    parts = build(s, world)
     before = {name: w.clone() for name, w in parts.model.state_dict().items()}
     trainer.train_step(parts, tokens(8, 17).numpy(), 0, s, world)
     after = parts.model.state_dict()
@@ -78,10 +79,11 @@ import json, sys, torch
 from xsagpt import train
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
+from xsagpt.training.run import build
 from xsagpt.world import join_world
 s = Settings(**read_arguments(Settings, sys.argv[1:], "")).resolved()
 with join_world(s) as world:
-    parts, batch = train.build(s, world), torch.arange(8 * 17).view(8, 17).numpy()
+    parts, batch = build(s, world), torch.arange(8 * 17).view(8, 17).numpy()
     found = {"loss": [train.train_step(parts, batch, i, s, world)["loss"] for i in range(3)]}
     for p in parts.model.parameters():
         p.grad = torch.ones_like(p)
@@ -107,7 +109,7 @@ def test_fsdp_gathers_bfloat16_and_muon_makes_one_collective_a_shape():
     assert (found["collectives"], found["gathered"]) == (4, "torch.bfloat16")
     s = Settings(**runs.TINY | given).resolved()
     world, batch = World(torch.device("cpu"), torch.bfloat16), torch.arange(8 * 17).view(8, 17)
-    parts = trainer.build(s, world)
+    parts = build(s, world)
     alone = [trainer.train_step(parts, batch.numpy(), i, s, world)["loss"] for i in range(3)]
     assert found["loss"] == pytest.approx(alone, abs=0.01)
 

@@ -5,14 +5,10 @@ from pathlib import Path
 from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
-from xsagpt.corpus.index import pin_revision
-from xsagpt.corpus.sources import HubName
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import OWN_INIT, Record, locate_weights, read_record
 from xsagpt.source import paths
-from xsagpt.task import Source, task_of
-from xsagpt.world import World
 
 
 def refuse(s: Settings, differences: list[str]) -> UserError:
@@ -93,33 +89,3 @@ def check_steps_left(s: Settings, record: Record | None, step: int) -> None:
             f"max_iters={s.max_iters}, but {s.out_dir} is already at step {step} of {planned}. "
             f"Nothing was changed. Give a max_iters above {step}, or --eval_only to score it."
         )
-
-
-def locate_data(s: Settings) -> HubName | None:
-    return task_of(s).locate(s)
-
-
-def pinned_revision(hub: HubName | None, s: Settings) -> str | None:
-    return pin_revision(s) if hub else None
-
-
-def open_data(s: Settings, record: Record | None, world: World) -> Source:
-    """The task's data, at the revision that the run began with."""
-    source, revision = world.together(lambda: locate_data(s)), None
-    if record:
-        old, data = record["settings"], record["data"]
-        if data["hub"] != ([source.repo, source.config] if source else None):
-            raise refuse(s, [f"dataset is {old['dataset']} there and {s.dataset} now"])
-        revision = (
-            data["revision"] if s.dataset_revision in (None, old["dataset_revision"]) else None
-        )
-    revision = revision or world.on_first(lambda: pinned_revision(source, s))
-    index = task_of(s).source(s, revision, record["data"] if record else None, world)
-    if len(set(world.gather(index.fingerprint))) > 1:
-        raise UserError(f"dataset={s.dataset} does not have the same content on every node")
-    if record and index.fingerprint != data["fingerprint"]:
-        then = f"{old['dataset']} (content {(data['revision'] or data['fingerprint'])[:12]}"
-        now = f"{s.dataset} (content {(revision or index.fingerprint)[:12]}"
-        columns = [f", text_column={c})" if c else ")" for c in (old["text_column"], s.text_column)]
-        raise refuse(s, [f"dataset is {then}{columns[0]} there and {now}{columns[1]} now"])
-    return index

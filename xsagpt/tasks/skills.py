@@ -15,8 +15,8 @@ from xsagpt.configurator import Settings
 from xsagpt.corpus.sources import HubName
 from xsagpt.model import GPT
 from xsagpt.task import SKIPPED, Batch, Batches, Position, Row, Score, Task
-from xsagpt.tasks.text import TEXT_SETTINGS, Text
-from xsagpt.tokenizer import identify, vocab_size
+from xsagpt.tasks.text import TEXT_SETTINGS
+from xsagpt.tokenizer import vocab_size
 from xsagpt.world import World
 
 VERSION = 1  # of the sequences below. A run does not go on with those of another.
@@ -102,7 +102,7 @@ class MadeUp:
 
 
 class Skill(Task):
-    unused: ClassVar = Text.unused | dict.fromkeys(
+    unused: ClassVar = dict.fromkeys(
         (*TEXT_SETTINGS, "val_fraction", "dataset_revision", "document_mask"),
         "is for text, and means nothing for a skill",
     )
@@ -115,11 +115,6 @@ class Skill(Task):
             raise ValueError(f"dataset={s.dataset} is not one of {known}")
         if s.block_size < SHORTEST:
             raise ValueError(f"block_size={s.block_size}: a skill needs at least {SHORTEST}")
-
-    @staticmethod
-    def tokenizer(s: Settings) -> str:
-        """Only its size matters: it bounds the number of symbols."""
-        return identify(s.tokenizer or "bytes")
 
     @staticmethod
     def inputs_and_targets(tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

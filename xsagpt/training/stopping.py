@@ -11,7 +11,7 @@ from typing import Any
 SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 TORCHRUN = os.getppid() if "TORCHELASTIC_RUN_ID" in os.environ else None
 # Any other launcher may give its pid, and the process then stops when that one dies.
-LAUNCHER = TORCHRUN or int(os.environ.get("XSAGPT_LAUNCHER") or os.environ.get("XSAGPT_SWEEP", 0))
+LAUNCHER = TORCHRUN or int(os.environ.get("XSAGPT_LAUNCHER", 0))
 
 
 def caught_signals() -> list[signal.Signals]:
