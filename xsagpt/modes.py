@@ -270,7 +270,3 @@ def ideas_in(module: ModuleType, file: str, wanted: str) -> list[Any]:
     problem = f"has no idea called {wanted}" if wanted else "holds several ideas"
     choices = ", ".join(f"{file}:{name}" for name in public.values())
     raise ValueError(f"{file} {problem}. Name one of {choices}")
-
-
-def parts_of(mode: str, table: Modes) -> list[str]:
-    return table.split(mode)

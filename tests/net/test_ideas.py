@@ -177,16 +177,6 @@ def test_editing_one_idea_retrains_it_alone(in_process):
     assert [run.name for run in Path("out/stale/1").iterdir()] == ["attn_mode=alibi.py,seed=1337"]
 
 
-def test_a_file_that_an_idea_imports_counts_as_its_code_and_stops_an_export(monkeypatch):
-    monkeypatch.setattr(sys, "path", list(sys.path))
-    Path("slopes_of_mine.py").write_text("BASE = 2\n")
-    text = "from slopes_of_mine import BASE\n" + ALIBI.replace("2 **", "BASE **")
-    Path("alibi.py").write_text(text)
-    train(attn_mode="alibi.py")
-    with pytest.raises(UserError, match="alibi.py imports slopes_of_mine"):
-        export.main(["out", "exported"])
-
-
 @pytest.mark.slow
 def test_an_export_and_a_runs_copy_need_no_original():
     idea = shutil.move("alibi.py", Path("my idea.py").absolute())

@@ -77,6 +77,7 @@ def test_wsd_is_flat_and_then_falls_in_a_line():
 COUNT = """
 import json, sys, torch
 from xsagpt import train
+from xsagpt.training.run import build
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.training.run import build

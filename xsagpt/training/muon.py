@@ -1,1 +1,0 @@
-from xsagpt.optim import BATCH_NUMBERS  # noqa: F401
