@@ -108,9 +108,9 @@ class Head:
     ) -> tuple[Tensor, Tensor, Gradients]:
         """For a plain head, in three quarters of the time: one buffer holds first the logits, and
         then their gradient."""
-        shape, buffer = (rows, len(weight)), self.buffer
-        if (buffer.shape, buffer.dtype, buffer.device) != (shape, x.dtype, x.device):
-            buffer = self.buffer = x.new_empty(shape)
+        buffer = self.buffer
+        if len(buffer) < rows or (buffer.dtype, buffer.device) != (x.dtype, x.device):
+            buffer = self.buffer = x.new_empty(rows, len(weight))
         w, total = weight.to(x.dtype), wide(x.new_zeros(()))
         dx, dw = torch.empty_like(x), total.new_zeros(w.shape)
         for i in range(0, len(x), rows):

@@ -44,11 +44,15 @@ def cases():
     ]
     # Each mode in a third of 1p4b's layers. All have the same shapes, and so share many kernels.
     shape = f"sa_1p4b --n_layer=8 --batch_size=8 {two_micro_steps}"
-    modes = []
-    for name in ATTENTION.short_names():
-        setting = "attn_mode" if ATTENTION.is_attention(name) else "idea"
-        modes.append(case(f"mode: {name}", "h100", 1, f"{shape} --{setting}={name}"))
-    return chosen + modes + planted()
+    modes = [case(f"mode: {mode}", "h100", 1, f"{shape} --attn_mode={mode}") for mode in ATTENTION]
+    # The ideas of other parts, in two stacks.
+    shape = "sa_124m base/modern --dataset=stdlib --n_layer=2 --batch_size=8"
+    stack = "embedding_again+unet+value_embeddings+smear+moe+z_loss+normuon+cautious+sqrt_decay"
+    ideas = [
+        case("ideas: nine", "h100", 2, f"{shape} {two_micro_steps} --idea={stack}"),
+        case("ideas: two", "h100", 1, f"{shape} {two_micro_steps} --idea=leaky+second_target"),
+    ]
+    return chosen + modes + ideas + planted()
 
 
 def planted():
