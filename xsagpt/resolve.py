@@ -87,7 +87,7 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
     if scored := record or (s.eval_only and origin):
         s = scored_as_before(s, given, scored["settings"])
     if record and begun and not s.eval_only:
-        old = record["settings"]
+        old = vars(s) | record["settings"]
         if s.warmup_iters is None and old["warmup_iters"] == LONGEST_WARMUP:
             s = replace(s, warmup_iters=LONGEST_WARMUP)  # once the default at any length
         if s.max_iters > (outcome.finished_at(folder, record) or -1):  # there are steps to take

@@ -7,7 +7,7 @@ import pytest
 
 from tests import runs
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError
+from xsagpt.console import SettingError, UserError
 from xsagpt.plugins import build_settings
 from xsagpt.translation.settings import TranslationSettings
 
@@ -28,6 +28,13 @@ def test_its_settings_at_their_defaults_leave_a_language_model():
 def test_its_other_settings_need_the_languages(given):
     with pytest.raises(SettingError, match="needs `languages`"):
         build_settings(given)
+
+
+def test_a_run_does_not_go_on_as_another_kind():
+    before = runs.snapshot(runs.train(max_iters=1))
+    with pytest.raises(UserError, match="languages is None there"):
+        runs.train(languages="en,de", tokenizer="bpe-330", shuffle_mb=64, model_check=False)
+    assert runs.snapshot("out") == before
 
 
 def test_a_run_on_text_loads_nothing_of_the_lab():

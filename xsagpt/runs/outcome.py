@@ -20,7 +20,7 @@ def note_finished(folder: Path, step: int) -> None:
 
 
 def check_weights(folder: Path, step: int, config: GPTConfig) -> str | None:
-    """Why that step's weights get no verdict: empty if they pass, and None if they are gone."""
+    """Why that step's weights cannot be trusted: empty if they pass, and None if they are gone."""
     for checkpoint in list_checkpoints(folder):
         if step_of(checkpoint) == step:
             return check_trained(config, partial(load, checkpoint))

@@ -5,6 +5,7 @@ from pathlib import Path
 from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError
+from xsagpt.plugins import claimed
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import OWN_INIT, Record, locate_weights, read_record
@@ -20,8 +21,10 @@ def refuse(s: Settings, differences: list[str]) -> UserError:
 
 def refuse_changes(s: Settings, record: Record, names: list[str]) -> None:
     old = record["settings"] | paths.respelled(record, s)
-    if changed := [name for name in names if old[name] != getattr(s, name)]:
-        raise refuse(s, [f"{n} is {old[n]} there and {getattr(s, n)} now" for n in changed])
+    now = vars(s)
+    one_sided = sorted(claimed(old)[0].roles().keys() ^ now.keys())  # a plug-in's settings
+    if changed := [name for name in one_sided or names if old.get(name) != now.get(name)]:
+        raise refuse(s, [f"{n} is {old.get(n)} there and {now.get(n)} now" for n in changed])
 
 
 def refuse_other_start(s: Settings, record: Record) -> None:

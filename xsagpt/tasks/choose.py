@@ -7,7 +7,6 @@ from xsagpt.plugins import plugin_of
 from xsagpt.runs.record import Record
 from xsagpt.runs.resume import refuse
 from xsagpt.task import Source, Task
-from xsagpt.tasks.skills import Skill
 from xsagpt.tasks.text import Text
 from xsagpt.world import World
 
@@ -15,7 +14,11 @@ from xsagpt.world import World
 def task_of(s: Settings) -> type[Task]:
     if plugin := plugin_of(s):
         return plugin.task
-    return Skill if s.dataset.startswith("skill:") else Text
+    if s.dataset.startswith("skill:"):
+        from xsagpt.tasks.skills import Skill
+
+        return Skill
+    return Text
 
 
 def open_data(s: Settings, record: Record | None, world: World) -> Source:

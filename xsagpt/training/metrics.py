@@ -14,7 +14,6 @@ from tqdm import tqdm
 from xsagpt.configurator import Settings
 from xsagpt.console import notice
 from xsagpt.task import Row
-from xsagpt.training.wandb_log import WandbLog
 
 
 def evaluation_lines(row: Row, step: int, exact: bool = False) -> list[str]:
@@ -56,7 +55,7 @@ class Metrics:
     def __init__(self, s: Settings, step: int, record: dict[str, Any], rank: int) -> None:
         self.s, self.active = s, rank == 0
         self.evaluation: Row | None = None  # of the step that the run goes on from
-        self.wandb: WandbLog | None = None
+        self.wandb: Any = None
         if not self.active:
             return
         path = Path(s.out_dir) / "metrics.jsonl"
@@ -67,6 +66,8 @@ class Metrics:
         if last and last["iter"] == step and "val_loss" in last:
             self.evaluation = last
         if s.wandb_log:
+            from xsagpt.training.wandb_log import WandbLog
+
             self.wandb = WandbLog(s, record)
         self.file = path.open("a", buffering=1)
         shape = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
+from importlib.util import find_spec
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ from torch import nn
 
 from xsagpt.checks.check import check_before_training
 from xsagpt.configurator import Settings
+from xsagpt.console import UserError
 from xsagpt.model import GPT
 from xsagpt.plugins import network_for
 from xsagpt.runs import checkpoint, outcome
@@ -27,7 +29,6 @@ from xsagpt.training.groups import Combined, kinds_of, make_optimizer
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.training.metrics import Metrics
 from xsagpt.training.stopping import Stop
-from xsagpt.training.wandb_log import check_wandb
 from xsagpt.world import World
 
 
@@ -84,7 +85,8 @@ def check_first(s: Settings, world: World) -> str:
     """Refuses bad settings and unsound ideas, before anything else runs their code.
     Returns why the network could not be judged, or nothing."""
     s.accumulation(world.size)  # which refuses an uneven split
-    check_wandb(s)
+    if s.wandb_log and not find_spec("wandb"):
+        raise UserError("wandb_log=True needs the wandb package: pip install wandb")
     doubt = world.on_first(lambda: check_before_training(s))
     world.on_first(lambda: check_optimizer(s))
     return doubt

@@ -4,7 +4,6 @@ wandb works through a process of its own, which a scheduler's SIGTERM kills befo
 saved. So rows go out on a thread, and whatever fails there costs only a notice.
 """
 
-import importlib.util
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,14 +12,9 @@ from queue import SimpleQueue
 from typing import Any
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
+from xsagpt.console import notice
 
 PATIENCE = 60.0  # seconds for the last rows to go out, once the run is saved
-
-
-def check_wandb(s: Settings) -> None:
-    if s.wandb_log and not importlib.util.find_spec("wandb"):
-        raise UserError("wandb_log=True needs the wandb package: pip install wandb")
 
 
 def give_up(what: str) -> None:
