@@ -50,12 +50,12 @@ def test_measuring_past_block_size(monkeypatch):
         return json.loads(Path("l.json").read_text())[run]
 
     monkeypatch.setitem(ATTENTION, "scaled", Scaled)
+    runs.write_jsonl("corpus.jsonl", [f"cat number {n} sat on the mat " * 9 for n in range(40)])
     (
         runs.train("rope"),
         runs.train("learned", pos_emb="learned"),
         runs.train("scaled", attn_mode="scaled"),
     )
-    runs.write_jsonl("corpus.jsonl", ["the cat sat on the mat " * 9] * 20)
     longer = losses("rope", "--block_size=40")
     assert len(longer) == 40 and longer[:16] == pytest.approx(losses("rope"), abs=1e-5)
     with pytest.raises(UserError, match="give --block_size=40"):

@@ -1,5 +1,6 @@
 """The interval, and the one rule that gives a verdict."""
 
+import json
 import math
 import re
 
@@ -8,7 +9,7 @@ import pytest
 from scipy import stats
 from scipy.stats import ttest_rel
 
-from tests import false_verdicts
+from tests import false_verdicts, runs
 from tests.sweeps import differing_by
 from xsagpt.study import page
 from xsagpt.study.comparison import SkillScore
@@ -143,3 +144,16 @@ def test_few_verdicts_are_false_and_a_real_effect_is_found(seeds):
         assert false_verdicts.share_with_a_verdict(study, seeds, 1500) <= 0.05
         effect = 1000 if seeds == 2 else 100  # two seeds say very little about the noise
         assert false_verdicts.share_with_a_verdict(study, seeds, 50, effect) > 0.9
+
+
+def test_the_published_losses_get_their_published_verdicts():
+    def gaps(loss):
+        return [[a - b for a, b in text["by_seed"].values()] for text in loss["texts"]]
+
+    for name in ("answers", "leaderboard"):
+        for row in json.loads((runs.ROOT / f"docs/results/{name}.json").read_text()):
+            new = gaps(row["new_tokens_loss"])
+            skills = [SkillScore(**skill, arm_steps=0, baseline_steps=0) for skill in row["skills"]]
+            copying = np.subtract(gaps(row), new).tolist()
+            c = finding(*new, copying=copying, skills=skills, parameters=row["parameters"][1])
+            assert c.verdict == row["verdict"], row["mode"]

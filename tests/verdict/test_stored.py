@@ -1,5 +1,6 @@
 """The verdict that release 0.3.0 stored reports the same losses, and trains nothing."""
 
+import shutil
 import tarfile
 from pathlib import Path
 
@@ -50,6 +51,7 @@ def test_it_is_reported_by_its_folder_and_by_its_command(stored, monkeypatch):
     assert "seconds" in now["costs"]  # from the stored yardsticks
 
 
+@pytest.mark.slow
 def test_a_new_arm_gets_a_baseline_of_todays_and_the_old_one_is_kept(stored):
     argv, _ = stored
     old = (ROOT / "text-1/attn_mode=sa,seed=1/metrics.jsonl").read_bytes()
@@ -58,3 +60,13 @@ def test_a_new_arm_gets_a_baseline_of_todays_and_the_old_one_is_kept(stored):
     assert (ROOT / "text-1/stale/1/attn_mode=sa,seed=1/metrics.jsonl").read_bytes() == old
     for kind in ("text-2", "skills", "yardsticks"):
         assert list((ROOT / kind).glob("stale/1/attn_mode=sa,*"))
+
+
+def test_the_folder_of_a_superseded_protocol_is_reported():
+    """--recipe=modern and paper wrote a tuned sweep, with a folder of reports."""
+    root = shutil.copytree(runs.ROOT / "tests/stored/tuned-2", Path("modern-corpus-0"))
+    (root / "reports").mkdir()
+    report.main([str(root)])
+    (c,) = read_json(root / "report.json")["comparisons"]
+    stored = [runs.column(root / f"attn_mode={m},seed=1", "val_loss")[-1] for m in ("gate", "sa")]
+    assert c["by_seed"]["1"] == stored and c["decided_by"] == "val_loss"

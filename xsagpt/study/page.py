@@ -101,16 +101,16 @@ def further_rows(c: Comparison) -> Iterator[Row]:
     yield from size_row("all parameters", ours.parameters(), theirs.parameters())
     yield from size_row("decoding state, bytes", *(r.decoding_state_bytes for r in c.pairs[0]))
     yield from size_row("tokens to the baseline's loss", tokens_to_reach(c.pairs), theirs.tokens)
-    for text in c.texts:
-        if tuned := text.tuned:
-            where = f", on {text.dataset}" if c.texts[1:] else ""
-            yield Row(f"tuned to{where}", spelled(tuned["baseline"]), spelled(tuned["arm"]))
     variance = c.losses[c.deciding].variance
     if total := sum(variance.values()):
         shares = [f"{source} {part / total:.0%}" for source, part in variance.items() if part]
         yield Row("sources of the first row's variance", difference=", ".join(shares))
-    for name, (mean, found) in c.measured.items():
-        yield Row(name, f"{mean:.4f}", f"{mean + found.mean:.4f}", found)
+    for text in c.texts:
+        where = f", on {text.dataset}" if c.texts[1:] else ""
+        if tuned := text.tuned:
+            yield Row(f"tuned to{where}", spelled(tuned["baseline"]), spelled(tuned["arm"]))
+        for name, (mean, found) in text.measured.items():
+            yield Row(name + where, f"{mean:.4f}", f"{mean + found.mean:.4f}", found)
 
 
 def rows_of(comparisons: list[Comparison], brief: bool) -> Table:

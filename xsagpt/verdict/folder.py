@@ -41,11 +41,12 @@ def add_skill(c: Comparison, skill: str, root: Path) -> None:
     if side_runs.needs_another(ours, theirs) or side_runs.needs_another(theirs, ours):
         c.withhold("its runs on the skills have not all finished")
         return
-    steps = [
-        tried(start, tries.index(max(tries))).steps
+    # Each arm's best try, and of equal ones the longest.
+    (right, own), (other_right, other) = (
+        max((right, tried(start, number).steps) for number, right in enumerate(tries))
         for start, tries in zip(c.pairs[0], (ours, theirs), strict=True)
-    ]
-    score = SkillScore(skill, max(ours), max(theirs), steps[0], steps[1])
+    )
+    score = SkillScore(skill, right, other_right, own, other)
     if side_runs.has_lost(ours, theirs) or side_runs.has_lost(theirs, ours):
         score.lost_by = "arm" if score.arm < score.baseline else "baseline"
     c.skills = [*(c.skills or ()), score]
