@@ -93,7 +93,7 @@ def test_a_book_that_is_also_inside_a_collection():
 
 
 def test_only_what_can_be_scored_is_read_ahead(monkeypatch):
-    monkeypatch.setattr(shards, "SCORED", 5000)
+    monkeypatch.setattr(shards, "SCORED", 0.5)
     write_jsonl("a.jsonl", REPEATED)
     with corpus(dataset="a.jsonl", val_fraction=0.5) as opened:
         assert len(opened.scored) == 1 < opened.n_shards["val"]

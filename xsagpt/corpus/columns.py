@@ -17,7 +17,7 @@ def choose_column(
     for usual in [wanted.lower()] if wanted else USUAL:
         choices.append([c for c in columns if c.strip().lower() == usual])
     if not wanted and len(columns) == 1:
-        choices.append([c for c in columns if c.isidentifier()])  # not a title, nor id;text
+        choices.append([c for c in columns if c.isidentifier() and c != "id"])  # and no title
     if not wanted and guess:
         choices += [[c for c in columns if c.lower() in ONCE_GUESSED], list(columns)]
         choices = [[c for c in choice if columns[c]] for choice in choices]

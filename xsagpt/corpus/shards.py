@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # Tokens for a byte of text, on the high side, with a vocabulary of at least so many ids.
 TOKENS_A_BYTE = {32000: 0.3, 4096: 0.4, 0: 1.0}
-SCORED = 2**29  # bytes of held-out text, at most: every run reads them all before its first step
+SCORED = 8  # times shuffle_mb of held-out text, at most: a run reads it all before its first step
 MARGIN = 2**15  # tokens beside a unit of a token file, in which its first and last documents end
 ATTEMPTS = 20  # at a unit that is deleted or replaced each time before it can be read
 
@@ -156,7 +156,7 @@ class Corpus:
         held = sum(self.weights[unit] * share for unit, share in self.held.items())
         self.held_share = held / sum(self.weights)
         # The validation shards that can be scored: all, unless very much is held out.
-        part = 1 if index.earlier else min(1, SCORED / held)
+        part = 1 if index.earlier else min(1, SCORED * s.shuffle_mb * 2**20 / held)
         self.scored = range(math.ceil(part * self.n_shards["val"]))
         self.held_text = HeldText(None if self.tokenizer.alphabet else self.tokenizer.eot)
         self.knows_own = False

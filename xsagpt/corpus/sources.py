@@ -108,7 +108,7 @@ def require_tokenizer(dataset: str) -> None:
             )
 
 
-def locate(dataset: str, quiet: bool = True, out_dir: str = "out") -> list[Path] | HubName:
+def locate(dataset: str, out_dir: str = "out") -> list[Path] | HubName:
     """Local files in a fixed order, or a data set on the hub. Uses no network."""
     if dataset == "stdlib":
         return stdlib_files()
