@@ -153,7 +153,8 @@ class Bitext:
         if "val" in self.splits and s.val_fraction:
             raise UserError(f"{s.dataset} has a validation split, so leave val_fraction unset")
         self.held_out = 0.0 if "val" in self.splits else s.val_fraction or HELD_OUT
-        rules = {"unquoted tsv": [], "quoted tsv": ["quoted"], None: [RULES]}[earlier_tsv]
+        # A release cached its pairs under the bare key.
+        rules = [] if earlier_tsv == "unquoted tsv" else [earlier_tsv or RULES]
         self.key = digest([origin, s.languages, self.held_out, *rules])
 
     def identity(self, files: list[Path]) -> list[Any]:

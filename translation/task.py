@@ -30,9 +30,8 @@ def open_pairs(s: TranslationSettings, revision: str | None, known: Row | None) 
     if not known or "rules" in known:
         return Pairs(s, hub, revision, own=bool(known))
     with suppress(UserError):
-        if (pairs := Pairs(s, hub, revision, True, "unquoted tsv")).fingerprint == known[
-            "fingerprint"
-        ]:
+        pairs = Pairs(s, hub, revision, True, "unquoted tsv")
+        if pairs.fingerprint == known["fingerprint"]:
             return pairs
     return Pairs(s, hub, revision, True, "quoted tsv")
 
