@@ -1,6 +1,7 @@
 """A run that an earlier release began keeps its batches and its validation text."""
 
 import json
+import shutil
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -8,7 +9,9 @@ from pathlib import Path
 import pytest
 
 from tests import runs
+from tests.corpus.files import lines, write
 from tests.corpus.guessed import FOLDERS, PAIR_FOLDERS, write_folder
+from tests.runs import column, documents, train, write_jsonl
 from xsagpt.configurator import Settings
 from xsagpt.corpus.index import Index, index_local, open_index
 from xsagpt.corpus.loader import Position, batches
@@ -19,7 +22,8 @@ from xsagpt.resolve import settle
 from xsagpt.translation.batches import learn_bpe
 from xsagpt.translation.task import open_pairs
 
-RELEASED = json.loads((runs.ROOT / "tests/stored/readings-3.json").read_text())
+STORED = runs.ROOT / "tests/stored"
+RELEASED = json.loads((STORED / "readings-3.json").read_text())
 
 
 @pytest.mark.parametrize("name", FOLDERS)
@@ -50,3 +54,21 @@ def test_the_default_text_keeps_its_tables_only_in_a_run_that_began_with_them():
     for known, has_tables in ((began, True), (None, False)):
         names = [file.name for file in open_index(s, None, known).files]
         assert any("encodings/cp1252" in name for name in names) == has_tables
+
+
+def misread_by_the_release():
+    Path("web").mkdir()
+    write_jsonl("web/web.chunk.00.jsonl", documents(60))
+    write_jsonl("web/web.val.jsonl", documents(20, seed=1))
+    messages = [{"role": "user", "content": "a"}]
+    write({"chat.jsonl": lines({"id": f"record-{i}", "messages": messages} for i in range(200))})
+
+
+@pytest.mark.parametrize("dataset", ["web", "chat.jsonl"])
+def test_a_run_begun_before_a_fix_keeps_its_batches_and_says_so(dataset, capsys):
+    misread_by_the_release()
+    shutil.copytree(STORED / f"misread-1/{Path(dataset).stem}", "out")
+    released = json.loads((STORED / "misread-1/batches.json").read_text())[dataset]
+    train(dataset=dataset, n_layer=1, n_embd=8)
+    assert column("out", "batch_hash") == released
+    assert "keeps the batches of the release that began it" in capsys.readouterr().out

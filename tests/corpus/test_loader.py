@@ -23,6 +23,7 @@ from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import permutation
 from xsagpt.data import prepare
 
+pytestmark = pytest.mark.usefixtures("own_cache")
 FINEWEB = "HuggingFaceFW/fineweb"
 TEXTS = documents(300)
 
