@@ -114,7 +114,10 @@ def test_a_variant_that_is_better_per_step_but_slower_takes_more_seconds(simulat
     monkeypatch.setattr(figures, "draw", lambda *_: [])
     shutil.rmtree("out/attn_mode=sa,max_iters=4,seed=1")
     comparisons()
-    assert "fewer than two seeds in common" in Path("out/report.md").read_text()
+    assert (
+        "no law is fitted to xsa, because there is no verdict at max_iters=4"
+        in Path("out/report.md").read_text()
+    )
 
 
 @pytest.mark.slow

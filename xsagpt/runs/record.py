@@ -25,7 +25,7 @@ from xsagpt.world import World
 
 FORMAT = 2
 Record = dict[str, Any]  # the content of config.json
-EXPERIMENT, RECIPE = Settings.with_role("experiment"), Settings.with_role("recipe")
+EXPERIMENT = Settings.with_role("experiment")
 NETWORK = [field.name for field in fields(Architecture) if field.name in EXPERIMENT]
 OWN_INIT = ("auto", "scratch", "resume")
 
