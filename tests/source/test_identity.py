@@ -194,8 +194,8 @@ def test_ids_of_another_alphabet_are_refused():
     for name, alphabet in (("first", "abc"), ("second", "abd")):
         Path(name).mkdir()
         Path(name, "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate(alphabet))}))
-        for split in ("train", "val"):
-            np.uint16([0, 1, 2] * 300).tofile(f"{name}/{split}.bin")
+        for split, ids in (("train", [0, 1, 2]), ("val", [2, 1, 0])):
+            np.uint16(ids * 300).tofile(f"{name}/{split}.bin")
     train("a", dataset="first", tokenizer=None, max_iters=1)
     with pytest.raises(UserError, match="characters 'abd'.*tokenizer of a is the characters 'abc'"):
         train(dataset="second", tokenizer=None, init_from="a")

@@ -79,8 +79,8 @@ def test_nanogpts_checkpoint_data_and_config(capsys):
     alphabet, folder = "\n abc", Path("data/tiny_char")
     folder.mkdir(parents=True)
     (folder / "meta.pkl").write_bytes(pickle.dumps({"itos": dict(enumerate(alphabet))}))
-    for name in ("train.bin", "val.bin"):
-        np.uint16([2, 3, 4, 1, 0] * 100).tofile(folder / name)
+    for name, ids in (("train.bin", [2, 3, 4, 1, 0]), ("val.bin", [2, 3, 4, 1, 0, 0])):
+        np.uint16(ids * 100).tofile(folder / name)
     shape = {
         "n_layer": 2,
         "n_head": 4,

@@ -22,7 +22,7 @@ NOT_COUNTED = (  # in those folders, what only checks, reports or stops
     "training/wandb_log.py",
     "training/work.py",
 )
-AT_THE_TOP = ("*.py", "config/**/*", "eval/**/*", "ideas/**/*", "translation/**/*")  # of a clone
+AT_THE_TOP = ("config", "eval", "ideas")  # in a clone, beside the scripts and any plug-ins
 
 
 def under(folder: Path, pattern: str = "**/*") -> Files:
@@ -37,8 +37,9 @@ def read(folder: Path) -> Files:
     """`folder` holds xsagpt/: it is a clone, site-packages, or what `write` wrote."""
     files = under(folder / "xsagpt")
     if "model.py" not in files:
-        for pattern in AT_THE_TOP:
-            files = under(folder, pattern) | files
+        files = under(folder, "*.py") | files
+        for name in (*AT_THE_TOP, *(file.parent.name for file in folder.glob("*/plugin.py"))):
+            files = under(folder, f"{name}/**/*") | files
     return files
 
 

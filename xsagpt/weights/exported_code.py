@@ -30,8 +30,8 @@ def installed(package: str) -> bool:
     """Whether it is Python's own or one that pip has installed, and not a file of the user's."""
     if package in sys.stdlib_module_names or not (spec := importlib.util.find_spec(package)):
         return True  # one that is missing here is optional
-    places = spec.submodule_search_locations or [spec.origin]
-    return any(re.search(r"(site|dist)-packages", str(place)) for place in places)
+    places = spec.submodule_search_locations or [spec.origin or ""]
+    return any(re.search(r"(site|dist)-packages", place) for place in places)
 
 
 class HideImports(ast.NodeTransformer):
