@@ -7,7 +7,6 @@ experiment: a run cannot change it, and a report names it where arms differ. The
 
 import re
 from dataclasses import dataclass, fields, replace
-from functools import cache
 from typing import Annotated, Literal, TypeVar, get_type_hints
 
 from xsagpt.console import SettingError
@@ -98,7 +97,10 @@ class Settings(Architecture):
     dry_run: Free[bool] = False  # print sizes and costs; no allocation, no network
     dry_run_devices: Free[int | None] = None  # processes to plan for; None: as launched
 
-    config_class = GPTConfig  # no setting: the class of what `model_config` gives
+    @staticmethod
+    def config_class() -> type[GPTConfig]:
+        """Of what `model_config` gives."""
+        return GPTConfig
 
     def check(self) -> None:
         super().check()
@@ -166,7 +168,7 @@ class Settings(Architecture):
 
     def model_config(self, vocab_size: int | None = None) -> GPTConfig:
         """By default, with the tokenizer's vocabulary."""
-        kind = self.config_class
+        kind = self.config_class()
         network = {f.name: getattr(self, f.name) for f in fields(kind) if hasattr(self, f.name)}
         if self.tokenizer_name.startswith("json:"):  # a tokenizer.json need not put it last
             network["end_of_text"] = end_of_text(self.tokenizer_name)
@@ -195,16 +197,11 @@ class Settings(Architecture):
     @classmethod
     def roles(cls) -> dict[str, str]:
         """Each setting's declared role: experiment, recipe, indirect or free."""
-        return declared_roles(cls)
+        kinds = get_type_hints(cls, include_extras=True)
+        declared = {f.name: getattr(kinds[f.name], "__metadata__", ()) for f in fields(cls)}
+        found = {name: marks[0] if marks else "experiment" for name, marks in declared.items()}
+        return found | {"dropout": "recipe"}  # declared in model.py, which needs only torch
 
     @classmethod
     def with_role(cls, *wanted: str) -> list[str]:
         return [name for name, role in cls.roles().items() if role in wanted]
-
-
-@cache
-def declared_roles(cls: type) -> dict[str, str]:
-    kinds = get_type_hints(cls, include_extras=True)
-    declared = {f.name: getattr(kinds[f.name], "__metadata__", ()) for f in fields(cls)}
-    found = {name: marks[0] if marks else "experiment" for name, marks in declared.items()}
-    return found | {"dropout": "recipe"}  # declared in model.py, which needs only torch

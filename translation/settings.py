@@ -14,7 +14,9 @@ class TranslationSettings(Settings):
     attn_place: Literal["encoder", "decoder", "cross"] = "encoder"  # where it has attn_mode
     label_smoothing: Recipe[float] = 0.0  # of its training loss
 
-    config_class = TranslatorConfig
+    @staticmethod
+    def config_class() -> type[TranslatorConfig]:
+        return TranslatorConfig
 
     def check(self) -> None:
         super().check()

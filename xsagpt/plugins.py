@@ -37,7 +37,7 @@ def plugins() -> list[Plugin]:
 def plugin_of(settings: Settings | GPTConfig) -> Plugin | None:
     if vars(settings).keys() <= OWN_NAMES:
         return None
-    kinds = ((plugin, (plugin.settings, plugin.settings.config_class)) for plugin in plugins())
+    kinds = ((plugin, (plugin.settings, plugin.settings.config_class())) for plugin in plugins())
     return next((plugin for plugin, classes in kinds if isinstance(settings, classes)), None)
 
 

@@ -64,7 +64,7 @@ def identify(config: GPTConfig) -> dict[str, Any]:
 
 def stored_config(stored: dict[str, Any], folder: Path | None = None) -> GPTConfig:
     """Without the fields that have been removed since. `examine` sees whether they mattered."""
-    kind = claimed(stored)[0].config_class
+    kind = claimed(stored)[0].config_class()
     names = {field.name for field in fields(kind)}
     given: Any = {
         k: tuple(v) if isinstance(v, list) else v for k, v in stored.items() if k in names

@@ -63,11 +63,10 @@ def make_room(
     It may change the weights, so they must be read afterwards."""
     weights, numbers = dict(model.named_parameters()), manifest.get("numbers", {})
     keys = [key for key in (*manifest["tensors"], *numbers) if key.startswith("optimizer/")]
-    # Only the optimiser knows how it shards its slots, so it takes one step to make them.
-    if sharded := [
-        p for p in {weights[key.split("/")[1]] for key in keys} if isinstance(p, DTensor)
-    ]:
-        for weight in sharded:
+    trained = {weights[key.split("/")[1]] for key in keys}
+    if any(isinstance(weight, DTensor) for weight in trained):
+        # Only the optimiser knows how it shards its slots, so it takes one step to make them.
+        for weight in trained:
             weight.grad = torch.zeros_like(weight)
         optimizer.step()
         model.zero_grad()
