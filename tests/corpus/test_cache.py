@@ -16,7 +16,7 @@ import pytest
 from tests import runs
 from tests.runs import corpus
 from xsagpt.corpus import cache as caches
-from xsagpt.corpus import loader, shards, worker
+from xsagpt.corpus import loader, spans, worker
 from xsagpt.corpus.cache import Cache
 from xsagpt.corpus.loader import Position, batches
 
@@ -57,7 +57,7 @@ def test_two_nodes_can_write_one_unit_at_once():
     file, count = Cache(None).open("key")
     with file:
         assert np.array_equal(
-            shards.Span(file, caches.HEADER.size, count, None).read(0, count), TOKENS
+            spans.Span(file, caches.HEADER.size, count, None).read(0, count), TOKENS
         )
     assert len(os.listdir(Cache(None).bounded)) == 1
 

@@ -20,7 +20,7 @@ from tests.hub import fineweb, parquet
 from tests.runs import all_tokens, as_bytes, column, corpus, documents, stream, train
 from xsagpt.console import UserError
 from xsagpt.corpus.loader import Position, batches
-from xsagpt.corpus.shards import permutation
+from xsagpt.corpus.spans import permutation
 from xsagpt.data import prepare
 
 pytestmark = pytest.mark.usefixtures("own_cache")

@@ -15,7 +15,7 @@ from tests.corpora import llmc
 from tests.hub import fineweb, parquet
 from tests.runs import as_bytes, column, corpus, train, write_jsonl
 from xsagpt.console import UserError
-from xsagpt.corpus import shards
+from xsagpt.corpus import shards, spans
 from xsagpt.corpus.loader import Position, batches
 
 pytestmark = pytest.mark.usefixtures("own_cache")
@@ -116,7 +116,7 @@ def test_data_that_is_all_one_document_says_why_nothing_is_left():
 def test_val_datasets_stay_out_of_training_for_the_whole_run(monkeypatch):
     write_jsonl("a.jsonl", TEXTS)
     write_jsonl("test.jsonl", TEXTS[::2])
-    seen, read = [], shards.Shard.read
+    seen, read = [], spans.Shard.read
 
     def record(shard, row, out):
         read(shard, row, out)
@@ -125,7 +125,7 @@ def test_val_datasets_stay_out_of_training_for_the_whole_run(monkeypatch):
     given = {"dataset": "a.jsonl", "tokens_per_step": 1024}
     whole = train("whole", **given, val_datasets=["test.jsonl"])
     train(**given, val_datasets=["test.jsonl"], max_iters=3)
-    monkeypatch.setattr(shards.Shard, "read", record)
+    monkeypatch.setattr(spans.Shard, "read", record)
     assert column(train(**given), "batch_hash") == column(whole, "batch_hash")
     seen = seen[10:]  # the first are the run's own validation sequences
     numbers = {int(word[1:].split(b".")[0]) for word in words(seen)}
