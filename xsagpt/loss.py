@@ -44,7 +44,9 @@ def head_loss(model: Any, hidden: Tensor, targets: Tensor) -> Tensor:
         chunks = zip(x.split(rows), targets.split(rows), strict=True)
         return sum(chunk_loss(model, *chunk) for chunk in chunks) / count
     head = HEADS.setdefault(model, Head())
-    if is_plain(model, x, targets):
+    with torch.autocast(x.device.type, enabled=False):
+        plain = is_plain(model)
+    if plain:
         x = x.to(matmul_dtype(x))
         with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
             total, dx, dweights = head.by_hand(model.lm_head.weight, vocab, x, targets, rows)
@@ -158,18 +160,18 @@ class Calls(TorchFunctionMode):
         return self.values[-1]
 
 
-def is_plain(model: Any, x: Tensor, targets: Tensor) -> bool:
+@torch.no_grad()
+def is_plain(model: Any) -> bool:
     """Does `chunk_loss` make just the calls that `by_hand` stands for? Both run on no rows, which
     costs nothing. So no edit to `logits` or `summed_loss` is missed, however slight."""
-    weight, targets = model.lm_head.weight, targets[:0]
-    x = x[:0].to(weight.dtype)
-    with torch.no_grad(), torch.autocast(x.device.type, enabled=False):
-        with Calls(x, targets, weight) as plain:
-            logits = F.linear(x[None], weight, None)[..., : model.config.vocab_size]
-            cross_entropy(wide(logits[0]), targets)
-        try:
-            with Calls(x, targets, weight, allowed=plain.calls) as own:
-                result = chunk_loss(model, x, targets)
-        except NotPlain:
-            return False
+    weight = model.lm_head.weight
+    x, targets = weight.new_empty(0, weight.size(1)), weight.new_empty(0, dtype=torch.long)
+    with Calls(x, targets, weight) as plain:
+        logits = F.linear(x[None], weight, None)[..., : model.config.vocab_size]
+        cross_entropy(wide(logits[0]), targets)
+    try:
+        with Calls(x, targets, weight, allowed=plain.calls) as own:
+            result = chunk_loss(model, x, targets)
+    except NotPlain:
+        return False
     return own.calls == plain.calls and result is own.values[-1]

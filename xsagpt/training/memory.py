@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
-from xsagpt.loss import head_rows
+from xsagpt.loss import head_rows, is_plain
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.optim import BATCH_NUMBERS
 from xsagpt.training.activations import Untraceable, block_bytes, skeleton
@@ -63,6 +63,9 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
     in_tables, head = sum(p.nbytes for p in tables(model)), model.lm_head.weight
     tokens, (vocab, width) = s.batch_size * s.block_size, head.shape
     logits = min(tokens, head_rows(device, vocab)) * vocab  # that exist at a time
+    in_head = 1.5 * head.nbytes
+    if not is_plain(model):  # autograd also holds the logits in float32, and their gradient
+        in_head += head.nbytes + logits * (4 + dtype.itemsize)
     # An evaluation holds more of them, and two float32 copies: of a piece, or with a cap, of all.
     scored = rows_at_a_time(s, device, config.vocab_size) * s.block_size
     widened = scored if s.logit_cap else min(scored, WIDE_TOKENS)
@@ -86,7 +89,7 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
         }
 
     moments = {
-        "head": moment(gradients * early, kept, gathered + 1.5 * head.nbytes),
+        "head": moment(gradients * early, kept, gathered + in_head),
         "last block": moment(gradients * early, kept + max(blocks) / 2, gathered + head.nbytes),
         "tables": moment(gradients, 4 * stream, gathered + in_tables + head.nbytes * s.tie_head),
         "muon": moment(gradients, 0, min(by_muon, 4 * BATCH_NUMBERS) * 3),
