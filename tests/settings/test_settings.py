@@ -73,12 +73,18 @@ def test_mistakes_are_named(argument, message):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
 @pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
 def test_config_files_as_people_save_them(encoding, newline):
     text = "import time\nn_layer = 3  # café\nmax_iters = 2 * n_layer\nout_dir = 'é'\n"
     Path("my config.py").write_text(text, encoding, newline=newline)
     assert parse("my config.py") == Settings(n_layer=3, max_iters=6, out_dir="é")
+
+
+def test_a_config_file_in_utf_16_is_refused_as_python_refuses_it():
+    Path("wide.py").write_text("n_layer = 3\n", "utf-16")
+    with pytest.raises(SettingError, match="wide.py"):
+        parse("wide.py")
 
 
 def test_a_new_setting_matters_unless_declared_otherwise():
