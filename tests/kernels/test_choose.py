@@ -87,10 +87,13 @@ def test_a_t4_is_not_given_tritons_kernels(test, monkeypatch):
 def test_an_idea_that_rules_out_a_narrow_copy_is_tried_at_its_own_size(monkeypatch):
     class Mine(ATTENTION["local"]):
         def change_output(self, y, own, inputs):
+            assert self.config.vocab_size == 100
             return y + inputs.x.view(2, 400, 2, 80).transpose(1, 2)
 
     monkeypatch.setitem(ATTENTION, "mine", Mine)
-    config = GPTConfig(attn_mode="mine", n_layer=2, n_head=2, n_embd=160, block_size=400)
+    config = GPTConfig(
+        attn_mode="mine", n_layer=2, n_head=2, n_embd=160, block_size=400, vocab_size=100
+    )
     state = torch.get_rng_state()
     chosen = choose.choose_backends(config, CPU, torch.float32, compiled=False)
     assert chosen == [choose.by_hand, ops.attention] and torch.get_rng_state().equal(state)

@@ -85,8 +85,9 @@ def trials(config: GPTConfig, device: torch.device) -> list[list[Trial]]:
 
     The copy has the run's own heads, on which the kernels depend. Its length leaves the same
     remainder in a GPU's tiles."""
-    config = replace(config, dropout=0.0, vocab_size=min(config.vocab_size, 64), end_of_text=-1)
-    narrow = {"n_embd": min(config.n_embd, 128), "head_dim": config.head_size, "mlp_width": 64}
+    config = replace(config, dropout=0.0)
+    narrow: dict[str, Any] = {"n_embd": min(config.n_embd, 128), "head_dim": config.head_size}
+    narrow |= {"mlp_width": 64, "vocab_size": 64, "end_of_text": -1}
     length = min(config.block_size, 256 + config.block_size % 128)
     try:
         return trials_of(replace(config, **narrow), length, device)
@@ -101,13 +102,13 @@ def trials_of(config: GPTConfig, length: int, device: torch.device) -> list[list
     for p in model.parameters():  # a weight that starts at 0 would hide what it multiplies
         p += torch.randn_like(p) * (p[0].numel() ** -0.5 if p.dim() > 1 else 0.1)
 
-    def note(own: list[Trial], layer: Attention, arguments: Any) -> None:
-        own.append(Trial(layer, *arguments))
+    def note(own: list[Trial], layer: Attention, args: Any, kwargs: Any) -> None:
+        own.append(Trial(layer, *args, **kwargs))
 
     found: list[list[Trial]] = [[] for _ in model.transformer.h]
     for block, own in zip(model.transformer.h, found, strict=True):
         for layer in block.modules():
             if isinstance(layer, Attention):
-                layer.register_forward_pre_hook(partial(note, own))
+                layer.register_forward_pre_hook(partial(note, own), with_kwargs=True)
     model.hidden(torch.randint(config.vocab_size, (2, length), device=device))
     return found
