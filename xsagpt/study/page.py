@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from statistics import fmean, median
+from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
 from xsagpt.console import table
@@ -87,7 +87,7 @@ def main_rows(c: Comparison, brief: bool) -> Iterator[Row]:
     if c.skills == []:
         yield Row("skills", "not tested", "not tested")
     if c.step_times and (ratio := c.log_time_ratio):
-        ours, theirs = (f"{1000 * median(each):,.0f} ms" for each in c.step_times)
+        ours, theirs = (f"{1000 * geometric_mean(each):,.0f} ms" for each in c.step_times)
         # To first order, an error in the logarithm is a relative one.
         change = Difference(
             ratio.seeds, math.expm1(ratio.mean), ratio.half_width * math.exp(ratio.mean)

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import asdict, dataclass, field, replace
+from statistics import geometric_mean
 from typing import Any
 
 import numpy as np
@@ -55,7 +56,9 @@ class Series:
         each = []
         for c in self.comparisons:
             run = c.pairs[0][side]
-            timed = {"seconds": run.steps * np.median(c.step_times[side])} if c.step_times else {}
+            timed = (
+                {"seconds": run.steps * geometric_mean(c.step_times[side])} if c.step_times else {}
+            )
             each.append(run.used | timed)
         known = [name for name in each[0] if all(name in size for size in each)]
         return {name: np.array([size[name] for size in each]) for name in known}

@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict
-from statistics import fmean, median
+from statistics import fmean, geometric_mean
 from typing import Any
 
 from xsagpt.study import page, stats
@@ -56,7 +56,7 @@ def of_costs(c: Comparison) -> Summary:
         ["time_ratio", "time_interval", "seconds_to_baseline", "baseline_seconds"]
     )
     if c.step_times and ratio:
-        ours, theirs = map(median, c.step_times)
+        ours, theirs = map(geometric_mean, c.step_times)
         found["time_ratio"] = math.exp(ratio.mean)
         found["time_interval"] = [math.exp(ratio.mean + s * ratio.half_width) for s in (-1, 1)]
         found["seconds_to_baseline"] = tokens and ours * pair[0].steps * tokens / pair[0].tokens

@@ -15,8 +15,8 @@ from xsagpt.verdict.protocol import Plan
 Status = Literal["finished", "interrupted", "failed"]
 TRACK_RECORD = Path(__file__).with_name("track_record.json")  # scripts/known_answers.py writes it
 # These keys are there whatever the status, and null if there is no verdict.
-FIGURES = ("verdict", *DECIDING, WHOLE, NEW_TOKENS, COPYING, "texts", "skills", "costs")
-FIGURES += ("decoding_state_bytes", "settings", "report")
+FIGURES = ["verdict", *DECIDING, WHOLE, NEW_TOKENS, COPYING, "texts", "skills", "costs"]
+FIGURES += ["decoding_state_bytes", "settings", "report"]
 
 
 def is_default_protocol(plan: Plan) -> bool:
@@ -37,7 +37,8 @@ def track_record(plan: Plan) -> str:
 
 def write_json(request: Request, status: Status, paragraph: str, **found: Any) -> None:
     o = request.options
-    result = {"format": 1, "status": status, "arm": request.mode, "baseline": o.against}
+    result: dict[str, Any] = {"format": 1, "status": status}
+    result |= {"arm": request.mode, "baseline": o.against}
     result |= {"recipe": o.recipe, "seeds": 0, "notes": [], **dict.fromkeys(FIGURES), **found}
     save_json(o.json, result | {"track_record": read_json(TRACK_RECORD), "paragraph": paragraph})
 

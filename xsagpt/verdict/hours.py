@@ -27,7 +27,7 @@ def levels(request: Request) -> list[Sizes]:
     found: list[Sizes] = []
     for factor in LENGTHS:
         steps = max(1, round(factor * s.max_iters))
-        shorter = {"warmup_iters": min(s.warmup_iters, steps // 10)} if factor < 1 else {}
+        shorter = {"warmup_iters": min(s.warmup_iters or 0, steps // 10)} if factor < 1 else {}
         found.append({} if factor == 1 else {"max_iters": steps} | shorter)
     if not (request.files or SHAPE & request.flags.keys()):
         found += [protocol.rung(width, s.block_size) for width in WIDTHS]
