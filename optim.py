@@ -71,7 +71,7 @@ class Optimizer(Part, torch.optim.Optimizer):
         kept = self.state[p]
         state = {k.removeprefix("own."): whole(v) for k, v in kept.items() if k.startswith("own.")}
         update = self.change_update(update, state)
-        kept |= {f"own.{name}": torch.as_tensor(value) for name, value in state.items()}
+        kept |= {f"own.{name}": value for name, value in state.items()}
         weight = whole(p)
         if group["weight_decay"]:
             self.decay(weight, update, group["lr"] * group["weight_decay"])

@@ -62,8 +62,7 @@ def isolated(tmp_path, monkeypatch, shared, request):
     except those of reading and streaming."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XSAGPT_CACHE", str(tmp_path / "cache"))
-    wants_own = "own_cache" in request.fixturenames
-    if not wants_own and request.path.name not in ("test_text.py", "test_stream.py"):
+    if "own_cache" not in request.fixturenames:
         (tmp_path / "cache").symlink_to(shared / "cache")
     shutil.copy(shared / "corpus.jsonl", tmp_path)
     torch.manual_seed(0)

@@ -46,7 +46,7 @@ def test_an_install_trains_outside_the_checkout(kind, tmp_path):
         [python.with_name("xsagpt"), "train", "xsa_1p4b", *runs.flags(out_dir="out", head_dim=8)],
         env=env,
     )
-    code = "import importlib, xsagpt, xsagpt.cli as c\n"
+    code = "import importlib, xsagpt, xsagpt.__main__ as c\n"
     code += (
         "for module, _ in c.COMMANDS.values(): print(importlib.import_module(module).__file__)\n"
     )

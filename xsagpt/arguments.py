@@ -115,6 +115,8 @@ def read_config(path: Path, parents: tuple[Path, ...] = ()) -> list[Layer]:
     if path.resolve() in parents:
         raise SettingError(f"{path} extends itself")
     source, names = path.read_bytes(), dict[str, Any]()
+    if b"\0" in source:  # as in UTF-16, which Python does not read
+        raise SettingError(f"{path} is not plain text: save it as UTF-8")
     try:
         exec(compile(source, str(path), "exec"), names)
     except Exception as error:

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
 from tests.runs import ROOT
-from xsagpt import cli, configurator, train
+from xsagpt import __main__ as commands
+from xsagpt import configurator, train
 from xsagpt.arguments import build, describe, read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.console import SettingError, UserError
@@ -83,7 +84,7 @@ def test_config_files_as_people_save_them(encoding, newline):
 
 def test_a_config_file_in_utf_16_is_refused_as_python_refuses_it():
     Path("wide.py").write_text("n_layer = 3\n", "utf-16")
-    with pytest.raises(SettingError, match="wide.py"):
+    with pytest.raises(SettingError, match="wide.py .*save it as UTF-8"):
         parse("wide.py")
 
 
@@ -191,11 +192,11 @@ def test_a_dry_run_plans_for_the_larger_batch_where_a_run_would_take_it(capsys, 
     )
 
 
-@pytest.mark.parametrize("name", cli.COMMANDS)
+@pytest.mark.parametrize("name", commands.COMMANDS)
 def test_every_command_has_help(name, capsys, monkeypatch):
     monkeypatch.setattr("sys.argv", ["xsagpt", name, "--help"])
     with pytest.raises(SystemExit) as stop:
-        cli.main()
+        commands.main()
     assert stop.value.code == 0
     assert "python " in capsys.readouterr().out or name == "export"
 

@@ -23,21 +23,15 @@ from xsagpt.checks.miniature import (
     random_tokens,
     seeded,
 )
-from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
+from xsagpt.model import ATTENTION, GPT, Architecture, Attention, GPTConfig
 from xsagpt.part import Declaration, Layer, options_of
 from xsagpt.plugins import stand_in_for
 
 HOOKS = Attention.hooks
 CALL_THE_HOOKS = ("forward", "mix_tokens", "make_heads", "softmax")
 # These always have an effect, and the copies have values of their own for them.
-SIZES = {"n_layer", "n_head", "n_embd", "head_dim", "block_size", "mlp_width"}
-SIZES |= {"vocab_size", "end_of_text", "norm_eps"}
-PLACES = {
-    "attn_mode",
-    "idea",
-    "attn_layers",
-    "attn_place",
-}  # these name the parts, and say where they go
+SIZES = {"n_layer", "n_head", "n_embd", "head_dim", "block_size", "mlp_width", "norm_eps"}
+PLACES = {"attn_mode", "idea", "attn_layers"}  # these name the ideas, and say where they go
 ROUNDING = {torch.float64: 1e-10, torch.float32: 1e-5}  # relative to a tensor's largest number
 Observed = dict[str, Tensor]
 
@@ -128,7 +122,7 @@ def all_asked(config: GPTConfig) -> Iterator[Asked]:
         yield from hooks_of(part)
         yield without_part(config, part)
         yield from options_given(config, part)
-    for setting in fields(config):
+    for setting in fields(Architecture):
         name, value = setting.name, getattr(config, setting.name)
         if name in SIZES | PLACES or setting.default in (MISSING, value):
             continue

@@ -13,7 +13,7 @@ from torch import Tensor
 from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.console import Diverged, UserError, notice
-from xsagpt.files import digest, file_digest, sync, write_json
+from xsagpt.files import digest, file_digest, read_json, sync, write_json
 from xsagpt.model import GPT
 from xsagpt.runs import optimizer_state, storage
 from xsagpt.shards import own
@@ -191,6 +191,7 @@ def save(model: GPT, optimizer: Any, progress: Progress, s: Settings, world: Wor
             "milestone": bool(s.milestone_interval) and progress.step % s.milestone_interval == 0,
             "model": asdict(model.config),
             "tokenizer": s.tokenizer_name,
+            "code": read_json(run / "config.json").get("code"),  # for one that is copied alone
             "tied_once": True,
             "kinds": optimizer.kinds,
             "numbers": numbers,

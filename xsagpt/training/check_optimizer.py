@@ -17,6 +17,8 @@ from xsagpt.training.groups import Combined, kinds_of, make_optimizer
 def check_optimizer(s: Settings) -> None:
     kinds = ("muon", "adamw", "schedule")
     ideas = {name: i.part_kind for name, i in ATTENTION.classes_of(s) if i.part_kind in kinds}
+    if s.eval_only:
+        return
     for name, kind in ideas.items():
         if kind == "muon" and s.optimizer != "muon":
             raise SettingError(f"{name} changes Muon, which is not in use: give --optimizer=muon")
@@ -57,9 +59,9 @@ def fault_in_steps(s: Settings) -> str | None:
     resumed = make_optimizer(stopped, s, optimizer.kinds)
     for p, twin in zip(model.parameters(), stopped.parameters(), strict=True):
         for name, value in optimizer.state[p].items():
-            if not isinstance(value, torch.Tensor):
-                return f"keeps `{name}` in its state, where a checkpoint can hold only tensors"
-            resumed.state[twin][name] = value.clone()
+            if not isinstance(value, torch.Tensor | int | float):
+                return f"keeps `{name}` in its state, but only tensors and numbers can be saved"
+            resumed.state[twin][name] = copy.deepcopy(value)
     take_step(model, optimizer)
     take_step(stopped, resumed)
     if not all(p.isfinite().all() for p in model.parameters()):
