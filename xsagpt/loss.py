@@ -12,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_map_only
 
 from .numerics import eager, matmul_dtype, wide
 
@@ -149,14 +148,18 @@ class Calls(TorchFunctionMode):
         super().__init__()
         self.values, self.allowed, self.calls = list(given), allowed, list[Any]()
 
-    def name(self, x: Tensor) -> str:
-        return str([number for number, value in enumerate(self.values) if value is x])
+    def name(self, x: Any) -> Any:
+        """A tensor is known by where it came from."""
+        if not isinstance(x, Tensor):
+            return x
+        return [number for number, value in enumerate(self.values) if value is x]
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.calls.append((func, tree_map_only(Tensor, self.name, (args, kwargs))))
+        kwargs = kwargs or {}
+        self.calls.append((func, *kwargs, *map(self.name, (*args, *kwargs.values()))))
         if self.allowed is not None and self.calls[-1] not in self.allowed:
             raise NotPlain
-        self.values.append(func(*args, **kwargs or {}))
+        self.values.append(func(*args, **kwargs))
         return self.values[-1]
 
 

@@ -14,6 +14,7 @@ HEADS = {
     "a cap that hardly bites": lambda self, x: 1e3 * (self.lm_head(x)[..., :70] / 1e3).tanh(),
     "scaled in place": lambda self, x: self.lm_head(x)[..., :70].mul_(0.5),
     "a scaled input": lambda self, x: self.lm_head(2 * x)[..., :70],
+    "ids by a tensor": lambda self, x: self.lm_head(x)[..., torch.arange(70).flip(0)],
     "other ids": lambda self, x: self.lm_head(x)[..., 1:71],
     "another weight": lambda self, x: self.lm_head(x)[..., :70] * self.sinks.sum().sigmoid(),
     "a bias": lambda self, x: F.linear(x, self.lm_head.weight, self.lm_head.weight[:, 0])[..., :70],
