@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Iterator
-from functools import partial
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from .numerics import eager, wide
 from .rules import Mask, Rules
@@ -66,6 +67,48 @@ def tile_weights(logits: Tensor, tile: Tile, rules: Rules) -> tuple[Tensor, Tens
     return weights, None if rules.kept_share is None else logits.logsumexp(-1)
 
 
+class Captured(TorchFunctionMode):
+    """Notes the tensors that need gradients among those that a score function reads from its
+    closure. Later it can run that function on stand-ins for them."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.tensors: dict[int, Tensor] = {}
+        self.stand_ins: dict[int, Tensor] | None = None
+
+    def swap(self, x: Tensor) -> Tensor:
+        if self.stand_ins is not None:
+            return self.stand_ins.get(id(x), x)
+        if x.requires_grad:
+            self.tensors[id(x)] = x
+            return x.detach()
+        return x
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(Tensor, self.swap, (args, kwargs or {}))
+        return func(*args, **kwargs)
+
+
+@eager
+def portable(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> tuple[Tensor, Tensor]:
+    """The output, and each query's log-sum-exp if the rules need it."""
+    q, k, v = (wide(t).contiguous() for t in (q, k, v))
+    captured = Captured()
+    if torch.is_grad_enabled():
+        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+            tile = next(tiles(q[:, :, -1:], k.size(2), Mask(), 1))
+            logits = tile_logits(q[:, :, -1:], k, tile)
+            with captured:
+                tile_weights(logits, tile, rules)
+    seed = int(torch.randint(2**30, ())) if p else 0
+    return Portable.apply(rules, p, seed, captured, q, k, v, *captured.tensors.values())
+
+
+def portable_tiles(q: Tensor, S: int, mask: Mask, p: float) -> Iterator[Tile]:
+    """With dropout their shapes ignore the documents, or a sequence would move others' draws."""
+    return tiles(q, S, mask._replace(document_starts=None) if p else mask, block_rows(q))
+
+
 def dropped(weights: Tensor, p: float, seed: int) -> Tensor:
     if not p:
         return weights
@@ -73,41 +116,58 @@ def dropped(weights: Tensor, p: float, seed: int) -> Tensor:
     return weights * torch.empty_like(weights).bernoulli_(1 - p, generator=generator).div_(1 - p)
 
 
-class PortableCut(torch.autograd.Function):
-    """A tile's part of q, k and v, and the whole three for the next tile. So the tiles add their
-    gradients into one tensor, where plain slicing would make one of the full size for each."""
+class Portable(torch.autograd.Function):
+    """The backward pass makes each tile's weights again, and autograd differentiates only those.
+
+    `checkpoint` around each tile is shorter, but makes shaw's step 7% slower at a length of 1,024.
+    """
 
     @staticmethod
-    def forward(ctx: Any, tile: Tile, *whole: Tensor) -> tuple[Tensor, ...]:
-        ctx.places = tile.rows, tile.keys, tile.keys
-        return *(t[:, :, place] for t, place in zip(whole, ctx.places, strict=True)), *whole
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        for place, part, whole in zip(ctx.places, grads[:3], grads[3:], strict=True):
-            whole[:, :, place] += part
-        return None, *grads[3:]
-
-
-@eager
-def portable(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> tuple[Tensor, Tensor]:
-    """The output, and each query's log-sum-exp if the rules need it. No weights are kept: the
-    backward pass makes each tile's again."""
-    seed = int(torch.randint(2**30, ())) if p else 0
-
-    def attend(tile: Tile, *whole: Tensor) -> tuple[Tensor, ...]:
-        q, k, v, *rest = PortableCut.apply(tile, *whole)
+    def forward(
+        ctx: Any, rules: Rules, p: float, seed: int, captured: Captured, *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*tensors)
+        ctx.arguments = rules, p, seed, captured
+        q, k, v = tensors[:3]
+        y, log_sum = q.new_empty(*q.shape[:3], v.size(3)), q.new_zeros(q.shape[:3])
         with torch.autocast(q.device.type, enabled=False):
-            weights, log_sum = tile_weights((q * q.size(3) ** -0.5) @ k.mT, tile, rules)
-            y = dropped(weights, p, seed + tile.rows.start) @ v
-        return y, y.new_zeros(y.shape[:3]) if log_sum is None else log_sum, *rest
+            for tile in portable_tiles(q, k.size(2), rules.mask, p):
+                weights, sums = tile_weights(tile_logits(q, k, tile), tile, rules)
+                y[:, :, tile.rows] = (
+                    dropped(weights, p, seed + tile.rows.start) @ v[:, :, tile.keys]
+                )
+                if sums is not None:
+                    log_sum[:, :, tile.rows] = sums
+        return y, log_sum
 
-    run = partial(checkpoint, attend, use_reentrant=False) if torch.is_grad_enabled() else attend
-    # With dropout the tiles' shapes ignore the documents, or a sequence would move others' draws.
-    mask = rules.mask._replace(document_starts=None) if p else rules.mask
-    whole, ys, log_sums = [wide(t).contiguous() for t in (q, k, v)], [], []
-    for tile in tiles(q, k.size(2), mask, block_rows(q)):
-        y, log_sum, *whole = run(tile, *whole)
-        ys.append(y)
-        log_sums.append(log_sum)
-    return torch.cat(ys, dim=2), torch.cat(log_sums, dim=2)
+    @staticmethod
+    @eager
+    def backward(ctx: Any, dy: Tensor, dlog_sum: Tensor) -> tuple[Tensor | None, ...]:
+        rules, p, seed, captured = ctx.arguments
+        q, k, v, *others = (t.detach() for t in ctx.saved_tensors)
+        dq, dk, dv, *dothers = (torch.zeros_like(t) for t in (q, k, v, *others))
+        others = [t.requires_grad_() for t in others]
+        captured.stand_ins = dict(zip(captured.tensors, others, strict=True))
+        dy, scale = dy.contiguous(), q.size(3) ** -0.5
+        with torch.autocast(q.device.type, enabled=False):
+            for tile in portable_tiles(q, k.size(2), rules.mask, p):
+                rows, keys = tile.rows, tile.keys
+                logits = tile_logits(q, k, tile).requires_grad_()
+                with torch.enable_grad(), captured if others else nullcontext():
+                    weights, sums = tile_weights(logits, tile, rules)
+                    weights = dropped(weights, p, seed + rows.start)
+                dv[:, :, keys] += weights.mT @ dy[:, :, rows]
+                if not weights.requires_grad:  # weights that are the same whatever the logits
+                    continue
+                outputs, grads = [weights], [dy[:, :, rows] @ v[:, :, keys].mT]
+                if sums is not None:
+                    outputs.append(sums)
+                    grads.append(dlog_sum[:, :, rows])
+                dlogits, *new = torch.autograd.grad(
+                    outputs, [logits, *others], grads, materialize_grads=True
+                )
+                dq[:, :, rows] = dlogits @ k[:, :, keys] * scale
+                dk[:, :, keys] += dlogits.mT @ (q[:, :, rows] * scale)
+                for total, part in zip(dothers, new, strict=True):
+                    total += part
+        return None, None, None, None, dq, dk, dv, *dothers

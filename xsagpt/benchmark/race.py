@@ -21,7 +21,7 @@ from xsagpt.console import UserError
 Work = Callable[[], object]
 Setup = Callable[[], Work]  # picklable; it runs in the contender's process
 KERNEL = re.compile(
-    r"aten::_scaled_dot_product_(\w+?)(?<!_backward)$|(Portable)Cut$"
+    r"aten::_scaled_dot_product_(\w+?)(?<!_backward)$|(Portable)$"
     r"|\w+::(blocked_attention|fused_gaussian|cpu_attention)$"
 )
 TURN_SECONDS = 1.0  # quicker work is repeated, so that a turn outlasts the timer's noise
