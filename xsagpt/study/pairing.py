@@ -1,7 +1,6 @@
 """Pairing each arm with its baseline, and deciding from what happened whether they compare."""
 
 from collections import defaultdict
-from statistics import fmean
 from typing import Any
 
 from xsagpt.checks.check import Unchecked
@@ -187,20 +186,6 @@ def add_seed(c: Comparison, seed: str, runs: list[Run], axis: str) -> None:
             c.withhold(f"{arm} stopped in seed {seed}, and did not record why")
 
 
-def note_edges(comparisons: list[Comparison]) -> None:
-    """A grid over the learning rate compares equal rates, and may not hold an arm's best."""
-    lines = defaultdict(list)
-    for c in comparisons:
-        if c.pairs and "learning_rate" in c.condition:
-            lines[c.arm, str(c.condition | {"learning_rate": None})].append(c)
-    for line in (line for line in lines.values() if len(line) > 1):
-        line.sort(key=lambda c: c.pairs[0][0].settings["learning_rate"])
-        for side, arm in enumerate((line[0].arm, line[0].baseline)):
-            best = min(line, key=lambda c: fmean(c.values()[side]))
-            if best is line[0] or best is line[-1]:
-                best.note(f"{arm} is best here, at the edge of the rates that have results")
-
-
 def pair_up(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
     """One for each other value of `axis`, under each condition. rule.py gives their verdicts."""
     cells: dict[tuple[Any, str], dict[str, Run]] = defaultdict(dict)
@@ -218,5 +203,4 @@ def pair_up(runs: list[Run], axis: str, baseline: str) -> list[Comparison]:
         if len(c.pairs) < 2 and not c.withheld:
             c.withhold("one seed gives no interval" if c.pairs else "there is no finished pair")
         comparisons.append(c)
-    note_edges(comparisons)
     return comparisons
