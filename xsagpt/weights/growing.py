@@ -13,7 +13,8 @@ SHRUNK = {"n_layer", "n_embd", "head_dim", "mlp_width"}  # so a miniature cannot
 
 @torch.no_grad()
 def starts_as_identity(config: GPTConfig, changes: dict[str, Any]) -> bool:
-    """Whether `changes` only add weights, whose initial values leave every logit as it was."""
+    """Whether `changes` leave every logit as it was, and only add weights or change the idea."""
+    other_idea = changes.keys() - {"options"} == {"idea"}  # such as an optimiser's, with no weights
     if changes.keys() & SHRUNK:
         return False
     try:
@@ -23,5 +24,7 @@ def starts_as_identity(config: GPTConfig, changes: dict[str, Any]) -> bool:
     except (NoMiniature, ValueError, RuntimeError):  # the last, if a weight has another shape
         return False
     idx = random_tokens(old.config, 2)[:, :-1]
+    if lost or not (added or other_idea):
+        return False
     with seeded(0):
-        return bool(added) and not lost and torch.allclose(new(idx)[0], old(idx)[0], 0, 1e-9)
+        return torch.allclose(new(idx)[0], old(idx)[0], 0, 1e-9)
