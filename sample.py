@@ -17,7 +17,6 @@ from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import open_text, reading
 from xsagpt.device import autocast, choose_device
 from xsagpt.generate import generate
-from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 
@@ -59,9 +58,8 @@ def main(argv: Sequence[str]) -> None:
         )
     device, prompt = choose_device(s.device), read_prompt(s.start)
     source = SavedModel(names[0])
-    model, tokenizer = source.load(device), Tokenizer(source.tokenizer, source.cache_dir)
-    if step := source.which_step():
-        notice(step)
+    model, tokenizer = source.load(device), source.codec
+    source.tell_step()
     source.tell_sampling()
     has_its_own = tokenizer.file and tokenizer.file.roles
     stops = tokenizer.ends if (has_its_own if s.stop is None else s.stop) else set()

@@ -26,7 +26,7 @@ from xsagpt import cli
 from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.index import pin_revision
 from xsagpt.files import digest, save_json
-from xsagpt.measure.runner import Runner, keep_with_run
+from xsagpt.measure.runner import Runner, keep_with_run, print_rows
 from xsagpt.study import arms as sweeps
 from xsagpt.translation.model import END, PAD, START
 from xsagpt.translation.pairs import Bitext, Pair
@@ -96,14 +96,12 @@ def windows(translator: SavedTranslator, pairs: list[Pair]) -> dict[str, list[fl
     """Layer -> each head's mean window, in tokens, as `local` reads the reference translations."""
     model, room = translator.model, translator.model.config.block_size - 1
     config, found = model.config, defaultdict(list)
-    in_encoder = config.attn_place == "encoder"
-    blocks = (
-        model.transformer.h[: config.n_layer]
-        if in_encoder
-        else model.transformer.h[config.n_layer :]
-    )
-    layers = [block.cross if config.attn_place == "cross" else block.attn for block in blocks]
-    local = {str(i): layer for i, layer in enumerate(layers) if hasattr(layer, "local_centre")}
+    local = {
+        str(i % config.n_layer): layer  # counted within its side
+        for i, block in enumerate(model.transformer.h)
+        for layer in block.children()
+        if hasattr(layer, "local_centre")
+    }
     latest: dict[str, Any] = {}
 
     def watch(name: str, window: Any) -> Any:
@@ -116,7 +114,7 @@ def windows(translator: SavedTranslator, pairs: list[Pair]) -> dict[str, list[fl
         source = translator.padded([[*sources[n][:room], END] for n in numbers])
         target = translator.padded([[START, *targets[n][:room]] for n in numbers])
         model.decode(target, model.encode(source))
-        real = (source if in_encoder else target) != PAD
+        real = (source if config.attn_place == "encoder" else target) != PAD
         for name in local:
             _, width = latest.pop(name)  # (B, H, T)
             found[name].append(width.mT[real])
@@ -143,8 +141,7 @@ def measure(
     }
     search = {"beam": s.beam, "length_penalty": s.length_penalty}
     source.conditions |= search | {"pairs": digest(pairs), "signature": result["signature"]}
-    label = f"BLEU ({what})"
-    keep_with_run(source, "bleu", result | {"scores": {label: score.score}})
+    keep_with_run(source, "bleu", result | {"scores": {f"BLEU ({what})": score.score}})
     return result
 
 
@@ -175,10 +172,11 @@ def show(results: dict[str, Result], arms: sweeps.Arms) -> None:
         gain = gains(own, baseline) if name != first else np.empty((0, 1))
         shown = [sweeps.with_interval(list(column), 2) if len(gain) else "" for column in gain.T]
         bleu = sweeps.with_interval([r["bleu"] for r in own], 2)
-        row = [name, bleu, f"{np.mean([r['length_ratio'] for r in own]):.3f}", shown[0]]
+        ratio = f"{np.mean([r['length_ratio'] for r in own]):.3f}"
+        row = {"model": name, "BLEU": bleu, "length / reference's": ratio, "gain": shown[0]}
         if not arms:
-            row[1] += f" ± {own[0]['half_width']:.2f}"
-            row.append("" if name == first else f"{own[0]['p']:.3f}")
+            row["BLEU"] += f" ± {own[0]['half_width']:.2f}"
+            row["p"] = "" if name == first else f"{own[0]['p']:.3f}"
         scores.append(row)
         precisions = np.mean([r["precisions"] for r in own], axis=0)
         orders.append([name, *(shown[1:] if name != first else [f"{p:.2f}" for p in precisions])])
@@ -186,9 +184,7 @@ def show(results: dict[str, Result], arms: sweeps.Arms) -> None:
             heads = np.mean([r["windows"][layer] for r in own], axis=0)
             mean = sweeps.with_interval([float(np.mean(r["windows"][layer])) for r in own], 1)
             widths.append([name, layer, mean, " ".join(f"{width:.1f}" for width in heads)])
-    header = ["model", "BLEU", "length / reference's", "gain", "p"]
-    columns = 3 if not others else len(scores[0])
-    print(table(header[:columns], [row[:columns] for row in scores]))
+    print_rows(scores)
     print(sweeps.footnote(arms) if arms else BOOTSTRAP_NOTE)
     for label, result in results.items():
         if result["too_long"]:

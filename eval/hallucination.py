@@ -22,15 +22,14 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import torch
 
 from xsagpt import cli
-from xsagpt.console import UserError, notice, progress, table
+from xsagpt.console import UserError, notice, progress
 from xsagpt.files import digest, read_json, save_json
 from xsagpt.generate import generate
 from xsagpt.measure import intervals
 from xsagpt.measure.calibration import calibrate, read_labelled
 from xsagpt.measure.faithfulness import SENTENCE_END, Case, read_cases
-from xsagpt.measure.judges import Endpoint, Entailment, Judge
-from xsagpt.measure.runner import Options, Runner, keep_with_run, require
-from xsagpt.measure.text import tokenizer_of
+from xsagpt.measure.judges import Endpoint, Entailment
+from xsagpt.measure.runner import Options, Runner, keep_with_run, print_rows, require
 from xsagpt.model import GPT
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -77,28 +76,22 @@ class HallucinationOptions(Options):
             raise ValueError(f"threshold={self.threshold} must lie between 0 and 1")
 
 
-def chat_tokenizer(source: SavedModel) -> Any:
-    """transformers' tokenizer, if the model came with a chat template."""
-    if source.checkpoint or not source.tokenizer.startswith("json:"):
-        return None
-    require("transformers", "hf", "--chat=False gives plain prompts.")
-    from transformers import PreTrainedTokenizerFast
-
-    theirs = PreTrainedTokenizerFast.from_pretrained(str(Path(source.name).expanduser()))
-    return theirs if theirs.chat_template else None
-
-
 def prompter(source: SavedModel, chat: bool) -> Prompter:
-    if chat and (theirs := chat_tokenizer(source)) is not None:
-        source.conditions["chat"] = True
-        return lambda case: theirs.apply_chat_template(
-            [{"role": "user", "content": case.request()}],
-            add_generation_prompt=True,
-            enable_thinking=False,  # which Qwen3's template reads
-            return_dict=False,
-        )
-    tokenizer = tokenizer_of(source)
-    return lambda case: [tokenizer.eot, *tokenizer.encode(case.prompt()).tolist()]
+    """Only someone else's model can have come with a chat template."""
+    if chat and source.codec.file and not source.checkpoint:
+        require("transformers", "hf", "--chat=False gives plain prompts.")
+        from transformers import PreTrainedTokenizerFast
+
+        theirs = PreTrainedTokenizerFast.from_pretrained(str(source.folder))
+        if theirs.chat_template:
+            source.conditions["chat"] = True
+            return lambda case: theirs.apply_chat_template(
+                [{"role": "user", "content": case.request()}],
+                add_generation_prompt=True,
+                enable_thinking=False,  # which Qwen3's template reads
+                return_dict=False,
+            )
+    return lambda case: [source.codec.eot, *source.codec.encode(case.prompt()).tolist()]
 
 
 def fitted(case: Case, prompters: list[Prompter], room: int) -> Case:
@@ -152,10 +145,15 @@ def write(model: GPT, tokenizer: Tokenizer, prompt: list[int], limit: int) -> st
 class Rulings:
     """The file of outputs and rulings. A later command adds to it, and pays for no ruling twice."""
 
-    def __init__(self, judge: Judge, s: HallucinationOptions) -> None:
-        self.judge, self.path = judge, s.outputs
+    def __init__(self, s: HallucinationOptions, device: torch.device) -> None:
+        self.judge = (
+            Endpoint(s.judge, s.judge_model, s.judge_temperature)
+            if s.judge_model
+            else Entailment(s.judge, device, getattr(torch, s.dtype))
+        )
+        self.path = s.outputs
         self.stored: dict[str, Any] = {"format": FORMAT, "labels": "model-labelled"}
-        self.stored |= {"judge": judge.name, "finished": False}
+        self.stored |= {"judge": self.judge.name, "finished": False}
         files = sorted(Path(s.judge).expanduser().glob("*"))  # a judge in a folder may be retrained
         self.who = [s.judge, s.judge_model, s.dtype, *s.sampling()]
         self.who += [file.stat().st_mtime_ns for file in files]
@@ -181,7 +179,7 @@ def show_calibration(found: dict[str, Any], judge: str) -> None:
     low, high = found["interval"]
     accuracy = f"{found['balanced accuracy']:.3f} ({low:.2f} to {high:.2f})"
     others = {k: f"{found[k]:.3f}" for k in ("faithful passed", "unfaithful caught", "threshold")}
-    print(table(["judge", "balanced accuracy", *others], [[judge, accuracy, *others.values()]]))
+    print_rows([{"judge": judge, "balanced accuracy": accuracy} | others])
     print(
         f"On {found['outputs']} outputs of {found['documents']} documents that did not set the "
         "threshold, with a 95% interval over documents. Chance is 0.5."
@@ -192,30 +190,17 @@ def hits(rows: Rows) -> dict[str, list[float]]:
     return {
         "supported": [row["supported"] for row in rows],
         "supported and not copied": [row["supported"] and not row["copied"] for row in rows],
-        **{name: [row[name] for row in rows] for name in ("empty", "copied", "overlap")},
     }
 
 
-def show(results: dict[str, dict[str, Rows]], footnote: str) -> None:
-    lines, remarks, first = [], [], next(iter(results))
-    for data in results[first]:
-        found = {label: hits(result[data]) for label, result in results.items()}
-        for label, own in found.items():
-            line = [data, len(own["empty"]), label]
-            for name in ("supported", "supported and not copied"):
-                line.append(intervals.share(own[name]))
-                line += [intervals.share_gain(own[name], found[first][name])] * (len(found) > 1)
-            lines.append(
-                line + [f"{100 * fmean(own[k]):.0f}" for k in ("empty", "copied", "overlap")]
-            )
-            if (copied := fmean(own["copied"])) >= 0.2:
-                remarks.append(f"{label} copies in {copied:.0%} of {data}, which passes cheaply.")
-            if (empty := fmean(own["empty"])) >= 0.2:
-                remarks.append(f"{label} says nothing in {empty:.0%} of {data}, which fails.")
-    gain = [f"against {first}"] * (len(results) > 1)
-    header = ["data", "examples", "model", "supported", *gain, "and not copied", *gain]
-    print(table([*header, "empty", "copied", "overlap with reference"], lines))
-    print(f"In %, with 95% intervals over examples. {footnote}", *remarks, sep="\n")
+def summary(label: str, data: str, rows: Rows, baseline: Rows) -> dict[str, Any]:
+    line = {"data": data, "examples": len(rows), "model": label}
+    for name, values in hits(rows).items():
+        gain = "" if rows is baseline else intervals.share_gain(values, hits(baseline)[name])
+        line |= {name: intervals.share(values), f"gain in {name}": gain}
+    for name in ("empty", "copied", "overlap"):
+        line[name] = f"{100 * fmean(row[name] for row in rows):.0f}"
+    return line
 
 
 def main(argv: Sequence[str]) -> None:
@@ -226,15 +211,12 @@ def main(argv: Sequence[str]) -> None:
     prompters = {source: prompter(source, s.chat) for source in sources.values()}
     cases = draw([*prompters.values()], run.length(s.length), s) if sources else {}
     labelled = read_labelled(s.calibrate, s.samples, s.seed) if s.calibrate else []
-    if s.judge_model:
-        rulings = Rulings(Endpoint(s.judge, s.judge_model, s.judge_temperature), s)
-    else:
-        rulings = Rulings(Entailment(s.judge, run.device, getattr(torch, s.dtype)), s)
+    rulings = Rulings(s, run.device)
     threshold = s.threshold or THRESHOLDS.get(s.judge, 0.5)
     chatting = [label for label, source in sources.items() if "chat" in source.conditions]
 
     def measure(model: GPT, source: SavedModel) -> dict[str, Rows]:
-        tokenizer, prompt = tokenizer_of(source), prompters[source]
+        tokenizer, prompt = source.codec, prompters[source]
         return {
             data: [
                 case._asdict() | {"output": write(model, tokenizer, prompt(case), s.max_new_tokens)}
@@ -247,11 +229,6 @@ def main(argv: Sequence[str]) -> None:
         if labelled:
             scores = [rulings.score(row.case) for row in progress(labelled, "judging the judge")]
             found = rulings.stored["calibration"] = calibrate(labelled, scores, s.threshold)
-            found["rulings"] = [
-                row.case._asdict()
-                | {"faithful": row.faithful, "held_out": row.held_out, "score": x}
-                for row, x in zip(labelled, scores, strict=True)
-            ]
             threshold = found["threshold"]
             show_calibration(found, rulings.judge.name)
         results = run.each(measure, as_json=None)
@@ -271,16 +248,16 @@ def main(argv: Sequence[str]) -> None:
         for data, own in results[label].items():
             how = [cases[data], s.max_new_tokens, rulings.judge.name, threshold, *s.sampling()]
             source.conditions["examples and judge"] = digest(how)
-            scores_of_run = {
-                f"{data} {name} (model-labelled)": 100 * fmean(values)
-                for name, values in hits(own).items()
-                if name.startswith("supported")
-            }
-            keep_with_run(source, "hallucination", {"scores": scores_of_run, "rows": own})
+            kept = {f"{data} {k} (model-labelled)": 100 * fmean(v) for k, v in hits(own).items()}
+            keep_with_run(source, "hallucination", {"scores": kept, "rows": own})
     if results:
-        footnote = f"Model-labelled, by {rulings.judge.name}, at a threshold of {threshold:.3g}."
-        footnote += f" Asked through a chat template: {', '.join(chatting)}." * bool(chatting)
-        show(results, footnote)
+        first = next(iter(results.values()))
+        print_rows([summary(m, d, results[m][d], first[d]) for d in cases for m in results])
+        print("In %, with 95% intervals over examples. Gains are on the first model.")
+        print("Overlap is with the reference. A copy passes cheaply, and an empty output fails.")
+        print(f"Model-labelled, by {rulings.judge.name}, at a threshold of {threshold:.3g}.")
+    if chatting:
+        print(f"Asked through a chat template: {', '.join(chatting)}.")
 
 
 if __name__ == "__main__":

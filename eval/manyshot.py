@@ -20,15 +20,14 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from xsagpt import cli, plots
-from xsagpt.console import UserError, progress, table
+from xsagpt.console import UserError, progress
 from xsagpt.corpus.formats import clean
 from xsagpt.files import digest
 from xsagpt.generate import cache_for
 from xsagpt.measure import intervals
 from xsagpt.measure.examples import read_split
-from xsagpt.measure.runner import Options, Runner, keep_with_run
+from xsagpt.measure.runner import Options, Runner, keep_with_run, print_rows
 from xsagpt.measure.scoring import next_logits
-from xsagpt.measure.text import tokenizer_of
 from xsagpt.model import GPT, LayerCache
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -48,7 +47,7 @@ class ShotOptions(Options):
     plot: str = "out/eval/manyshot.png"  # where the plot goes
 
 
-def read_examples(folder: Path, split: str) -> list[Example]:
+def read_examples(folder: str, split: str) -> list[Example]:
     examples = []
     for where, row in read_split(folder, split):
         for key in ("text", "label_text"):
@@ -61,9 +60,9 @@ def read_examples(folder: Path, split: str) -> list[Example]:
 
 def draw(s: ShotOptions) -> tuple[list[str], list[Example], list[Example]]:
     """(labels, demonstrations that go round the classes, test examples)"""
-    if not s.data:
-        raise UserError("name the examples with --data=FOLDER. See --help.")
-    train, test = (read_examples(Path(s.data).expanduser(), split) for split in ("train", "test"))
+    if not (s.data and Path(s.data).expanduser().is_dir()):
+        raise UserError("name a folder of examples with --data=FOLDER. See --help.")
+    train, test = read_examples(s.data, "train"), read_examples(s.data, "test")
     labels, rng = sorted({e[1] for e in train} & {e[1] for e in test}), random.Random(s.seed)
     if min(len(labels), s.classes) < 2:
         raise UserError(f"{s.data} and classes={s.classes} leave fewer than two labels")
@@ -86,16 +85,14 @@ def choose(
     model: GPT, new: list[int], options: dict[str, list[int]], cache: list[LayerCache]
 ) -> str:
     """Greedy decoding in which only tokens that continue some label are allowed."""
-    for place in itertools.count():
-        if len(options) == 1:
-            break
+    place = 0
+    while len(options) > 1:
         allowed = sorted({tokens[place] for tokens in options.values()})
+        token = allowed[0]
         if len(allowed) > 1:
-            allowed, new = [allowed[int(next_logits(model, new, cache)[allowed].argmax())]], []
-        new = [*new, allowed[0]]
-        options = {
-            label: tokens for label, tokens in options.items() if tokens[place] == allowed[0]
-        }
+            token, new = allowed[int(next_logits(model, new, cache)[allowed].argmax())], []
+        options = {label: tokens for label, tokens in options.items() if tokens[place] == token}
+        new, place = [*new, token], place + 1
     return next(iter(options))
 
 
@@ -116,15 +113,15 @@ def answers(
 
 
 def show(results: dict[str, Row], labels: list[str], test: list[Example]) -> None:
-    (first, baseline), rows, several = next(iter(results.items())), [], len(results) > 1
+    (first, baseline), rows = next(iter(results.items())), []
     for i, shots in enumerate(baseline["shots"]):
         for label, r in results.items():
-            row = [label, shots, intervals.share(r["right"][i])]
-            row += [intervals.share_gain(r["right"][i], baseline["right"][i])] * several
-            spread = f"{100 * (max(r['orders']) - min(r['orders'])):.1f}"
-            rows.append([*row, spread if shots == r["shots"][-1] else ""])
-    header = ["model", "shots", "accuracy", *[f"against {first}"] * several, "best - worst order"]
-    print(table(header, rows))
+            row = {"model": label, "shots": shots, "accuracy": intervals.share(r["right"][i])}
+            row[f"against {first}"] = intervals.share_gain(r["right"][i], baseline["right"][i])
+            if shots == r["shots"][-1]:
+                row["best - worst order"] = f"{100 * (max(r['orders']) - min(r['orders'])):.1f}"
+            rows.append(row)
+    print_rows(rows)
     commonest = max(Counter(label for _, label in test).values())
     print(
         f"In % on {len(test)} examples of {len(labels)} classes, with 95% intervals; "
@@ -136,7 +133,7 @@ def show(results: dict[str, Row], labels: list[str], test: list[Example]) -> Non
 def main(argv: Sequence[str]) -> None:
     run = Runner(ShotOptions, argv, __doc__)
     s, (labels, pool, test), limit = run.s, draw(run.s), run.length(None)
-    encoders = {source.tokenizer: tokenizer_of(source).encode for source in run.sources.values()}
+    encoders = {source.tokenizer: source.codec.encode for source in run.sources.values()}
 
     def length(count: int) -> int:
         return max(
@@ -155,7 +152,7 @@ def main(argv: Sequence[str]) -> None:
     run.length(length(shots[-1]))
 
     def measure(model: GPT, source: SavedModel) -> Row:
-        tokenizer, rng = tokenizer_of(source), random.Random(s.seed)
+        tokenizer, rng = source.codec, random.Random(s.seed)
         lists = [rng.sample(pool[:n], n) for n in [*shots, *[shots[-1]] * (s.orders - 1)]]
         right = [
             answers(model, tokenizer, labels, shown, test) for shown in progress(lists, "shots")
@@ -177,10 +174,7 @@ def main(argv: Sequence[str]) -> None:
         for label, r in results.items():
             left.plot(shots, r["accuracy"], "o-", label=label)
             right.plot(range(1, s.orders + 1), r["orders"], "o")
-        for ax, name in (
-            (left, "demonstrations"),
-            (right, f"order of {shots[-1]} demonstration(s)"),
-        ):
+        for ax, name in ((left, "demonstrations"), (right, f"order of {shots[-1]} shot(s)")):
             ax.axhline(1 / len(labels), color="grey", linestyle=":", label="chance")
             ax.set(xlabel=name, ylabel="accuracy", ylim=(0, 1))
         plots.doubling_axis(left, shots)

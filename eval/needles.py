@@ -21,14 +21,14 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import torch
 
 from xsagpt import cli, plots
-from xsagpt.console import UserError, progress, table
+from xsagpt.console import UserError, progress
 from xsagpt.files import digest
 from xsagpt.generate import cache_for
 from xsagpt.measure import intervals
 from xsagpt.measure.probes import attention_shares, watching
-from xsagpt.measure.runner import Options, Runner, keep_with_run
+from xsagpt.measure.runner import Options, Runner, keep_with_run, print_rows
 from xsagpt.measure.scoring import next_logits
-from xsagpt.measure.text import held_out, tokenizer_of
+from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -131,29 +131,25 @@ def trial(
         yield verdict, torch.stack(shares).mean(0).tolist() if shares else []
 
 
-def mean_if_known(values: list[Any]) -> float | None:
-    return None if None in values else fmean(values)
-
-
 def right_at(cells: list[dict[str, Any]], length: int) -> list[float]:
     """A value for each context, since the questions about one are not independent."""
     return [x for cell in cells if cell["length"] == length for x in cell["right by context"]]
 
 
 def show(results: dict[str, list[dict[str, Any]]], lengths: list[int], s: NeedleOptions) -> None:
-    rows, columns = [], [*OUTCOMES[1:], *SHARES]
-    first, several = next(iter(results)), len(results) > 1
+    first, rows = next(iter(results)), []
     for length in lengths:
         right = {label: right_at(cells, length) for label, cells in results.items()}
         for label, cells in results.items():
             own = [cell for cell in cells if cell["length"] == length]
-            row = [label, length, intervals.share(right[label])]
-            row += [intervals.share_gain(right[label], right[first])] * several
-            row.append(" ".join(f"{cell['right']:.2f}" for cell in own))
-            means = [mean_if_known([cell[name] for cell in own]) for name in columns]
-            rows.append(row + ["not measurable" if m is None else f"{m:.3f}" for m in means])
-    header = ["model", "length", "right, %", *[f"against {first}"] * several]
-    print(table([*header, "right at depth 0-100%", *columns], rows))
+            row = {"model": label, "length": length, "right, %": intervals.share(right[label])}
+            row[f"against {first}"] = intervals.share_gain(right[label], right[first])
+            row["right at depth 0-100%"] = " ".join(f"{cell['right']:.2f}" for cell in own)
+            for name in (*OUTCOMES[1:], *SHARES):
+                values = [cell[name] for cell in own]
+                row[name] = "not measurable" if None in values else f"{fmean(values):.3f}"
+            rows.append(row)
+    print_rows(rows)
     print(f"{len(right[first])} contexts a length, with 95% intervals over them.")
     print(
         f"Chance: {1 / s.needles:.0%} by copying any needle, 0.01% by guessing.\n"
@@ -177,7 +173,7 @@ def main(argv: Sequence[str]) -> None:
     run = Runner(NeedleOptions, argv, __doc__)
     s, sources = run.s, run.sources
     longest = run.length(max(s.lengths) if s.lengths else None)
-    needed = max(room_needed(tokenizer_of(source), s.needles) for source in sources.values())
+    needed = max(room_needed(source.codec, s.needles) for source in sources.values())
     lengths = sorted(
         {*(s.lengths or [n for n in (longest // 4, longest // 2) if n >= needed]), longest}
     )
@@ -190,7 +186,7 @@ def main(argv: Sequence[str]) -> None:
     text = held_out(sources.values(), s.dataset, longest, s.samples)
 
     def measure(model: GPT, source: SavedModel) -> list[dict[str, Any]]:
-        tokenizer, fillers, cells = tokenizer_of(source), text[source].tolist(), []
+        tokenizer, fillers, cells = source.codec, text[source].tolist(), []
         for length, depth in progress([(n, d) for n in lengths for d in DEPTHS], "needles"):
             rng = random.Random(f"{s.seed} {length} {depth}")
             texts = (fillers[i % len(fillers)][:length] for i in range(s.samples))
@@ -200,7 +196,7 @@ def main(argv: Sequence[str]) -> None:
             cell: dict[str, Any] = {"length": length, "depth": depth}
             cell |= {name: counts[name] / len(trials) for name in OUTCOMES}
             for name, kind in SHARES.items():
-                cell[name] = mean_if_known([own[kind] if own else None for _, own in trials])
+                cell[name] = fmean(own[kind] for _, own in trials) if trials[0][1] else None
             by_context = [fmean(verdict == "right" for verdict, _ in own) for own in contexts]
             cells.append(cell | {"right by context": by_context})
         source.conditions["needles"] = digest([s.needles, s.asked, s.samples, s.seed])

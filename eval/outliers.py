@@ -14,14 +14,12 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import torch
 
 from xsagpt import cli
-from xsagpt.console import progress, table
-from xsagpt.measure.probes import Seen, other_mixers, watching
-from xsagpt.measure.runner import Runner, TextOptions
+from xsagpt.measure.probes import Seen, watch
+from xsagpt.measure.runner import Runner, TextOptions, print_rows
 from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
 
 RANKS = (1, 2, 3, 10, 100)
-NOT_MEASURABLE = ["not measurable", *[""] * len(RANKS)]
 OCTAVES, BINS = 32, 2**14  # a histogram from 2^-32 to 2^32: the median is right to 0.14%
 
 
@@ -46,23 +44,20 @@ class Magnitudes:
 
 def probe(model: GPT, tokens: torch.Tensor) -> dict[str, dict[str, float]]:
     logits, outputs = Magnitudes(), Magnitudes()
-    unseen: list[int] = []  # layers that compute their own weights
+    layers = set()  # those whose logits can be seen
 
     def look(seen: Seen) -> None:
-        if not seen.maps:
-            unseen.append(seen.layer)
         for call in seen.maps:  # q.k / sqrt(D) of the pairs that the mask allows
+            layers.add(seen.layer)
             for tile, block, _ in call.tiles():
                 logits.add(block.masked_select(call.rules.mask.sees(*tile.indices)))
 
     hooks = [b.register_forward_hook(lambda _, __, x: outputs.add(x)) for b in model.transformer.h]
-    with watching(model, look):
-        for row in progress(tokens.split(1), "probing"):
-            model.hidden(row.to(model.lm_head.weight.device))
+    watch(model, tokens, look)
     for hook in hooks:
         hook.remove()
     return {
-        "attention logits": {} if unseen or other_mixers(model) else logits.summary(),
+        "attention logits": logits.summary() if len(layers) == model.config.n_layer else {},
         "layer outputs": outputs.summary(),
     }
 
@@ -71,12 +66,12 @@ def main(argv: Sequence[str]) -> None:
     run = Runner(TextOptions, argv, __doc__)
     text = held_out(run.sources.values(), run.s.dataset, run.length(run.s.length), run.s.samples)
     results = run.each(lambda model, source: probe(model, text[source]))
-    rows = [
-        [kind, label, *([f"{value:,.2f}" for value in result[kind].values()] or NOT_MEASURABLE)]
-        for kind in ("attention logits", "layer outputs")
-        for label, result in results.items()
-    ]
-    print(table(["absolute", "model", *(f"top {rank}" for rank in RANKS), "median"], rows))
+    rows = []
+    for kind in ("attention logits", "layer outputs"):
+        for label, result in results.items():
+            cells = {name: f"{value:,.2f}" for name, value in result[kind].items()}
+            rows.append({"absolute": kind, "model": label} | (cells or {"top 1": "not measurable"}))
+    print_rows(rows)
 
 
 if __name__ == "__main__":

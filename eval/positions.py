@@ -24,7 +24,7 @@ from xsagpt import cli, plots
 from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.shards import Corpus
 from xsagpt.measure.runner import Runner, TextOptions
-from xsagpt.measure.text import read_text, tokenizer_of
+from xsagpt.measure.text import read_text
 from xsagpt.model import GPT
 
 
@@ -65,7 +65,7 @@ def losses(model: GPT, rows: torch.Tensor) -> list[float]:
 def main(argv: Sequence[str]) -> None:
     run = Runner(PositionOptions, argv, __doc__)
     s, sources, length = run.s, run.sources.values(), run.length(run.s.length)
-    if len({tokenizer_of(source).name for source in sources}) > 1:
+    if len({source.codec.name for source in sources}) > 1:
         raise UserError("losses per token of different tokenizers do not compare. Measure apart.")
     how: dict[str, Any] = {"text_column": s.text_column, "document_separator": s.document_separator}
     how |= {"val_fraction": 1 - 1e-12, "named_splits": False}  # other data is all held out

@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -19,11 +18,11 @@ if not __package__:  # run by path: use this clone, not an installed copy
 from torch import Tensor
 
 from xsagpt import cli, ops
-from xsagpt.console import UserError, progress, table
+from xsagpt.console import UserError, progress
 from xsagpt.files import digest
 from xsagpt.measure import intervals
 from xsagpt.measure.probes import watching
-from xsagpt.measure.runner import Runner, TextOptions, keep_with_run, require
+from xsagpt.measure.runner import Runner, TextOptions, keep_with_run, print_rows, require
 from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
 from xsagpt.portable import portable
@@ -119,21 +118,19 @@ def scores_of(result: Result, task: str | None) -> dict[str, float]:
 def show(results: dict[str, Result], s: QuantiseOptions, length: int) -> None:
     measured = {label: result for label, result in results.items() if result}
     first, rows = next(iter(measured), ""), []
-    header = ["model", "bits", "loss", "against all bits"]
-    if s.task:
-        header += [s.task, "against all bits", *[f"against {first}"] * (len(measured) > 1)]
     for label, result in results.items():
         if not result:
-            rows.append([label, "", "not measurable", *[""] * (len(header) - 3)])
+            rows.append({"model": label, "bits": "", "loss": "not measurable"})
         for bits, own in result.items():
-            row = [label, bits, f"{fmean(own['loss']):.4f}"]
-            row.append(intervals.mean_gain(own["loss"], result[FULL]["loss"]))
+            row = {"model": label, "bits": bits, "loss": f"{fmean(own['loss']):.4f}"}
+            row["loss against all bits"] = intervals.mean_gain(own["loss"], result[FULL]["loss"])
             if s.task:
-                row.append(intervals.share(own["task"]))
-                row.append(intervals.share_gain(own["task"], result[FULL]["task"]))
-                row.append(intervals.share_gain(own["task"], results[first][bits]["task"]))
-            rows.append(row[: len(header)])
-    print(table(header, rows))
+                hits = own["task"]
+                row[s.task] = intervals.share(hits)
+                row["against all bits"] = intervals.share_gain(hits, result[FULL]["task"])
+                row[f"against {first}"] = intervals.share_gain(hits, measured[first][bits]["task"])
+            rows.append(row)
+    print_rows(rows)
     if measured:
         own = measured[first][FULL]
         task = f"; {s.task} in % on {len(own['task'])} examples" if s.task else ""
@@ -144,8 +141,6 @@ def show(results: dict[str, Result], s: QuantiseOptions, length: int) -> None:
 def main(argv: Sequence[str]) -> None:
     run = Runner(QuantiseOptions, argv, __doc__)
     s, length = run.s, run.length(run.s.length)
-    if length < 2:
-        raise UserError(f"length={length} leaves nothing to predict")
     text = held_out(run.sources.values(), s.dataset, length, s.samples)
     score_task = task_scorer(s) if s.task else None
 
@@ -160,8 +155,7 @@ def main(argv: Sequence[str]) -> None:
                 own = result[str(bits or FULL)] = {"loss": losses}
                 if score_task:
                     own["task"] = score_task(model, source)
-        kept: dict[str, Any] = {"scores": scores_of(result, s.task), "bits": result}
-        keep_with_run(source, "quantise", kept)
+        keep_with_run(source, "quantise", {"scores": scores_of(result, s.task), "bits": result})
         return result
 
     show(run.each(measure), s, length)

@@ -19,8 +19,8 @@ import numpy as np
 import torch
 
 from xsagpt import cli, plots
-from xsagpt.console import UserError, progress, table
-from xsagpt.measure.probes import Seen, head_statistics, other_mixers, watching
+from xsagpt.console import UserError, table
+from xsagpt.measure.probes import Seen, head_statistics, other_mixers, watch
 from xsagpt.measure.runner import Runner, TextOptions, keep_with_run
 from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
@@ -58,9 +58,7 @@ def probe(model: GPT, tokens: torch.Tensor) -> Heads:
         for name, value in head_statistics(seen).items():
             totals[name][seen.layer] += value.cpu().double() / len(tokens)
 
-    with watching(model, look):
-        for row in progress(tokens.split(1), "probing"):
-            model.hidden(row.to(model.lm_head.weight.device))
+    watch(model, tokens, look)
     return {name: {i: t.tolist() for i, t in layers.items()} for name, layers in totals.items()}
 
 
@@ -112,9 +110,7 @@ def main(argv: Sequence[str]) -> None:
     run = Runner(SimilarityOptions, argv, __doc__, sweeps=True)
     if run.arms and run.s.heads:
         raise UserError("heads=True needs single runs: a head means nothing across seeds")
-    if (length := run.length(run.s.length)) < 2:
-        raise UserError(f"length={length} gives no pair of positions")
-    text = held_out(run.sources.values(), run.s.dataset, length, run.s.samples)
+    text = held_out(run.sources.values(), run.s.dataset, run.length(run.s.length), run.s.samples)
 
     def measure(model: GPT, source: SavedModel) -> Heads:
         keep_with_run(source, "similarity", heads := probe(model, text[source]))

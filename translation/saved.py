@@ -15,8 +15,6 @@ from .batches import BPE_FILE, Bpe
 from .model import END, PAD, Translator
 from .search import beam_bytes, beam_search
 
-LARGEST = {"beam": 10_000, "length_penalty": 10}  # past that, length ** penalty can overflow
-
 
 @dataclass(kw_only=True)
 class SearchOptions:
@@ -26,12 +24,10 @@ class SearchOptions:
     device: str = "auto"  # auto, cpu, mps, cuda or cuda:N
 
     def check(self) -> None:
-        for name in ("beam", "batch_size"):
-            if getattr(self, name) < 1:
-                raise ValueError(f"{name}={getattr(self, name)} must be positive")
-        for name, largest in LARGEST.items():
-            if getattr(self, name) > largest:
-                raise ValueError(f"{name}={getattr(self, name)} must be at most {largest:,}")
+        if min(self.beam, self.batch_size) < 1:
+            raise ValueError(f"beam={self.beam} and batch_size={self.batch_size} must be positive")
+        if self.length_penalty > 10:  # length ** penalty could overflow
+            raise ValueError(f"length_penalty={self.length_penalty} must be at most 10")
 
 
 class SavedTranslator:

@@ -40,6 +40,6 @@ if CHOSEN := chosen_code():
 def load(model: str | Path, device: str = "cpu") -> "GPT":
     """A run, one of its checkpoints, an export, nanoGPT's ckpt.pt, or the folder or the name of a
     model of GPT-2's or Llama's family; in eval mode."""
-    from xsagpt.weights.load import load_model  # not at the top: data workers must not import torch
+    from xsagpt.weights.load import SavedModel  # not at the top: data workers must not import torch
 
-    return load_model(model, device)[0]
+    return SavedModel(model).load(device)

@@ -71,7 +71,7 @@ def test_an_endpoint_is_asked_again_only_when_that_may_help(server):
     with pytest.raises(UserError, match="status 401.*OPENAI_API_KEY"):
         judge.score(CASE)
     server.faults += [b"{}"] * 6
-    with pytest.raises(UserError, match="failed 6 times, last with a reply with no message"):
+    with pytest.raises(UserError, match="failed 6 times, last with a reply that is neither"):
         judge.score(CASE)
 
 
@@ -150,7 +150,9 @@ def test_copies_and_silence_do_not_win_and_rulings_outlive_a_failure(server, mon
     ]
     assert len({str(kept["conditions"]) for kept in found.values()}) == 1
     said = capsys.readouterr().out
-    assert "copier copies in 100% of news" in said and "mute says nothing in 100%" in said
+    cells = [[cell.strip() for cell in line.split("|")] for line in said.splitlines()]
+    empty_and_copied = {row[3]: row[8:10] for row in cells if len(row) > 9}
+    assert (empty_and_copied["copier"], empty_and_copied["mute"]) == (["0", "100"], ["100", "0"])
     assert "Model-labelled, by big" in said
 
 

@@ -15,7 +15,7 @@ from xsagpt.console import UserError
 from xsagpt.measure.examples import read_split
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights import export
-from xsagpt.weights.load import load_model
+from xsagpt.weights.load import SavedModel
 
 
 def test_requests_are_answered_as_lm_evals_hf_back_end_does():
@@ -56,7 +56,8 @@ def test_other_peoples_models_are_scored_as_lm_evals_hf_back_end_does(kind):
         pretrained(vocab_size=330), saved(byte_fallback(), "theirs/tokenizer.json")
         edit_config("tokenizer_config.json", bos_token="<s>", eos_token="</s>")
     edit_config("tokenizer_config.json", tokenizer_class="PreTrainedTokenizerFast")
-    ours, theirs = Harnessed(*load_model("theirs")), HFLM("theirs", device="cpu")
+    source = SavedModel("theirs")
+    ours, theirs = Harnessed(source.load(), source.codec), HFLM("theirs", device="cpu")
     asked = {
         "loglikelihood": [("the cat", " sat"), ("", "No. 1")],
         "loglikelihood_rolling": [("the cat sat " * 40,), ("Zoë",)],

@@ -10,7 +10,7 @@ from tests.runs import stream, train, write_jsonl
 from tests.vocabularies import byte_level, saved
 from xsagpt.console import UserError
 from xsagpt.eval import outliers, positions
-from xsagpt.measure.text import held_out, tokenizer_of
+from xsagpt.measure.text import held_out
 from xsagpt.weights.load import SavedModel
 
 
@@ -95,4 +95,4 @@ def test_a_runs_own_cache_dir_is_used():
     train(cache_dir="mine", max_iters=0)
     outliers.main(["out"]), outliers.main(["out", "--dataset=other.jsonl"])
     assert not list(Path("cache").rglob("*.tokens"))
-    assert Path(tokenizer_of(SavedModel("out")).cache_dir).samefile("mine")
+    assert Path(SavedModel("out").codec.cache_dir).samefile("mine")

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from tests import runs
 from tests.models import lively
 from xsagpt.tasks import copying
-from xsagpt.weights.load import load_model
+from xsagpt.weights.load import SavedModel
 
 
 def by_hand(logits, tokens):
@@ -55,7 +55,7 @@ def test_a_run_records_both_parts():
     runs.train("run", split_repeats=True, block_size=64, eval_tokens=256)
     with runs.corpus(block_size=64) as corpus:
         tokens = torch.tensor(corpus.validation(256).astype(int))
-    logits = load_model("run", "cpu")[0](tokens[:, :-1])[0].detach()
+    logits = SavedModel("run").load()(tokens[:, :-1])[0].detach()
     each = [by_hand(*one) for one in zip(logits, tokens.tolist(), strict=True)]
     found = [runs.column("run", key)[-1] for key in ("copying_loss", "new_tokens_loss")]
     assert found == pytest.approx(torch.tensor(each).mean(0).tolist(), abs=1e-4)

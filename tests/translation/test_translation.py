@@ -306,7 +306,7 @@ def test_translate_names_what_it_cannot_do(monkeypatch, capsys):
         (["--file=toy"], UserError, "toy is a folder"),
         (["--text=\udcff"], UserError, "not valid UTF-8"),
         (["--text=dog\n" + "red dog " * 40], UserError, "line 2, are too long"),
-        (["--text=dog", "--beam=1000000"], SettingError, "at most 10,000"),
+        (["--text=dog", "--beam=10000000000"], UserError, "does not fit in the memory"),
         (["--text=dog", "--length_penalty=100"], SettingError, "at most 10"),
     ):
         with pytest.raises(error, match=message):

@@ -1,6 +1,8 @@
 """Exports, as transformers and xsagpt load them."""
 
+import json
 import os
+import shutil
 import sys
 from pathlib import Path
 
@@ -13,6 +15,7 @@ from transformers.dynamic_module_utils import get_relative_imports
 
 import xsagpt
 from tests import runs
+from tests.evals import read
 from tests.models import VARIANTS, tokens
 from tests.runs import train
 from xsagpt.console import UserError
@@ -105,6 +108,19 @@ def test_a_checkpoint_that_lacks_what_was_drawn_gets_it_from_its_seed(drawing, m
     record.write_text(record.read_text().replace('"cpu"', '"cuda"'))
     with pytest.raises(UserError, match="lacks .*turn, which only its own seed and device"):
         xsagpt.load("out")
+
+
+def test_an_older_export_that_lacks_what_was_drawn_is_refused(drawing, monkeypatch):
+    """0.3.0 wrote format 1, and drew such tensors anew for it."""
+    export.main([str(train(**drawing, max_iters=1)), "exported"])
+    stored = read("exported/config.json")
+    code = {key: stored["code"][key] for key in ("config", "fingerprint")}
+    older = stored | {"format": 1, "model_digest": "", "code": code}
+    Path("exported/config.json").write_text(json.dumps(older))
+    shutil.copytree("mine", ".", dirs_exist_ok=True)
+    monkeypatch.setenv("XSAGPT_CODE", "current")
+    with pytest.raises(UserError, match="exported lacks its .*turn. Export its run again"):
+        xsagpt.load("exported")
 
 
 def test_an_export_imports_each_of_its_files_directly():

@@ -20,7 +20,7 @@ from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, similarity
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights import export
-from xsagpt.weights.load import SavedModel, load_model
+from xsagpt.weights.load import SavedModel
 
 # With head_dim=16 and rope_theta=500, pairs of channels lie in each of its three bands.
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -51,10 +51,10 @@ def test_the_logits_are_transformers(family, settings):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "rope_scaling.*llama3"),
-        ({"rope_parameters": LLAMA3 | {"beta": 2}}, "llama3 with beta=2"),
-        ({"rope_parameters": None, "rope_scaling": {"type": "yarn"}}, "rope_scaling.*yarn"),
-        ({"rope_scaling": LLAMA3}, "rope_scaling and rope_parameters that differ"),
+        ({"rope_parameters": {"rope_type": "llama3", "factor": 8}}, "low_freq_factor=null"),
+        ({"rope_parameters": LLAMA3 | {"beta": 2}}, "has beta=2"),
+        ({"rope_parameters": None, "rope_scaling": {"type": "yarn"}}, 'type="yarn"'),
+        ({"rope_scaling": LLAMA3}, "has rope_parameters="),
         ({"hidden_act": "gelu"}, 'hidden_act="gelu"'),
         ({"rms_norm_eps": float("nan")}, "rms_norm_eps=NaN"),
         ({"is_causal": False}, "is_causal=false"),
@@ -151,7 +151,7 @@ def test_stop_tokens_come_from_the_models_own_files(capsys):
         assert read(f"tuned_export/{file}")["eos_token_id"] == [1, 2, 0]  # which parted its texts
     named = read("exported/tokenizer_config.json")
     assert (named["bos_token"], named["eos_token"]) == ("<|begin|>", "<|halt|>")
-    assert Tokenizer(SavedModel("tuned").tokenizer).name == load_model("theirs")[1].name
+    assert Tokenizer(SavedModel("tuned").tokenizer).name == SavedModel("theirs").codec.name
 
 
 @pytest.mark.parametrize(
@@ -181,7 +181,7 @@ def test_a_mistake_in_an_exports_config_is_named():
     chat_model(["A", "B"]), export.main(["theirs", "exported"])
     stored = read("exported/config.json")
     for change, message in (
-        ({"format": "1"}, "format is missing, or is no int"),
+        ({"format": "1"}, "format='1'"),
         ({"format": 3}, "Upgrade"),
         ({"model": stored["model"] | {"rope_base": None}}, "rope_base=None"),
         ({"model": stored["model"] | {"norm_eps": float("nan")}}, "norm_eps=nan"),
@@ -216,7 +216,8 @@ def test_smollm2_finds_needles_and_learns_labels_from_examples(download):
     code = "from huggingface_hub import hf_hub_download as get\n"
     code += "for name in ('tokenizer.json', 'config.json', 'model.safetensors'):\n"
     code += "    path = get('HuggingFaceTB/SmolLM2-135M', name)\nprint(path)"
-    model, tokenizer = load_model(download(code).parent)
+    source = SavedModel(download(code).parent)
+    model, tokenizer = source.load(), source.codec
     filler = tokenizer.encode((runs.ROOT / "LICENSE").read_text()).tolist()[:130]
     options = needles.NeedleOptions(needles=4, asked=3)
     found = needles.trial(model, tokenizer, filler, 50, options, random.Random(0))

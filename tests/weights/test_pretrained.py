@@ -25,7 +25,7 @@ def gpt2(download, monkeypatch):
     code = "from huggingface_hub import hf_hub_download as get\n"
     code += "get('openai-community/gpt2', 'config.json')\n"
     file = download(code + "print(get('openai-community/gpt2', 'model.safetensors'))")
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_: file)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", lambda *_, **__: file)
     return file.parent
 
 

@@ -81,4 +81,8 @@ def calibrate(rows: list[Labelled], found: list[float], threshold: float | None)
         "unfaithful caught": caught,
         "outputs": int(held.sum()),
         "documents": len(members),
+        "rulings": [
+            row.case._asdict() | {"faithful": row.faithful, "held_out": row.held_out, "score": x}
+            for row, x in zip(rows, found, strict=True)
+        ],
     }

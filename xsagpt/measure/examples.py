@@ -1,4 +1,4 @@
-"""Examples in a folder of files that are named after their splits."""
+"""The examples of a measurement: a file, or a folder of files named after their splits."""
 
 from pathlib import Path
 from typing import Any
@@ -9,8 +9,9 @@ from xsagpt.corpus.rows import read_rows, split_files
 Placed = tuple[str, dict[str, Any]]  # the file and line, and the example
 
 
-def read_split(folder: Path, split: str) -> list[Placed]:
-    rows = [placed for path in split_files(folder, split) for placed in read_rows(path)]
-    if not rows:
-        raise UserError(f"{folder} holds no {split}.jsonl or {split}.jsonl.gz with examples in it")
+def read_split(name: str | Path, split: str) -> list[Placed]:
+    path = Path(name).expanduser()
+    files = split_files(path, split) if path.is_dir() else [path]
+    if not (rows := [placed for file in files for placed in read_rows(file)]):
+        raise UserError(f"{name} holds no {split} example")
     return rows

@@ -3,12 +3,11 @@
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from xsagpt.console import UserError
-from xsagpt.corpus import formats, rows
+from xsagpt.corpus import formats
+from xsagpt.measure.examples import Placed, read_split
 
 SUMMARY, ANSWER = ("document", "summary"), ("context", "question", "answer")
 SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'”’)]))\s+(?=[^a-z\s])|\n+")  # noqa: RUF001
@@ -59,12 +58,10 @@ def sentences(text: str) -> list[str]:
     return [part.strip() for part in SENTENCE_END.split(text) if words(part)]
 
 
-def read_rows(name: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    """(its place, a row) of a file, or of every test.* in a folder. Names are in lower case."""
-    path = Path(name).expanduser()
-    for file in rows.split_files(path, "test") if path.is_dir() else [path]:
-        for where, row in rows.read_rows(file):
-            yield where, {key.strip().lower(): value for key, value in row.items()}
+def read_rows(name: str) -> list[Placed]:
+    """With the columns' names in lower case."""
+    rows = read_split(name, "test")
+    return [(where, {k.strip().lower(): v for k, v in row.items()}) for where, row in rows]
 
 
 def as_text(value: object) -> str:
@@ -74,7 +71,6 @@ def as_text(value: object) -> str:
 
 def case_in(row: dict[str, Any], where: str) -> Case:
     columns = ANSWER if "question" in row else SUMMARY
-    texts = []
     for column in columns:
         value = row.get(column)
         if type(value) not in (str, int, float) or not str(value).strip():
@@ -82,11 +78,9 @@ def case_in(row: dict[str, Any], where: str) -> Case:
                 f"{where} has no text in {column!r}. A row needs {' and '.join(SUMMARY)}, or "
                 f"{', '.join(ANSWER)}. It has: {', '.join(row)}"
             )
-        texts.append(as_text(value))
+    texts = [as_text(row[column]) for column in columns]
     return Case(texts[0], texts[1] if columns is ANSWER else "", texts[-1])
 
 
 def read_cases(name: str) -> list[Case]:
-    if not (cases := [case_in(row, where) for where, row in read_rows(name)]):
-        raise UserError(f"{name} holds no example")
-    return cases
+    return [case_in(row, where) for where, row in read_rows(name)]

@@ -26,7 +26,6 @@ from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.generate import generate
 from xsagpt.measure.examples import Placed, read_split
 from xsagpt.measure.scoring import loglikelihoods
-from xsagpt.measure.text import tokenizer_of
 from xsagpt.model import GPT
 from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
@@ -78,9 +77,8 @@ class Harnessed(TemplateLM):
     def complete(self, context: str, options: dict[str, Any]) -> str:
         options, size = normalize_gen_kwargs(options), self.model.config.block_size
         limit, stops = options["max_gen_toks"], [stop for stop in options["until"] if stop]
-        if (options.get("top_p", 1) < 1 and options["do_sample"]) or options.get(
-            "num_beams", 1
-        ) > 1:
+        nucleus = options["do_sample"] and options.get("top_p", 1) < 1
+        if nucleus or options.get("num_beams", 1) > 1:
             raise UserError("this task asks for top_p or beams, which xsagpt does not have")
         # As lm-eval's hf back end does. Where it would give up, the window slides instead.
         ids, room = self.tok_encode(context) or [self.eot_token_id], size - limit
@@ -181,22 +179,18 @@ def check_answers(task: Any) -> None:
 def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]:
     """(lm-eval's task manager, the tasks and groups with their data loaded)"""
     quiet_datasets()
-    manager = TaskManager(include_defaults=not all(name.endswith(".yaml") for name in names))
-    specs: list[Any] = []
-    for name in names:
-        if name.endswith(".yaml") and Path(name).is_file():
-            specs.append(name)
-        elif name not in manager.all_tasks:
+    files = [name for name in names if name.endswith(".yaml") and Path(name).is_file()]
+    manager, ready = TaskManager(include_defaults=files != names), list[Any]()
+    for name in (name for name in names if name not in files):
+        if name not in manager.all_tasks:
             raise UserError(f"lm-eval has no task {name}.{nearest(name, manager.all_tasks)}")
-        elif task_data and name not in manager.all_subtasks:
+        if task_data and name not in manager.all_subtasks:
             raise UserError(f"{name} is a group; with task_data, name its tasks one by one")
-        else:
-            specs.append(
-                with_local_data(manager.task_index[name], task_data) if task_data else name
-            )
-    ready: list[Any] = []
-    for name, spec in zip(names, specs, strict=True):
-        own_data = task_data or name.endswith(".yaml")
+    for name in names:
+        spec: Any = name
+        if task_data and name not in files:
+            spec = with_local_data(manager.task_index[name], task_data)
+        own_data = task_data or name in files
         try:
             loaded = manager.load([spec])
         except Exception as error:  # from datasets, the hub, or the task's own code
@@ -205,9 +199,8 @@ def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]
             if own_data and isinstance(error, IndexError):  # lm-eval tries the first example
                 hint = " Does the answer of its first example name one of the choices, from 0?"
             raise UserError(f"the data of {name} could not be loaded ({reason}).{hint}") from None
-        if own_data:
-            for task in loaded["tasks"].values():
-                check_answers(task)
+        for task in loaded["tasks"].values() if own_data else ():
+            check_answers(task)
         ready += [loaded["groups"][name]] if name in loaded["groups"] else loaded["tasks"].values()
     return manager, ready
 
@@ -226,7 +219,7 @@ def evaluate(
     model: GPT, source: SavedModel, manager: Any, tasks: list[Any], **options: Any
 ) -> dict[str, Any]:
     """lm-eval's result. `options` are those of its simple_evaluate."""
-    lm = Harnessed(model, tokenizer_of(source))
+    lm = Harnessed(model, source.codec)
     with redirect_stdout(sys.stderr):  # standard output is for the table
         result = simple_evaluate(lm, tasks=tasks, task_manager=manager, **options)
     result["config"] |= {"model": source.name, "truncated_requests": lm.truncated}

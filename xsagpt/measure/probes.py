@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from xsagpt.console import progress
 from xsagpt.model import GPT, Attention, Inputs
 from xsagpt.numerics import wide
 from xsagpt.portable import Tile, block_rows, portable, tile_logits, tile_weights, tiles
@@ -92,6 +93,13 @@ def watching(model: GPT, look: Callable[[Seen], None]) -> Iterator[None]:
     finally:
         for attention in layers.values():
             del attention.__dict__["attend"]
+
+
+def watch(model: GPT, tokens: Tensor, look: Callable[[Seen], None]) -> None:
+    """Runs the rows of `tokens`, one at a time."""
+    with watching(model, look):
+        for row in progress(tokens.split(1), "probing"):
+            model.hidden(row.to(model.lm_head.weight.device))
 
 
 def weight_statistics(first: Map, v: Tensor, sinks: int) -> dict[str, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from xsagpt import device as devices
 from xsagpt.arguments import read_model_arguments
 from xsagpt.checks import fingerprint
-from xsagpt.console import UserError, notice
+from xsagpt.console import UserError, notice, table
 from xsagpt.files import save_json
 from xsagpt.model import GPT
 from xsagpt.overwriting import check_outputs
@@ -37,8 +37,6 @@ class Options:
             numbers = [v for v in values if type(v) is int and name not in ("seed", "num_fewshot")]
             if not values or min(numbers, default=1) < 1:
                 raise ValueError(f"{name}={value} must be positive and not empty")
-            if name == "seed" and value >= 2**63:
-                raise ValueError(f"seed={value} must be below 2**63")
 
 
 @dataclass(kw_only=True)
@@ -84,9 +82,7 @@ class Runner(Generic[S]):
         }
         for source in self.sources.values():
             source.check_code()
-            keeps_best = source.record and not source.record["settings"]["always_save_checkpoint"]
-            if keeps_best and (step := source.which_step()):
-                notice(step)
+            source.tell_step()
             if (self.flags.get("block_size") or 0) > source.config.block_size:
                 lengthen(source, self.flags["block_size"])
 
@@ -117,6 +113,13 @@ class Runner(Generic[S]):
         if as_json:
             save_json(self.flags["json"], as_json(results))
         return results
+
+
+def print_rows(rows: list[dict[str, Any]]) -> None:
+    """As a table, without the columns that are empty throughout, such as one model's gains."""
+    names = dict.fromkeys(name for row in rows for name in row)
+    shown = [name for name in names if any(row.get(name, "") != "" for row in rows)]
+    print(table(shown, [[row.get(name, "") for name in shown] for row in rows]))
 
 
 def require(module: str, extra: str, otherwise: str = "") -> None:

@@ -15,15 +15,10 @@ from xsagpt.corpus.overlap import HeldText, exact
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.stored import run_corpus
 from xsagpt.files import digest
-from xsagpt.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 Reader = Callable[[Corpus], np.ndarray]  # rows of what it holds out
 SHARED = 0.01  # of the held-out text: a few short documents, such as a licence, are everywhere
-
-
-def tokenizer_of(source: SavedModel) -> Tokenizer:
-    return Tokenizer(source.tokenizer, source.cache_dir)
 
 
 def check_unseen(scored: Corpus, run: SavedModel) -> None:
@@ -95,7 +90,7 @@ def read_text(
             rows[source] = read(corpus)
     first: dict[str, SavedModel] = {}
     for source, own_rows in rows.items():
-        other = first.setdefault(tokenizer_of(source).name, source)
+        other = first.setdefault(source.codec.name, source)
         if not np.array_equal(own_rows, rows[other]):
             raise UserError(
                 f"{other.name} and {source.name} held out different parts of {dataset}. Measure "
@@ -109,6 +104,8 @@ def held_out(
     sources: Iterable[SavedModel], dataset: str | None, length: int, samples: int
 ) -> dict[SavedModel, torch.Tensor]:
     """(samples or fewer, length) for each model."""
+    if length < 2:
+        raise UserError(f"length={length} gives no pair of positions")
     found = read_text(
         sources, dataset, length, lambda corpus: corpus.validation(samples * length)[:, :-1]
     )

@@ -6,12 +6,12 @@ This executes the model.py in each folder, so use it only on runs that you trust
 """
 
 import sys
+from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, fields
+from dataclasses import asdict, fields
 from pathlib import Path
 from types import ModuleType
 
-from xsagpt import cli
 from xsagpt.arguments import read_model_arguments
 from xsagpt.checks import fingerprint
 from xsagpt.console import UserError
@@ -19,11 +19,6 @@ from xsagpt.files import file_digest, read_json, write_json
 from xsagpt.runs import identity
 from xsagpt.runs.upgrade import upgraded
 from xsagpt.tokenizer import vocab_size
-
-
-@dataclass
-class Options:
-    pass
 
 
 def execute(path: Path) -> ModuleType:
@@ -63,10 +58,6 @@ def backfill(folder: Path) -> identity.Finding:
 
 
 def main(argv: Sequence[str]) -> None:
-    for name in read_model_arguments(Options, argv, __doc__)[0]:
+    for name in read_model_arguments(Namespace, argv, __doc__)[0]:  # it has no flags
         finding = backfill(Path(name).expanduser())
         print(f"{name}: {finding.reason or 'model.py computes what it was trained with'}")
-
-
-if __name__ == "__main__":
-    cli.run(main)

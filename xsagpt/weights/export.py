@@ -7,14 +7,15 @@ AutoModelForCausalLM.from_pretrained("exported/xsa", trust_remote_code=True)
 import json
 import os
 import shutil
+from argparse import Namespace
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
 from safetensors.torch import save_file
 
-from xsagpt import cli, tokenizer_files
+from xsagpt import tokenizer_files
 from xsagpt.arguments import read_model_arguments
 from xsagpt.console import UserError, table
 from xsagpt.files import write_atomic, write_json
@@ -27,11 +28,6 @@ from xsagpt.weights import exported_code
 from xsagpt.weights.load import EXPORT_FORMAT, SavedModel
 
 END = "<|endoftext|>"
-
-
-@dataclass
-class ExportSettings:
-    pass
 
 
 def last_merge(token: bytes, ranks: dict[bytes, int]) -> list[bytes]:
@@ -131,7 +127,7 @@ def export(source: SavedModel, target: Path) -> None:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not an empty folder. Nothing was changed.")
     sources = exported_code.files_for(source.config)
-    model, tokenizer = source.load(), Tokenizer(source.tokenizer, source.cache_dir)
+    model, tokenizer = source.load(), source.codec
     network = asdict(model.config)
     network |= paths.with_files(network, exported_code.public_names(source.config))
     special = special_ids(tokenizer)
@@ -180,12 +176,8 @@ def export(source: SavedModel, target: Path) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    names, _ = read_model_arguments(ExportSettings, argv, __doc__)
+    names, _ = read_model_arguments(Namespace, argv, __doc__)  # it has no flags
     if len(names) != 2:
         raise UserError("export takes a model and a new folder: xsagpt export RUN DIR")
     export(SavedModel(names[0]), Path(names[1]).expanduser().resolve())
     print(f"exported {names[0]} to {names[1]}")
-
-
-if __name__ == "__main__":
-    cli.run(main)

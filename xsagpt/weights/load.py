@@ -2,16 +2,16 @@
 
 import shlex
 from collections.abc import Callable
+from functools import cached_property
 from pathlib import Path
 from typing import Any, get_type_hints
 
 import torch
-from safetensors import SafetensorError
 from torch import Tensor
 
-from xsagpt import tokenizer_files
+from xsagpt import CODE_VARIABLE, CURRENT, tokenizer_files
 from xsagpt.arguments import convert
-from xsagpt.console import SettingError, UserError, notice
+from xsagpt.console import UserError, notice
 from xsagpt.files import read_json
 from xsagpt.initial import unsaved
 from xsagpt.model import GPT, GPTConfig
@@ -19,40 +19,23 @@ from xsagpt.plugins import network_for, plugin_of
 from xsagpt.runs import checkpoint, identity
 from xsagpt.runs.record import read_config
 from xsagpt.runs.upgrade import upgraded
+from xsagpt.source import paths
 from xsagpt.tokenizer import Tokenizer
-from xsagpt.weights.gpt2 import GPT2, gpt2_config, gpt2_weights
+from xsagpt.weights import gpt2, llama
 from xsagpt.weights.nanogpt import read_nanogpt
-from xsagpt.weights.pretrained import Pretrained
-from xsagpt.weights.saved import (
-    exported_tokenizer,
-    finder,
-    read_settings,
-    read_weights,
-    sampling_settings,
-)
+from xsagpt.weights.saved import Folder
 
 EXPORT_FORMAT = 2
-
-
-def check_export(export: dict[str, Any], path: Path) -> None:
-    """Its config.json may have been edited by hand."""
-    if isinstance(export.get("format"), int) and export["format"] > EXPORT_FORMAT:
-        raise UserError(f"{path.parent} has format {export['format']}. Upgrade xsagpt.")
-    made_by = ("model_digest", str) if export.get("format") == 1 else ("code", dict)
-    for key, kind in (("format", int), ("tokenizer", str), ("model", dict), made_by):
-        if not isinstance(export.get(key), kind):
-            raise UserError(f"{path}: {key} is missing, or is no {kind.__name__}")
-    for key, kind in get_type_hints(GPTConfig).items():
-        if key in export["model"]:
-            try:
-                export["model"][key] = convert(key, export["model"][key], kind)
-            except SettingError as error:
-                raise UserError(f"{path}: {error}") from None
+FAMILIES = dict.fromkeys(llama.FAMILIES, llama) | {"gpt2": gpt2}  # by model_type
 
 
 class SavedModel:
     """Trained weights, not yet loaded: a run or one of its checkpoints, an export, a GPT-2 name,
     nanoGPT's ckpt.pt, or a model of GPT-2's or Llama's family in a folder or on the hub."""
+
+    config: GPTConfig
+    tokenizer: str  # its name
+    weights: Callable[[], dict[str, Tensor]]
 
     def __init__(self, name: str | Path, plugged_in: bool = False) -> None:
         """With `plugged_in`, it must be a plug-in's network. Otherwise it must be a GPT."""
@@ -61,89 +44,114 @@ class SavedModel:
         self.step: int | None = None
         self.record: dict[str, Any] = {}  # config.json, if these are the weights of a run
         self.folder, self.code = path, identity.Finding("current")
-        self.made_by: dict[str, Any] = {}  # that or an export's, until its code has been checked
+        self.made_by: dict[str, Any] = {}  # what holds its "code", until that has been checked
         self.older_export = False  # of 0.3.0 or before, which drew an idea's random tensors anew
         self.conditions: dict[str, Any] = {}  # of a measurement: its dtype, the tokens it read
         self.sampling: dict[str, Any] = {}  # from its generation_config.json
-        self.weights: Callable[[], dict[str, Tensor]]
-        if (short := self.name.removeprefix("openai-community/")) in GPT2:
-            self.config, self.tokenizer = gpt2_config(short), "gpt2"
-            self.weights = lambda: gpt2_weights(short)
+        stored = read_json(path / "config.json")
+        if (short := self.name.removeprefix("openai-community/")) in gpt2.GPT2:
             if short == self.name and path.exists():
-                raise UserError(
-                    f"{name} is both OpenAI's model and a path here. "
-                    f"Give openai-community/{short} or ./{name}"
-                )
-        elif (export := read_json(path / "config.json")).get("model_type") == "xsagpt":
-            check_export(export, path / "config.json")
-            self.older_export = export["format"] == 1
-            self.describe(export, upgraded(export, path))
-            self.tokenizer = exported_tokenizer(path, self.tokenizer)
-            self.sampling = sampling_settings(finder(path))
-            self.weights = lambda: read_weights(self.name, finder(path))
-        elif (
-            "model_type" in export
-            or "architectures" in export
-            or (not path.exists() and tokenizer_files.is_hub_name(self.name))
-        ):
-            theirs = Pretrained(self.name)
-            self.config, self.tokenizer = theirs.config, theirs.tokenizer()
-            self.weights, self.sampling = theirs.weights, sampling_settings(theirs.file)
+                raise UserError(f"{name} is ambiguous. Give openai-community/{name} or ./{name}")
+            self.config, self.tokenizer = GPTConfig(**gpt2.settings_from(gpt2.GPT2[short])), "gpt2"
+            self.weights = lambda: gpt2.download(short)
+        elif stored.get("model_type") == "xsagpt":
+            self.open_export(stored)
+        elif "model_type" in stored or "architectures" in stored:
+            self.open_pretrained(Folder(self.name))
+        elif not path.exists() and tokenizer_files.is_hub_name(self.name):
+            self.open_pretrained(Folder(self.name, on_hub=True))
         elif folder := checkpoint.newest_whole(path, "model"):
-            manifest = checkpoint.read_manifest(folder)
-            self.checkpoint, self.step = folder, manifest["progress"]["step"]
-            self.folder = folder.resolve().parent.parent if folder == path else path
-            self.record = self.run_record()
-            self.describe(manifest, self.record)
-            tokenizer_files.recall(self.tokenizer, folder, self.folder)
-            if self.step:
-                self.tokenizer = tokenizer_files.also_stopping_between_documents(self.tokenizer)
-            self.weights = lambda: self.restored(folder).state_dict()
+            self.open_checkpoint(folder)
         elif (file := path / "ckpt.pt" if path.is_dir() else path).is_file():
             self.config, self.tokenizer, weights = read_nanogpt(file)
             self.weights = lambda: weights
         else:
-            read_settings(finder(path)("config.json"))  # which says so, if that is damaged
+            Folder(self.name).settings("config.json")  # which says so, if that is damaged
             raise UserError(
                 f"{name} {'holds no model' if path.is_dir() else 'does not exist'}. Give a run's "
                 f"folder, an export, nanoGPT's ckpt.pt, the folder or owner/name of a "
-                f"model of GPT-2's or Llama's family, or one of {', '.join(GPT2)}."
+                f"model of GPT-2's or Llama's family, or one of {', '.join(gpt2.GPT2)}."
             )
         if plugged_in != bool(plugin := plugin_of(self.config)):
             kind = plugin.network.__name__.lower() if plugin else "language model"
             raise UserError(f"{name} is a {kind}, which this command does not take")
 
-    def run_record(self) -> dict[str, Any]:
-        """With the code as it was at this checkpoint's step."""
-        record = read_json(self.folder / "config.json")
-        if "settings" not in record:
-            return {}
-        record = read_config(self.folder) or {}
-        for change in reversed(record["changes"]):
-            if "code" in change and self.step <= change["iter"]:
-                record["code"] = change["code"]
-        return record
+    def open_pretrained(self, files: Folder) -> None:
+        stored = files.settings("config.json")
+        try:
+            if not (family := FAMILIES.get(kind := str(stored.get("model_type")))):
+                raise ValueError(f"model_type={kind} is not one of {', '.join(FAMILIES)}")
+            self.config = GPTConfig(**family.settings_from(stored))
+        except (TypeError, ValueError, ZeroDivisionError) as error:
+            raise UserError(f"the config.json of {self.name} cannot be used: {error}") from None
+        self.tokenizer, self.sampling = files.tokenizer(self.config.vocab_size), files.sampling()
+        self.weights = lambda: family.weights_from(files.weights())
 
-    def describe(self, stored: dict[str, Any], record: dict[str, Any]) -> None:
-        self.tokenizer, self.made_by = stored["tokenizer"], record
-        if record:
-            self.code = identity.examine(record, self.folder)
+    def open_export(self, export: dict[str, Any]) -> None:
+        files, kinds = Folder(self.name), get_type_hints(GPTConfig)
+        try:  # its config.json may have been edited by hand
+            if export["format"] not in (1, EXPORT_FORMAT):
+                raise UserError(f"{self.name} has format={export['format']!r}. Upgrade xsagpt.")
+            for key in kinds.keys() & export["model"].keys():
+                export["model"][key] = convert(key, export["model"][key], kinds[key])
+            self.describe(export["model"], upgraded(export, self.folder))
+            self.tokenizer = files.exported_tokenizer(export["tokenizer"])
+        except (KeyError, ValueError, TypeError, AttributeError) as error:
+            raise UserError(f"the config.json of {self.name} cannot be used: {error!r}") from None
+        self.older_export = export["format"] == 1
+        self.sampling, self.weights = files.sampling(), files.weights
+
+    def open_checkpoint(self, folder: Path) -> None:
+        manifest = checkpoint.read_manifest(folder)
+        self.checkpoint, self.step = folder, manifest["progress"]["step"]
+        if folder == self.folder:
+            run = folder.resolve().parent.parent
+            if folder.resolve().parent.name == "checkpoints" or (run / "config.json").exists():
+                self.folder = run
+        if "settings" in read_json(self.folder / "config.json"):
+            self.record = read_config(self.folder) or {}
+        for change in reversed(self.record.get("changes", ())):  # back to the code of this step
+            if "code" in change and self.step <= change["iter"]:
+                self.record["code"] = change["code"]
+        self.describe(manifest["model"], self.record or (manifest if manifest.get("code") else {}))
+        self.tokenizer, self.weights = manifest["tokenizer"], lambda: self.build().state_dict()
+        tokenizer_files.recall(self.tokenizer, folder, self.folder)
+        if self.step:
+            self.tokenizer = tokenizer_files.also_stopping_between_documents(self.tokenizer)
+
+    def describe(self, network: dict[str, Any], made_by: dict[str, Any]) -> None:
+        """`made_by` is empty for a checkpoint of 0.3.0 or before that has lost its config.json."""
+        self.made_by, unchecked = made_by, "has no config.json, so its code cannot be checked"
+        if made_by:
+            self.code = identity.examine(made_by, self.folder)
+        elif ideas := paths.origins(network):
+            self.code = identity.Finding("stale", f"it needs {min(ideas)}, but {unchecked}")
         else:
-            notice(f"{self.name} has no readable config.json, so its code cannot be checked")
+            notice(f"{self.name} {unchecked}")
         if self.code.state == "unknown":
             self.check_code()
         try:
-            self.config = identity.stored_config(stored["model"], self.folder)
-            if not record and (gone := stored["model"].keys() - vars(self.config).keys()):
+            self.config = identity.stored_config(network, self.folder)
+            if not made_by and (gone := network.keys() - vars(self.config).keys()):
                 raise ValueError(f"{min(gone)} is no longer a setting")
         except (TypeError, ValueError) as error:
             raise UserError(f"{self.name} needs the model.py that made it ({error})") from None
 
     def check_code(self) -> None:
         """Refuse weights that today's code would turn into another network. Speaks only once."""
-        if self.made_by:
+        if self.checkpoint and not self.record:  # alone, so no copy of its code lies beside it
+            if not (self.code.usable or identity.reusing()):
+                raise UserError(
+                    f"{self.name} is not known to fit today's code: {self.code.reason}. Give its "
+                    f"run's folder, or use today's code with {CODE_VARIABLE}={CURRENT}."
+                )
+        elif self.made_by:
             identity.require_current(self.made_by, self.folder, self.name)
         self.made_by = {}
+
+    @cached_property
+    def codec(self) -> Tokenizer:
+        return Tokenizer(self.tokenizer, self.cache_dir)
 
     @property
     def cache_dir(self) -> str | None:
@@ -151,19 +159,16 @@ class SavedModel:
         own = self.record and self.record["settings"]["cache_dir"]
         return own if own and Path(own).expanduser().parent.is_dir() else None
 
-    def which_step(self) -> str | None:
-        """For a run's folder: the step that is loaded, and how to get its best."""
-        if not self.checkpoint or self.checkpoint == Path(self.name).expanduser():
-            return None
-        progress = checkpoint.read_manifest(self.checkpoint)["progress"]
-        said, best = (
-            f"{self.name}: using its last checkpoint, step {self.step}",
-            progress["best_step"],
-        )
-        for folder in checkpoint.list_checkpoints(self.folder):
-            if checkpoint.step_of(folder) == best != self.step:
-                return f"{said}. For the best, step {best}, give {shlex.quote(str(folder))}"
-        return said if best in (None, self.step) else f"{said}; its best, step {best}, was not kept"
+    def tell_step(self) -> None:
+        """For a run's folder that kept a better checkpoint than the last, which is loaded."""
+        if self.checkpoint and self.checkpoint != Path(self.name).expanduser():
+            step = checkpoint.read_manifest(self.checkpoint)["progress"]["best_step"]
+            for best in checkpoint.list_checkpoints(self.folder):
+                if checkpoint.step_of(best) == step != self.step:
+                    notice(
+                        f"{self.name}: using its last checkpoint, step {self.step}. "
+                        f"For the best, step {step}, give {shlex.quote(str(best))}"
+                    )
 
     def tell_sampling(self) -> None:
         """Before text is generated, which follows the command's settings and not the model's."""
@@ -192,10 +197,7 @@ class SavedModel:
         if self.checkpoint and not (cropped or added or model.drawn):
             checkpoint.load(self.checkpoint, model)
             return
-        try:
-            stored = self.weights()
-        except SafetensorError as error:
-            raise UserError(f"the weights of {self.name} are damaged: {error}") from None
+        stored = self.weights()
         own = dict(model.named_parameters()) | dict(model.named_buffers())
         every = model.state_dict(keep_vars=True)  # a tied weight is here under each of its names
         constants = (own.keys() | unsaved(model).keys()) - every.keys()  # which it makes for itself
@@ -220,31 +222,22 @@ class SavedModel:
                 raise UserError(f"{self.name} lacks {name} of shape {list(target.shape)}")
             target.copy_(source)
 
-    def restored(self, folder: Path) -> GPT:
-        """0.3.0 did not save the tensors that an idea drew, but they follow from the run's seed."""
+    def build(self) -> GPT:
         model = network_for(self.config)(self.config, self.record.get("settings", {}).get("seed"))
-        saved = checkpoint.read_manifest(folder)["tensors"]
+        if not self.checkpoint:
+            self.fill(model)
+            return model
+        # 0.3.0 did not save the tensors that an idea drew, but they follow from the run's seed.
+        saved = checkpoint.read_manifest(self.checkpoint)["tensors"]
         lost = [name for name in model.drawn if f"model/{name}" not in saved]
         if lost and self.record.get("device") != "cpu":
             raise UserError(
                 f"{self.name} lacks {lost[0]}, which only its own seed and device can draw again. "
                 "Train the run one step further there, which saves it."
             )
-        checkpoint.load(folder, model)
-        return model
-
-    def build(self) -> GPT:
-        if self.checkpoint:
-            return self.restored(self.checkpoint)
-        model = network_for(self.config)(self.config)
-        self.fill(model)
+        checkpoint.load(self.checkpoint, model)
         return model
 
     def load(self, device: str | torch.device = "cpu") -> GPT:
         self.check_code()
         return self.build().to(device).eval()
-
-
-def load_model(name: str | Path, device: str = "cpu") -> tuple[GPT, Tokenizer]:
-    source = SavedModel(name)
-    return source.load(device), Tokenizer(source.tokenizer, source.cache_dir)

@@ -1,10 +1,10 @@
 """A model's folder as transformers lays it out: someone else's model, or an export."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
@@ -14,80 +14,101 @@ from xsagpt.tokenizer import Tokenizer
 from xsagpt.tokenizer_files import Name, Roles
 
 INDEX = "model.safetensors.index.json"
-Finder = Callable[[str], Path | None]  # a file of the model by its name, if there is one
 
 
-def finder(folder: Path) -> Finder:
-    return lambda name: folder / name if (folder / name).exists() else None
+class Folder:
+    """On this machine, or on the hub. There, a file is downloaded only once it is needed."""
 
+    def __init__(self, name: str, on_hub: bool = False) -> None:
+        self.name = name
+        # The hub's cache has a folder for each commit.
+        self.commit = tokenizer_files.download(name, "config.json").parent.name if on_hub else None
 
-def read_settings(path: Path | None) -> dict[str, Any]:
-    """Empty if there is no such file. A damaged one is an error, since its settings matter."""
-    try:
-        stored = json.loads(path.read_bytes()) if path else {}
-    except (OSError, ValueError) as error:
-        raise UserError(f"{path} cannot be read as JSON: {error}") from None
-    if not isinstance(stored, dict):
-        raise UserError(f"{path} holds no JSON object")
-    return stored
+    def file(self, name: str) -> Path | None:
+        """None if the model has no such file."""
+        if not self.commit:
+            path = Path(self.name, name).expanduser()
+            return path if path.exists() else None
+        try:
+            return tokenizer_files.download(self.name, name, self.commit)
+        except tokenizer_files.NoSuchFile:
+            return None
 
+    def settings(self, name: str) -> dict[str, Any]:
+        """Empty if there is no such file. A damaged one is an error, since its settings matter."""
+        path = self.file(name)
+        try:
+            return dict(json.loads(path.read_bytes())) if path else {}
+        except (ValueError, TypeError) as error:
+            raise UserError(f"{path} cannot be read as a JSON object: {error}") from None
 
-def read_weights(name: str, file: Finder) -> dict[str, Tensor]:
-    shards = ["model.safetensors"]
-    if not file(shards[0]):
-        if not isinstance(places := read_settings(file(INDEX)).get("weight_map"), dict):
-            raise UserError(
-                f"{name} holds no model.safetensors, nor a weight_map in {INDEX}. "
-                "Pickles are not read."
-            )
-        shards = sorted(set(map(str, places.values())))
-    stored: dict[str, Tensor] = {}
-    for shard in shards:
-        if not (path := file(shard)):
-            raise UserError(f"{name} lacks {shard}")
-        stored |= load_file(path)
-    return {key.removeprefix("gpt."): tensor for key, tensor in stored.items()}
+    def weights(self) -> dict[str, Tensor]:
+        shards = {"model.safetensors"}
+        if not self.file("model.safetensors"):
+            shards = set(self.settings(INDEX).get("weight_map", {}).values()) or shards
+        stored: dict[str, Tensor] = {}
+        for shard in sorted(shards):
+            if not (path := self.file(shard)):
+                raise UserError(f"{self.name} lacks {shard}. Pickles are not read.")
+            try:
+                stored |= load_file(path)
+            except SafetensorError as error:
+                raise UserError(f"the weights in {path} are damaged: {error}") from None
+        return {key.removeprefix("gpt."): tensor for key, tensor in stored.items()}
 
+    def sampling(self) -> dict[str, Any]:
+        """What generation_config.json asks for besides its special tokens, such as top_p."""
+        aside = ("_from_model_config", "transformers_version", "use_cache", "cache_implementation")
+        return {
+            key: value
+            for key, value in self.settings("generation_config.json").items()
+            if value is not None and not key.endswith("_token_id") and not key.startswith("output_")
+            if key not in aside
+        }
 
-def sampling_settings(file: Finder) -> dict[str, Any]:
-    """What generation_config.json asks for besides its special tokens, such as top_p."""
-    aside = ("_from_model_config", "transformers_version", "use_cache", "cache_implementation")
-    return {
-        key: value
-        for key, value in read_settings(file("generation_config.json")).items()
-        if value is not None and not key.endswith("_token_id") and not key.startswith("output_")
-        if key not in aside
-    }
+    def stop_tokens(self) -> tuple[int, ...]:
+        """generation_config.json overrules config.json, as in transformers."""
+        for file in ("generation_config.json", "config.json"):
+            if (stated := self.settings(file).get("eos_token_id")) not in (None, []):
+                ids = stated if isinstance(stated, list) else [stated]
+                if not all(type(i) is int and i >= 0 for i in ids):
+                    raise UserError(f"{self.file(file)}: eos_token_id={stated!r} is not an id")
+                return tuple(ids)
+        return ()
 
+    def roles(self, found: Name) -> Roles:
+        """`found` is its tokenizer.json."""
+        tokenizer, named = Tokenizer(str(found)).theirs, self.settings("tokenizer_config.json")
+        if "added_tokens_decoder" not in named:  # the older layout
+            named |= self.settings("special_tokens_map.json")
 
-def stop_tokens(file: Finder) -> tuple[int, ...]:
-    """generation_config.json overrules config.json, as in transformers."""
-    for path in map(file, ("generation_config.json", "config.json")):
-        if (stated := read_settings(path).get("eos_token_id")) not in (None, []):
-            ids = stated if isinstance(stated, list) else [stated]
-            if not all(type(i) is int and i >= 0 for i in ids):
-                raise UserError(f"{path}: eos_token_id={stated!r} is not an id or a list of ids")
-            return tuple(ids)
-    return ()
+        def token_id(key: str) -> int | None:
+            token = named.get(key)
+            token = token.get("content") if isinstance(token, dict) else token
+            i = tokenizer.token_to_id(token) if isinstance(token, str) else None
+            if token and i is None and key != "pad_token":  # nothing here pads
+                raise UserError(f"{self.name}: {key}={token!r} is no token of its tokenizer.json")
+            return i
 
+        return Roles(self.stop_tokens(), *map(token_id, ("bos_token", "eos_token", "pad_token")))
 
-def read_roles(file: Finder, name: Name | None) -> Roles:
-    """`name` is that of the model's tokenizer.json, if it came with one."""
-    tokenizer = name and Tokenizer(str(name)).theirs
-    path = file("tokenizer_config.json")
-    named = read_settings(path)
-    if "added_tokens_decoder" not in named:  # the older layout
-        named |= read_settings(file("special_tokens_map.json"))
+    def tokenizer(self, size: int) -> str:
+        """Of someone else's model with `size` ids. One that came with none still gives logits."""
+        if not (path := self.file(tokenizer_files.FILE)):
+            roles = Roles(self.stop_tokens(), None, None, None)
+            return str(Name(size, size - 1, tokenizer_files.MISSING, roles))
+        found = tokenizer_files.read(path)
+        return str(fit_to_model(found, size, self.roles(found), self.name))
 
-    def token_id(key: str) -> int | None:
-        token = named.get(key)
-        token = token.get("content") if isinstance(token, dict) else token
-        found = tokenizer.token_to_id(token) if tokenizer and isinstance(token, str) else None
-        if tokenizer and token and found is None and key != "pad_token":  # nothing here pads
-            raise UserError(f"{path}: {key}={token!r} is no token of {tokenizer_files.FILE}")
-        return found
-
-    return Roles(stop_tokens(file), *map(token_id, ("bos_token", "eos_token", "pad_token")))
+    def exported_tokenizer(self, name: str) -> str:
+        """transformers rewrites a tokenizer.json as it saves it, which changes its digest."""
+        if not ((own := tokenizer_files.parse(name)) and (path := self.file(tokenizer_files.FILE))):
+            return name
+        found = tokenizer_files.read(path)
+        if not own.roles and (found.eot != own.eot or found.size > own.size):
+            return name  # another tokenizer, which is refused once it is needed
+        roles, own = self.roles(found), own._replace(digest=found.digest)
+        return str(own if roles == Tokenizer(str(own)).roles else own._replace(roles=roles))
 
 
 def fit_to_model(found: Name, size: int, roles: Roles | None, model: str) -> Name:
@@ -104,15 +125,3 @@ def fit_to_model(found: Name, size: int, roles: Roles | None, model: str) -> Nam
             raise UserError(f"{model} names no eos_token_id, so nothing can part its documents")
         eot = own[0]
     return Name(size, eot, found.digest, roles)
-
-
-def exported_tokenizer(folder: Path, name: str) -> str:
-    """transformers rewrites a tokenizer.json as it saves it, which changes its digest."""
-    own, file = tokenizer_files.parse(name), finder(folder)
-    if not (own and (path := file(tokenizer_files.FILE))):
-        return name
-    found = tokenizer_files.read(path)
-    if not own.roles and (found.eot != own.eot or found.size > own.size):
-        return name  # another tokenizer, which is refused once it is needed
-    roles, own = read_roles(file, found), own._replace(digest=found.digest)
-    return str(own if roles == Tokenizer(str(own)).roles else own._replace(roles=roles))
