@@ -52,7 +52,7 @@ def prepare(corpus: Corpus, s: Settings) -> None:
                 break
             for unit, tokens in zip(new, corpus.pool.map(corpus.unit_length, new), strict=True):
                 seen[unit] = tokens
-                cached += 0 if corpus.in_place(unit) else corpus.width * tokens
+                cached += 0 if corpus.job(unit).in_place else corpus.width * tokens
                 bar.set_postfix_str(f"{cached / 1e9:.2f} GB", refresh=False)
                 bar.update()
             if split == "train":  # a shard's last, short sequence is not used

@@ -18,7 +18,6 @@ from xsagpt.configurator import Settings
 from xsagpt.console import UserError
 from xsagpt.corpus import hub as hubs
 from xsagpt.corpus import nodes
-from xsagpt.corpus.cache import Cache
 
 FINEWEB = "HuggingFaceFW/fineweb"
 TEXTS = documents(300)
@@ -88,7 +87,7 @@ def as_a_new_process():
 
 def client(hub, patience=30):
     revision = hub.publish("some/files", {f"{i}.bin": b"0123456789" for i in range(5)})
-    return hubs.Hub("some/files", revision, patience, Cache(None))
+    return hubs.Hub("some/files", revision=revision, patience=patience)
 
 
 @pytest.mark.parametrize("binds_range", [False, True])
@@ -165,8 +164,7 @@ def test_eight_nodes_resolve_each_file_once_also_when_they_start_again(hub, monk
     def node(world):
         s = Settings(**runs.TINY | {"dataset": "fineweb100b", "cache_dir": f"node{world.rank}"})
         index = nodes.open_index_together(s, revision, None, world)
-        reader = hubs.Hub(index.hub.repo, revision, 30, Cache(s.cache_dir))
-        return index.fingerprint, *(reader.read(file.name, 0, 4) for file in index.files)
+        return index.fingerprint, *(index.hub.read(file.name, 0, 4) for file in index.files)
 
     monkeypatch.setattr(nodes, "find", find_and_forget)
     for _ in range(2):

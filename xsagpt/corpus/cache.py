@@ -16,12 +16,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
-from filelock import BaseFileLock, FileLock
+from filelock import FileLock
 
 from xsagpt.console import notice
 from xsagpt.files import cache_root, read_json
 
-VERSION = 1  # of the folder's layout
 HEADER = struct.Struct("<4sIQI")  # magic, format, tokens, CRC-32 of the tokens; then the tokens
 FORMATS = {2: 1, 4: 2}  # by the bytes of an id: format 1 holds uint16, and format 2 uint32
 MAGIC = b"XSAT"
@@ -61,7 +60,7 @@ def keep(path: Path, content: bytes) -> None:
 
 class Cache:
     def __init__(self, cache_dir: str | None) -> None:
-        root = cache_root(cache_dir) / f"v{VERSION}"
+        root = cache_root(cache_dir) / "v1"
         self.bounded, self.index, self.locks = root / "tokens", root / "index", root / "locks"
         self.usage = root / "usage.json"  # bytes in `bounded`, and when they were last counted
         for folder in (self.bounded, self.index, self.locks):
@@ -70,9 +69,6 @@ class Cache:
 
     def path(self, key: str) -> Path:
         return self.bounded / f"{key}.tokens"
-
-    def lock(self, key: str) -> BaseFileLock:
-        return FileLock(self.locks / key[:3])  # shared among keys, so that lock files stay few
 
     def touch(self, path: Path) -> bool:
         """Mark a file as just used. False if it is not there."""

@@ -14,6 +14,7 @@ from xsagpt.corpus.splits import labels, name_parts, named_splits
 from xsagpt.corpus.stdlib import stdlib_files
 
 TRIALS = 1024  # of splits
+NOTE = "this run keeps the batches of the release that began it, with any copies of held-out text"
 
 
 def readings(dataset: str, paths: list[Path]) -> Iterator[tuple[list[Path], str]]:

@@ -10,14 +10,16 @@ import random
 import re
 import time
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 from urllib.parse import parse_qs, urlsplit
 
+import huggingface_hub as client
 from fsspec.spec import AbstractBufferedFile
 
 from xsagpt.console import UserError, notice
-from xsagpt.corpus.cache import Cache
 from xsagpt.corpus.sources import HubName, kind_of
 
 T = TypeVar("T")
@@ -28,6 +30,7 @@ STALL_SECONDS = 30.0
 REFUSED = (400, 401, 403, 404, 410)  # what CDNs answer to a signed URL that has expired
 # By name: huggingface_hub 1 raises httpx's classes, and 2 those of httpx2.
 NETWORK_ERRORS = {"TransportError", "ConnectionError", "TimeoutError"}
+logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
 
 
 class HubDown(UserError):
@@ -42,21 +45,14 @@ def keep_link(key: str, signed: str) -> None:
     LINKS[key] = signed, time.time() + age
 
 
-def links_of(revision: str | None, paths: Iterable[str]) -> Links:
-    """What another process adds to its LINKS to read these files without resolving them."""
-    keys = (f"{revision}/{path}" for path in paths)
-    return {key: link for key in keys if (link := LINKS.get(key))}
-
-
 def seconds_to_wait(error: BaseException | None) -> int | None:
     """As the hub asks, or 0 if it does not say. None if waiting will not help."""
-    from huggingface_hub.utils import parse_ratelimit_headers
-
     while error:  # the clients wrap HTTP and transport errors in errors of their own
         if (response := getattr(error, "response", None)) is not None:
             if response.status_code < 500 and response.status_code not in (408, 429):
                 return None
-            if (limit := parse_ratelimit_headers(response.headers)) and limit.remaining == 0:
+            limit = client.utils.parse_ratelimit_headers(response.headers)
+            if limit and limit.remaining == 0:
                 return limit.reset_in_seconds + 1
             return int(asked) if (asked := response.headers.get("Retry-After", "")).isdigit() else 0
         if NETWORK_ERRORS & {kind.__name__ for kind in type(error).__mro__}:
@@ -65,15 +61,18 @@ def seconds_to_wait(error: BaseException | None) -> int | None:
     return None
 
 
-class Hub:
+@dataclass(frozen=True, kw_only=True)
+class Hub(HubName):
     """One revision of one data set."""
 
-    def __init__(self, repo: str, revision: str, patience: float, cache: Cache) -> None:
-        import huggingface_hub
+    revision: str
+    patience: float  # seconds
+    cache_dir: str | None = None
 
-        self.client: Any = huggingface_hub
-        self.repo, self.revision, self.patience, self.cache = repo, revision, patience, cache
-        logging.getLogger("huggingface_hub.utils._http").setLevel(logging.ERROR)
+    def links(self, paths: Iterable[str]) -> Links:
+        """What another process adds to its LINKS to read these files without resolving them."""
+        keys = (f"{self.revision}/{path}" for path in paths)
+        return {key: link for key in keys if (link := LINKS.get(key))}
 
     def limit_stalls(self, request: Any) -> None:
         """The client sets no time-out on listings, so a silent server would hang it for ever."""
@@ -88,7 +87,7 @@ class Hub:
         start, pause, told = time.monotonic(), 0.1, False
         what = f"{path} in {self.repo} cannot be read" if path else f"{self.repo} is no local path"
         while True:
-            hooks = self.client.get_session().event_hooks["request"]
+            hooks = client.get_session().event_hooks["request"]
             hooks[:] = [h for h in hooks if h.__name__ != "limit_stalls"] + [self.limit_stalls]
             try:
                 return call()
@@ -97,7 +96,7 @@ class Hub:
             except Exception as error:
                 message = re.sub(r"(https?://[^\s?]+)\?[^\s']+", r"\1", str(error))  # no signature
                 reason = f"{type(error).__name__}: {' '.join(message.split())[:300]}"
-                if self.client.constants.HF_HUB_OFFLINE:
+                if client.constants.HF_HUB_OFFLINE:
                     raise HubDown(f"{self.repo} is not cached, and HF_HUB_OFFLINE is set") from None
                 if (asked := seconds_to_wait(error)) is None:
                     raise UserError(f"{what}, and the hub says: {reason}") from None
@@ -115,18 +114,18 @@ class Hub:
 
     def commit(self) -> str:
         """Nothing is at stake yet, so a machine with no network should hear of it soon."""
-        info, soon = self.client.HfApi().dataset_info, min(self.patience, 20)
-        return self.retry(lambda: info(self.repo, revision=self.revision).sha, patience=soon)
+        info, soon = client.HfApi().dataset_info, min(self.patience, 20)
+        return self.retry(lambda: str(info(self.repo, revision=self.revision).sha), patience=soon)
 
     def sizes(self, folder: str) -> dict[str, int]:
         """Bytes of each file in one folder."""
-        api, where = self.client.HfApi(), {"revision": self.revision, "repo_type": "dataset"}
-        entries = self.retry(lambda: list(api.list_repo_tree(self.repo, folder or None, **where)))
+        tree = partial(client.HfApi().list_repo_tree, revision=self.revision, repo_type="dataset")
+        entries = self.retry(lambda: list(tree(self.repo, folder or None)))
         return {entry.path: entry.size for entry in entries if hasattr(entry, "size")}
 
-    def files(self, name: HubName) -> dict[str, int]:
+    def files(self) -> dict[str, int]:
         """The token shards at the top of the repository, or else the files of the train split."""
-        if name.config is None:
+        if self.config is None:
             shards = {
                 path: size for path, size in self.sizes("").items() if kind_of(path) == "tokens"
             }
@@ -135,7 +134,7 @@ class Hub:
         datasets = quiet_datasets()
         builder = self.retry(
             lambda: datasets.load_dataset_builder(
-                self.repo, name.config, data_files=name.pattern, revision=self.revision
+                self.repo, self.config, data_files=self.pattern, revision=self.revision
             )
         )
         by_split = {str(split): urls for split, urls in builder.config.data_files.items()}
@@ -151,11 +150,9 @@ class Hub:
         key = f"{self.revision}/{path}"
         signed, due = LINKS.get(key, ("", 0.0))
         if time.time() >= due:
-            url = self.client.hf_hub_url(
-                self.repo, path, repo_type="dataset", revision=self.revision
-            )
+            url = client.hf_hub_url(self.repo, path, repo_type="dataset", revision=self.revision)
             try:
-                keep_link(key, signed := self.client.get_hf_file_metadata(url).location)
+                keep_link(key, signed := client.get_hf_file_metadata(url).location)
             except Exception as error:
                 if not (signed and (asked := seconds_to_wait(error))):
                     raise
@@ -166,9 +163,9 @@ class Hub:
         def get() -> bytes:
             url = self.link(path)
             headers = {"Range": f"bytes={start}-{stop - 1}", "Accept-Encoding": "identity"}
-            if urlsplit(url)[:2] == urlsplit(self.client.constants.ENDPOINT)[:2]:
-                headers |= self.client.utils.build_hf_headers()  # the token is not for the CDN
-            with self.client.get_session().stream("GET", url, headers=headers) as response:
+            if urlsplit(url)[:2] == urlsplit(client.constants.ENDPOINT)[:2]:
+                headers |= client.utils.build_hf_headers()  # the token is not for the CDN
+            with client.get_session().stream("GET", url, headers=headers) as response:
                 length = response.headers.get("Content-Length")
                 if response.status_code == 200 and length != str(stop - start):
                     raise UserError(f"the server of {self.repo} ignores range requests")
@@ -176,14 +173,14 @@ class Hub:
             if response.status_code in REFUSED:
                 LINKS.pop(f"{self.revision}/{path}", None)
                 raise ConnectionError(f"the URL of {path} is refused with {response.status_code}")
-            self.client.hf_raise_for_status(response)
+            client.utils.hf_raise_for_status(response)
             if len(response.content) != stop - start:
                 raise ConnectionError(f"{len(response.content)} of {stop - start} bytes arrived")
             return response.content
 
         return self.retry(get, path)
 
-    def rows(self, config: str | None, path: str) -> Iterator[dict[str, Any]]:
+    def rows(self, path: str) -> Iterator[dict[str, Any]]:
         """The rows of a file in a format that only `datasets` reads, such as CSV or Arrow."""
         load, done, rows = quiet_datasets().load_dataset, 0, None
 
@@ -192,7 +189,7 @@ class Hub:
             current, rows = rows, None  # a stream that has raised is dead: open it again
             if current is None:
                 stream = load(
-                    self.repo, config, data_files=path, revision=self.revision, streaming=True
+                    self.repo, self.config, data_files=path, revision=self.revision, streaming=True
                 )
                 current = iter(stream["train"].skip(done))
             row, rows = next(current, None), current

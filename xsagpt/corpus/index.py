@@ -2,37 +2,26 @@
 
 import json
 import re
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock
-from tqdm import tqdm
 
-from xsagpt.console import UserError, notice
-from xsagpt.corpus import columns, earlier, formats
+from xsagpt.configurator import Settings
+from xsagpt.console import UserError, notice, progress
+from xsagpt.corpus import columns, earlier, formats, scan
 from xsagpt.corpus.cache import Cache, keep
 from xsagpt.corpus.hub import Hub, HubDown
-from xsagpt.corpus.scan import (
-    File,
-    find_column,
-    has_separators,
-    scan_local,
-    scan_remote,
-    unit_weight,
-)
-from xsagpt.corpus.sources import HubName, locate, of_one_kind
+from xsagpt.corpus.scan import File, unit_weight
+from xsagpt.corpus.sources import locate, of_one_kind
 from xsagpt.corpus.splits import UNCLEAR, named_splits
 from xsagpt.corpus.token_files import check_ids
 from xsagpt.files import digest, read_json, write_atomic
 from xsagpt.tokenizer import id_bytes, vocab_size
-
-if TYPE_CHECKING:
-    from xsagpt.configurator import Settings
 
 # The rules by which files are read and held-out text is kept out of training. A run records them.
 # One from a release up to 0.3 has no such record, and keeps its batches: see earlier.py.
@@ -42,11 +31,13 @@ RULES = 4
 @dataclass
 class Index:
     files: list[File]
-    hub: HubName | None = None
-    revision: str | None = None
+    hub: Hub | None = None
     top_up: bool = False  # the validation files hold less than val_fraction asks for
     began: dict[str, Any] | None = None  # what a run recorded of its data, if it has begun
     notes: list[str] = field(default_factory=list)  # for a run's first lines
+
+    def __post_init__(self) -> None:
+        self.revision = self.hub.revision if self.hub else None
 
     @property
     def earlier(self) -> bool:
@@ -58,10 +49,11 @@ class Index:
         return digest([*files, "top up"] if self.top_up else files)
 
 
-def progress(items: Any, total: int) -> Any:
-    return tqdm(
-        items, "indexing", total, unit="file", delay=2, leave=False, disable=not sys.stderr.isatty()
-    )
+def source_of(s: Settings, revision: str | None) -> list[Path] | Hub:
+    if isinstance(found := locate(s.dataset, s.out_dir), list):
+        return found
+    revision = revision or s.dataset_revision or "main"
+    return Hub(**vars(found), revision=revision, patience=s.data_timeout, cache_dir=s.cache_dir)
 
 
 def recall(path: Path) -> dict[str, File]:
@@ -76,75 +68,67 @@ def recall(path: Path) -> dict[str, File]:
 
 
 def remember(path: Path, files: dict[str, File]) -> None:
-    """Without the empty fields, which an older release that shares the cache may not know."""
-    stored = {
-        key: {name: value for name, value in vars(file).items() if value is not None}
-        for key, file in files.items()
-    }
+    stored = {key: vars(file) for key, file in files.items()}
     keep(path, json.dumps({"digest": digest(stored), "files": stored}).encode())
 
 
-def wide_ids(s: "Settings") -> list[str]:
+def wide_ids(s: Settings) -> list[str]:
     """For the name of a scan's record: bare token files are read by the tokenizer's width."""
     return ["uint32"] if id_bytes(s.tokenizer_name) == 4 else []
 
 
-def index_local(paths: list[Path], s: "Settings", earlier_tsv: str | None = None) -> list[File]:
-    cache = Cache(s.cache_dir)
+def index_local(paths: list[Path], s: Settings, earlier_tsv: str | None = None) -> list[File]:
     how = [s.text_column, unit_weight(s), s.document_separator, RULES, earlier_tsv, *wide_ids(s)]
-    memo = cache.index / f"{digest([s.dataset, str(paths[0]), *how])}.json"
+    memo = Cache(s.cache_dir).index / f"{digest([s.dataset, str(paths[0]), *how])}.json"
     with FileLock(memo.with_suffix(".lock")):
         known, files = recall(memo), {}
         try:
-            for path in progress(paths, len(paths)):
+            for path in progress(paths, "indexing"):
                 stat = path.stat()
                 key = f"{path} {stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns}"
-                files[key] = known.get(key) or scan_local(path, s, earlier_tsv)
+                files[key] = known.get(key) or scan.scan_local(path, s, earlier_tsv)
         finally:  # an interrupted scan keeps the files that it finished
             if files.keys() - known.keys():
                 remember(memo, files if len(files) == len(paths) else known | files)
     return list(files.values())
 
 
-def hub_memo(name: HubName, revision: str, s: "Settings", cache: Cache) -> Path:
+def index_hub(hub: Hub, s: Settings, known: list[File] | None = None) -> list[File]:
+    """`known` is what another node has found."""
+    name = {"repo": hub.repo, "config": hub.config, "pattern": hub.pattern}
     how = [s.text_column, unit_weight(s), *filter(None, [s.document_separator]), *wide_ids(s)]
-    return cache.index / f"{digest([asdict(name), revision, *how])}.json"
-
-
-def index_hub(name: HubName, revision: str, s: "Settings", cache: Cache) -> list[File]:
-    memo = hub_memo(name, revision, s, cache)
+    memo = Cache(s.cache_dir).index / f"{digest([name, hub.revision, *how])}.json"
     with FileLock(memo.with_suffix(".lock")):
-        if not (files := recall(memo)):
-            hub = Hub(name.repo, revision, s.data_timeout, cache)
-            sizes = sorted(hub.files(name).items())
+        if files := list(recall(memo).values()):
+            return files
+        if not known:
+            sizes = hub.files()
             with ThreadPoolExecutor(16) as pool:
-                scans = pool.map(lambda item: scan_remote(hub, item[0], item[1], s), sizes)
-                files = {file.name: file for file in progress(scans, len(sizes))}
-            remember(memo, files)
-    return list(files.values())
+                scans = pool.map(lambda p: scan.scan_remote(hub, p, sizes[p], s), sorted(sizes))
+                known = list(progress(scans, "indexing", len(sizes)))
+        remember(memo, {file.name: file for file in known})
+        return known
 
 
-def hub_files(name: HubName, revision: str, s: "Settings", guess: bool = False) -> list[File]:
+def hub_files(hub: Hub, s: Settings, guess: bool = False) -> list[File]:
     """They are not read through, so the start of the first one stands for all."""
-    cache = Cache(s.cache_dir)
-    files = index_hub(name, revision, s, cache)
+    files = index_hub(hub, s)
     first, seen = files[0], dict[str, Any]()
 
     def look() -> dict[str, Any]:
-        hub = Hub(name.repo, revision, s.data_timeout, cache)
         if first.kind == "text":
-            return {"separators": has_separators(first, hub)}
-        return {"column": find_column(first, s.text_column, guess, hub, name.config)}
+            return {"separators": scan.has_separators(first, hub)}
+        return {"column": scan.find_column(first, s.text_column, guess, hub)}
 
     if first.kind == "tokens" and not (first.offset or guess or s.tokenizer_name != "gpt2"):
         raise UserError(
-            f"{first.name} in {name.repo} holds bare ids, which may not be GPT-2's. Name the "
+            f"{first.name} in {hub.repo} holds bare ids, which may not be GPT-2's. Name the "
             "tokenizer that wrote them. If that is gpt2, download them and give --tokenizer=gpt2."
         )
     column_is_clear = s.text_column or first.column in columns.USUAL
     has_columns = first.kind not in ("text", "tokens")
     if (first.one_document and not guess) or (has_columns and not column_is_clear):
-        memo = cache.index / f"{digest([first.digest, guess or RULES])}.start"
+        memo = Cache(s.cache_dir).index / f"{digest([first.digest, guess or RULES])}.start"
         with FileLock(memo.with_suffix(".lock")):
             seen = read_json(memo) or look()
             keep(memo, json.dumps(seen).encode())
@@ -158,21 +142,19 @@ def hub_files(name: HubName, revision: str, s: "Settings", guess: bool = False) 
     return files
 
 
-def pin_revision(s: "Settings") -> str | None:
+def pin_revision(s: Settings) -> str | None:
     """The commit that the data set's revision means now. None for local data."""
-    name, wanted = locate(s.dataset), s.dataset_revision or "main"
-    if not isinstance(name, HubName):
+    if not isinstance(hub := source_of(s, None), Hub):
         return None
-    if re.fullmatch(r"[0-9a-f]{40}", wanted):
-        return wanted
-    cache = Cache(s.cache_dir)
-    last = cache.index / f"{digest([name.repo, wanted])}.commit"
+    if re.fullmatch(r"[0-9a-f]{40}", hub.revision):
+        return hub.revision
+    last = Cache(s.cache_dir).index / f"{digest([hub.repo, hub.revision])}.commit"
     try:
-        commit = Hub(name.repo, wanted, s.data_timeout, cache).commit()
+        commit = hub.commit()
     except HubDown as error:
         if not last.exists():
             raise HubDown(f"dataset={s.dataset} is no local path, and {error}") from None
-        notice(f"the hub is out of reach; using {name.repo} as last seen, {last.read_text()}")
+        notice(f"the hub is out of reach; using {hub.repo} as last seen, {last.read_text()}")
         return last.read_text()
     write_atomic(last, commit.encode())
     return commit
@@ -187,7 +169,7 @@ def with_splits(files: list[File], named: list[str | None]) -> list[File]:
     ]
 
 
-def split_by_name(index: Index, s: "Settings") -> None:
+def split_by_name(index: Index, s: Settings) -> None:
     named = named_splits([file.name for file in index.files])
     if UNCLEAR in named:
         raise UserError(
@@ -222,7 +204,7 @@ def leave_out_copies(index: Index) -> None:
     index.files = kept
 
 
-def check_content(index: Index, s: "Settings") -> None:
+def check_content(index: Index, s: Settings) -> None:
     for file in index.files:
         check_ids(file.largest_id, vocab_size(s.tokenizer_name), file.name, file.width)
     skipped, replaced = sum(f.skipped for f in index.files), sum(f.replaced for f in index.files)
@@ -238,11 +220,9 @@ def check_content(index: Index, s: "Settings") -> None:
         )
 
 
-def build_index(s: "Settings", revision: str | None, began: dict[str, Any] | None) -> Index:
-    source = locate(s.dataset, out_dir=s.out_dir)
-    if isinstance(source, HubName):
-        assert revision is not None
-        index = Index(hub_files(source, revision, s), source, revision, began=began)
+def build_index(source: list[Path] | Hub, s: Settings, began: dict[str, Any] | None) -> Index:
+    if isinstance(source, Hub):
+        index = Index(hub_files(source, s), source, began=began)
     else:
         index = Index(index_local(of_one_kind(s.dataset, source), s), began=began)
     check_content(index, s)
@@ -254,38 +234,34 @@ def build_index(s: "Settings", revision: str | None, began: dict[str, Any] | Non
     return index
 
 
-def earlier_indexes(s: "Settings", revision: str | None, began: dict[str, Any]) -> Iterator[Index]:
-    source = locate(s.dataset, out_dir=s.out_dir)
+def earlier_readings(source: list[Path] | Hub, s: Settings) -> Iterator[list[File]]:
+    if isinstance(source, Hub):
+        yield hub_files(source, s, guess=True)
+        return
+    for paths, tsv in earlier.readings(s.dataset, source):
+        with suppress(UserError):  # the run did not read them in this way
+            yield index_local(paths, s, tsv)
 
-    def readings() -> Iterator[list[File]]:
-        if isinstance(source, HubName):
-            assert revision is not None
-            yield hub_files(source, revision, s, guess=True)
-            return
-        for paths, tsv in earlier.readings(s.dataset, source):
-            with suppress(UserError):  # the run did not read them in this way
-                yield index_local(paths, s, tsv)
 
-    hub = source if isinstance(source, HubName) else None
-    for files in readings():
+def earlier_index(source: list[Path] | Hub, s: Settings, began: dict[str, Any]) -> Index | None:
+    hub = source if isinstance(source, Hub) else None
+    for files in earlier_readings(source, s):
         for named in earlier.splits([file.name for file in files]):
             for top_up in (False, True):
-                yield Index(with_splits(files, named), hub, revision, top_up, began)
+                index = Index(with_splits(files, named), hub, top_up, began, [earlier.NOTE])
+                if index.fingerprint == began["fingerprint"]:
+                    return index
+    return None
 
 
 def open_index(
-    s: "Settings", revision: str | None, began: dict[str, Any] | None = None, training: bool = True
+    s: Settings, revision: str | None, began: dict[str, Any] | None = None, training: bool = True
 ) -> Index:
     """`began` is the `data` of a run's record. Without `training`, all may be held out."""
-    if began and "rules" not in began:
-        for index in earlier_indexes(s, revision, began):
-            if index.fingerprint == began["fingerprint"]:
-                index.notes.append(
-                    "this run keeps the batches of the release that began it, which did not look "
-                    "for copies of held-out text"
-                )
-                return index
-    index = build_index(s, revision, began)
+    source = source_of(s, revision)
+    if began and "rules" not in began and (index := earlier_index(source, s, began)):
+        return index
+    index = build_index(source, s, began)
     if not index.files or (training and all(file.split == "val" for file in index.files)):
         named = index.notes or index.files
         advice = ". To train on files named val or test, give --named_splits=False" * bool(named)

@@ -2,11 +2,10 @@
 
 import itertools
 import math
-import threading
 import time
 from collections import deque
 from collections.abc import Generator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import xxhash
@@ -53,7 +52,8 @@ def batches(corpus: Corpus, start: Position) -> Generator[Batch, None, None]:
             try:
                 empty = 0 if len(shard) else empty + 1
                 if empty >= 2 * per_epoch:
-                    raise corpus.too_short("train")
+                    part = "training part, less copies of held-out text,"
+                    raise corpus.too_short(part, "or add data")
                 row = start.row if number == start.shard else 0
                 while (count := min(len(shard) - row, len(tokens) - filled)) > 0:
                     shard.read(row, tokens[filled : filled + count])
@@ -71,44 +71,21 @@ class Loader(Batches):
     """Owns the corpus from here on: closing the loader stops its workers."""
 
     def __init__(self, corpus: Corpus, start: Position) -> None:
-        self.corpus, self.closed = corpus, False
-        self.error: Exception | None = None
-        self.queue: deque[Batch] = deque()
-        self.changed = threading.Condition()
-        self.thread = threading.Thread(target=self.fill, args=(start,), daemon=True)
-        self.thread.start()
-
-    def fill(self, start: Position) -> None:
-        try:
-            for batch in batches(self.corpus, start):
-                with self.changed:
-                    self.queue.append(batch)
-                    self.changed.notify_all()
-                    self.changed.wait_for(lambda: self.closed or len(self.queue) < AHEAD)
-                if self.closed:
-                    return
-        except Exception as error:
-            with self.changed:
-                self.error = error
-                self.changed.notify_all()
+        self.corpus, self.source = corpus, batches(corpus, start)
+        self.thread = ThreadPoolExecutor(1)
+        self.coming = deque(self.thread.submit(next, self.source) for _ in range(AHEAD))
 
     def ready(self, timeout: float | None = None) -> bool:
         """Wait for a batch. Raises what stopped the thread, once its batches are used up."""
-        with self.changed:
-            self.changed.wait_for(lambda: self.queue or self.error, timeout)
-            if self.error and not self.queue:
-                raise self.error
-            return bool(self.queue)
+        return any(future.result() for future in wait([self.coming[0]], timeout).done)
 
     def __next__(self) -> Batch:
-        self.ready()
-        with self.changed:
-            self.changed.notify_all()
-            return self.queue.popleft()
+        batch = self.coming[0].result()
+        self.coming.popleft()
+        self.coming.append(self.thread.submit(next, self.source))
+        return batch
 
     def close(self) -> None:
-        with self.changed:
-            self.closed = True
-            self.changed.notify_all()
         self.corpus.close()
-        self.thread.join()
+        self.thread.shutdown(cancel_futures=True)
+        self.source.close()

@@ -14,13 +14,13 @@ import xxhash
 
 from xsagpt.console import UserError
 from xsagpt.corpus import arrow, columns, formats, token_files
-from xsagpt.corpus.cache import keep, unless_gone
+from xsagpt.corpus.cache import Cache, keep, unless_gone
 from xsagpt.corpus.hub import Hub, RemoteFile
 from xsagpt.corpus.sources import kind_of
 from xsagpt.files import digest, file_digest
 from xsagpt.tokenizer import id_bytes
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # workers import this file, and must not import torch
     from xsagpt.configurator import Settings
 
 BYTES_PER_TOKEN = 4  # turns counts of tokens into weights
@@ -99,9 +99,10 @@ def parquet_metadata(file: File, hub: Hub | None) -> Any:
 
     if hub is None:
         return pq.read_metadata(file.name)
-    path = hub.cache.bounded / f"{digest([hub.repo, hub.revision, file.name])}.footer"
+    cache = Cache(hub.cache_dir)
+    path = cache.bounded / f"{digest([hub.repo, hub.revision, file.name])}.footer"
     with unless_gone(), suppress(ValueError):  # one that is damaged is fetched again
-        if hub.cache.touch(path):
+        if cache.touch(path):
             return pq.read_metadata(io.BytesIO(path.read_bytes()))
     tail = hub.read(file.name, max(0, file.size - 8), file.size)
     length = int.from_bytes(tail[:4], "little") + 8
@@ -109,13 +110,11 @@ def parquet_metadata(file: File, hub: Hub | None) -> Any:
         raise UserError(f"{file.name} in {hub.repo} is not a whole parquet file")
     footer = b"PAR1" + hub.read(file.name, file.size - length, file.size)
     keep(path, footer)
-    hub.cache.added(len(footer))
+    cache.added(len(footer))
     return pq.read_metadata(io.BytesIO(footer))
 
 
-def find_column(
-    file: File, wanted: str | None, guess: bool, hub: Hub | None = None, config: str | None = None
-) -> str | None:
+def find_column(file: File, wanted: str | None, guess: bool, hub: Hub | None = None) -> str | None:
     """From a file's schema, or its first row. None if that is a bare string."""
     with formats.reading(file.name), open_file(file, hub) as raw:
         if file.kind == "arrow":
@@ -125,7 +124,7 @@ def find_column(
             return arrow.text_column(schema, file.name, wanted, guess)
         placed: Iterator[tuple[str, Any]]
         if hub and file.kind == "table":
-            placed = ((file.name, row) for row in hub.rows(config, file.name))
+            placed = ((file.name, row) for row in hub.rows(file.name))
         else:
             records = formats.Records(raw, file.name, file.kind, wanted)
             if records.header:
@@ -191,10 +190,11 @@ def cut_parquet(file: File, hub: Hub | None) -> None:
 def scan_local(path: Path, s: "Settings", earlier_tsv: str | None) -> File:
     """`earlier_tsv` is a dialect, and has the file read as releases up to 0.3 read it."""
     stat, kind, unit = path.stat(), kind_of(path.name), unit_weight(s)
-    if path.suffix.lower() == ".feather":
-        raise UserError(f"{path}: a Feather file is read if its name ends in .arrow. Rename it.")
     if kind == "other":
-        raise UserError(f"{path}: this format is not read. Save it as JSONL, CSV, parquet or text.")
+        raise UserError(
+            f"{path}: this format is not read. Save it as JSONL, CSV, parquet or text. A Feather "
+            "file is read if its name ends in .arrow."
+        )
     if kind == "tsv" and earlier_tsv:
         kind = earlier_tsv
     file = File(str(path), kind, stat.st_size, "", column=s.text_column, modified=stat.st_mtime_ns)

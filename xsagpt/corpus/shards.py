@@ -12,23 +12,20 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from functools import lru_cache, partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
+from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.cache import HEADER, Cache
 from xsagpt.corpus.index import Index
 from xsagpt.corpus.overlap import Excerpt, HeldText
-from xsagpt.corpus.scan import BYTES_PER_TOKEN, File, stretch, unit_weight
-from xsagpt.corpus.spans import ATTEMPTS, Shard, Span, open_in_place, permutation
+from xsagpt.corpus.scan import BYTES_PER_TOKEN, File, open_file, stretch, unit_weight
+from xsagpt.corpus.spans import ATTEMPTS, Shard, Span, permutation
 from xsagpt.corpus.summary import summary
 from xsagpt.corpus.worker import Job, Workers
 from xsagpt.files import digest
 from xsagpt.tokenizer import Tokenizer, gpt2_vocabulary
-
-if TYPE_CHECKING:
-    from xsagpt.configurator import Settings
 
 # Tokens for a byte of text, on the high side, with a vocabulary of at least so many ids.
 TOKENS_A_BYTE = {32000: 0.3, 4096: 0.4, 0: 1.0}
@@ -43,7 +40,7 @@ def dealt(n: int, seed: int, epoch: int) -> np.ndarray:
 
 
 class Corpus:
-    def __init__(self, index: Index, s: "Settings") -> None:
+    def __init__(self, index: Index, s: Settings) -> None:
         self.index, self.s = index, s
         self.tokenizer = Tokenizer(s.tokenizer_name, s.cache_dir)
         self.width = self.tokenizer.dtype.itemsize
@@ -70,9 +67,8 @@ class Corpus:
         self.knows_own = False
         self.trained: dict[int, list[tuple[int, int]]] = {}  # of each unit that has been searched
         self.room = self.check_cache()
-        if s.tokenizer_name.startswith("gpt2") and any(
-            file.kind != "tokens" for file in index.files
-        ):
+        has_text = any(file.kind != "tokens" for file in index.files)
+        if has_text and s.tokenizer_name.startswith("gpt2"):
             gpt2_vocabulary(s.cache_dir)
 
     def join_pieces(self) -> None:
@@ -109,13 +105,9 @@ class Corpus:
         total = sum(self.weights[unit] for unit in units)
         return min(len(units), math.ceil(total / (64 * unit_weight(self.s))))
 
-    def in_place(self, unit: int) -> bool:
-        """Token files on this machine are read where they are."""
-        return not self.index.hub and self.index.files[self.units[unit][0][0]].kind == "tokens"
-
     def cache_bytes(self, unit: int) -> float:
         if self.index.files[self.units[unit][0][0]].kind == "tokens":
-            return 0 if self.in_place(unit) else self.width * self.weights[unit] / BYTES_PER_TOKEN
+            return self.width * self.weights[unit] / BYTES_PER_TOKEN if self.index.hub else 0
         ids = 0 if self.tokenizer.alphabet else self.tokenizer.vocab_size
         ratio = next(ratio for least, ratio in TOKENS_A_BYTE.items() if ids >= least)
         return self.weights[unit] * (self.width * ratio)
@@ -136,26 +128,17 @@ class Corpus:
         pieces, identity = [], []
         for f, i in self.units[unit]:
             file = self.index.files[f]
-            pieces.append(replace(file, cuts=file.cuts[i : i + 2], marks=file.marks[i : i + 1]))
+            cuts, marks = file.cuts[i : i + 2], file.marks[i : i + 1]
+            pieces.append(replace(file, cuts=cuts, marks=marks, weights=[]))
             identity.append([file.digest, i, len(file.weights)])
         return self.job_for(pieces, identity)
 
     def job_for(self, pieces: list[File], identity: object) -> Job:
-        hub = self.index.hub
-        return {
-            "key": digest([self.tokenizer.name, unit_weight(self.s), identity]),
-            "pieces": [vars(piece) | {"weights": []} for piece in pieces],
-            "earlier": self.index.earlier,
-            "tokenizer": self.tokenizer.name,
-            "stretch": stretch(unit_weight(self.s)),
-            "cache_dir": self.s.cache_dir,
-            "patience": self.s.data_timeout,
-            "repo": hub and hub.repo,
-            "config": hub and hub.config,
-            "revision": self.index.revision,
-        }
+        index, name, weight = self.index, self.tokenizer.name, unit_weight(self.s)
+        key = digest([name, weight, identity])
+        return Job(key, pieces, index.hub, name, self.s.cache_dir, stretch(weight), index.earlier)
 
-    def margins(self, unit: int) -> list[File]:
+    def margins(self, unit: int) -> list[Job]:
         """What lies before and after a unit of a token file, which is cut with no regard to its
         documents. Nothing for other units."""
         f, i = self.units[unit][0]
@@ -163,35 +146,34 @@ class Corpus:
             return []
         start, stop = file.cuts[i : i + 2]
         sides = [max(0, start - MARGIN), start], [stop, min(stop + MARGIN, file.cuts[-1])]
-        return [replace(file, cuts=cuts) for cuts in sides]
-
-    def margin_job(self, piece: File) -> Job:
-        return self.job_for([piece], [piece.digest, piece.cuts])
+        return [self.job_for([replace(file, cuts=cuts)], [file.digest, cuts]) for cuts in sides]
 
     def make_unit(self, unit: int) -> None:
-        if not self.in_place(unit):
-            for job in (self.job(unit), *map(self.margin_job, self.margins(unit))):
-                if not self.cache.touch(self.cache.path(job["key"])):
-                    self.workers.build(job)
+        for job in (self.job(unit), *self.margins(unit)):
+            if not (job.in_place or self.cache.touch(self.cache.path(job.key))):
+                self.workers.build(job)
 
     def open_unit(self, unit: int) -> Span:
-        if not self.in_place(unit):
-            return self.open_cached(self.job(unit))
-        ((f, i),) = self.units[unit]
-        file = self.index.files[f]
-        return open_in_place(file, *file.cuts[i : i + 2])
+        return self.open(self.job(unit))
 
-    def open_cached(self, job: Job) -> Span:
+    def open(self, job: Job) -> Span:
+        file, reopen = job.pieces[0], partial(self.open, job)
+        if job.in_place:
+            start, stop = file.cuts
+            offset = file.offset + file.width * start
+            return Span(open_file(file, None), offset, stop - start, reopen, file.width)
         for _ in range(ATTEMPTS):
-            if opened := self.cache.open(job["key"], self.width):
-                return Span(
-                    opened[0], HEADER.size, opened[1], partial(self.open_cached, job), self.width
-                )
+            if opened := self.cache.open(job.key, self.width):
+                return Span(opened[0], HEADER.size, opened[1], reopen, self.width)
             self.workers.build(job)
         raise UserError(
             f"tokens written to {self.cache.bounded} vanish before they can be read. Raise "
             "cache_gb for every run that shares it, or choose another cache_dir."
         )
+
+    def read(self, job: Job) -> np.ndarray:
+        with closing(self.open(job)) as span:
+            return span.read(0, span.length)
 
     def unit_length(self, unit: int) -> int:
         """In tokens. The unit is tokenised if it is not in the cache."""
@@ -205,19 +187,10 @@ class Corpus:
         cut = span.length - round(share * span.length)
         if 0 < cut < span.length:  # at the nearest start of a document, if there is one near
             reach = min(cut // 2, (span.length - cut) // 2, 2**20)
-            starts = (
-                np.flatnonzero(span.read(cut - reach, cut + reach) == self.tokenizer.eot) - reach
-            )
+            near = span.read(cut - reach, cut + reach)
+            starts = np.flatnonzero(near == self.tokenizer.eot) - reach
             cut += int(starts[np.abs(starts).argmin()]) if len(starts) else 0
         return cut
-
-    def read_margin(self, piece: File) -> np.ndarray:
-        hub = self.index.hub
-        span = (
-            self.open_cached(self.margin_job(piece)) if hub else open_in_place(piece, *piece.cuts)
-        )
-        with closing(span):
-            return span.read(0, span.length)
 
     def excerpt(self, unit: int, span: Span, split: str) -> Excerpt:
         """The training or the validation part of a unit."""
@@ -229,9 +202,9 @@ class Corpus:
             closes = not file.one_document or i == len(file.weights) - 1
             running = any(self.index.files[f].one_document for f, _ in self.units[unit])
             return Excerpt(tokens, start, stop, (f"unit {unit}", 0), False, closes, running)
-        before, after = map(self.read_margin, margins)
+        before, after = map(self.read, margins)
         tokens = np.concatenate([before, tokens, after], dtype=self.tokenizer.dtype)
-        first, last = margins[0].cuts[0], margins[1].cuts[1]
+        first, last = margins[0].pieces[0].cuts[0], margins[1].pieces[0].cuts[1]
         start, stop, place = start + len(before), stop + len(before), (f"file {f}", first)
         return Excerpt(tokens, start, stop, place, first == 0, last == file.cuts[-1], False)
 
@@ -293,18 +266,10 @@ class Corpus:
         self.cache.evict(self.s.cache_gb * 1e9)
         return Shard(kept, self.s.block_size, ("rows", self.seed(split), number))
 
-    def too_short(self, split: str) -> UserError:
-        part = (
-            "training part, less copies of held-out text,"
-            if split == "train"
-            else "validation part"
-        )
-        named = any(file.split == "val" for file in self.index.files)
-        more = "set named_splits=False" if named else "raise val_fraction"
+    def too_short(self, part: str, advice: str) -> UserError:
         return UserError(
             f"{self.s.dataset} is too short: its {part} does not fill one sequence of "
-            f"block_size={self.s.block_size} + 1 tokens. Lower block_size, "
-            + ("or add data." if split == "train" else f"{more}, or add data.")
+            f"block_size={self.s.block_size} + 1 tokens. Lower block_size, {advice}."
         )
 
     def validation(self, tokens: int) -> np.ndarray:
@@ -319,7 +284,9 @@ class Corpus:
             if not (wanted := wanted - len(blocks[-1])):
                 break
         if not sum(map(len, blocks)):
-            raise self.too_short("val")
+            named = any(file.split == "val" for file in self.index.files)
+            more = "set named_splits=False" if named else "raise val_fraction"
+            raise self.too_short("validation part", f"{more}, or add data")
         return np.concatenate(blocks)
 
     def held_out_documents(self) -> Iterator[np.ndarray]:

@@ -5,14 +5,12 @@ import os
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from itertools import accumulate
 from typing import BinaryIO
 
 import numpy as np
 
 from xsagpt.console import UserError
-from xsagpt.corpus.scan import File, open_file
 from xsagpt.files import digest
 
 ATTEMPTS = 20  # at a unit that is deleted or replaced each time before it can be read
@@ -58,12 +56,6 @@ class Span:
 
     def close(self) -> None:
         self.file.close()
-
-
-def open_in_place(file: File, start: int, stop: int) -> Span:
-    reopen = partial(open_in_place, file, start, stop)
-    offset = file.offset + file.width * start
-    return Span(open_file(file, None), offset, stop - start, reopen, file.width)
 
 
 class Shard:

@@ -4,14 +4,11 @@ import os
 import sys
 from collections import defaultdict
 from pathlib import PurePath
-from typing import TYPE_CHECKING
 
+from xsagpt.configurator import Settings
+from xsagpt.corpus.index import Index
 from xsagpt.corpus.scan import File
 from xsagpt.tokenizer import Tokenizer
-
-if TYPE_CHECKING:
-    from xsagpt.configurator import Settings
-    from xsagpt.corpus.index import Index
 
 SHOWN = 6  # names in one line
 
@@ -33,7 +30,7 @@ def how_read(file: File) -> str:
     return f"column {file.found!r}" if file.found else "no column's name is known"
 
 
-def summary(index: "Index", s: "Settings", held: float) -> str:
+def summary(index: Index, s: Settings, held: float) -> str:
     """`held` is the share of the data that is validated on."""
 
     def listing(split: str) -> str:

@@ -14,16 +14,15 @@ import xxhash
 
 from xsagpt.configurator import Settings
 from xsagpt.console import UserError, notice
-from xsagpt.corpus.formats import clean, reading
+from xsagpt.corpus.formats import clean
 from xsagpt.corpus.hub import HubDown
 from xsagpt.corpus.index import pin_revision
 from xsagpt.corpus.nodes import open_index_together
 from xsagpt.corpus.overlap import HeldText
-from xsagpt.corpus.scan import File, open_file
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.sources import locate
 from xsagpt.corpus.splits import split_in
-from xsagpt.corpus.worker import get_hub, texts
+from xsagpt.corpus.worker import texts
 from xsagpt.files import cache_root
 from xsagpt.runs.record import read_record
 from xsagpt.task import Row, Score
@@ -62,11 +61,9 @@ def sample_of_text(corpus: Corpus) -> list[str]:
     units, sample = corpus.members["val"], list[str]()
     for unit in units[:: math.ceil(len(units) / 8)]:
         job = corpus.job(int(unit))
-        patience = min(job["patience"], PATIENCE)
-        hub = job["repo"] and get_hub(job["repo"], job["revision"], patience, job["cache_dir"])
-        if (file := File(**job["pieces"][-1])).kind != "tokens":
-            with reading(file.name), open_file(file, hub) as raw:
-                records = deque(islice(texts(job, file, raw, hub), 10_000), maxlen=32)
+        hub = job.hub and replace(job.hub, patience=min(job.hub.patience, PATIENCE))
+        if job.pieces[-1].kind != "tokens":
+            records = deque(islice(texts(job.pieces[-1], hub, job.stretch), 10_000), maxlen=32)
             sample += [clean(record[-2048:])[0] for record in records]
     return sample
 
@@ -192,10 +189,8 @@ class Validation:
                 world.together(partial(self.add, name, other, corpus, tokens))
 
     def add(self, name: str, other: Corpus, corpus: Corpus, tokens: int) -> None:
-        s, now = (
-            corpus.s,
-            {"fingerprint": other.index.fingerprint, "revision": other.index.revision},
-        )
+        s = corpus.s
+        now = {"fingerprint": other.index.fingerprint, "revision": other.index.revision}
         if name in s.val_datasets:
             self.others[name] = HeldOut(other, tokens)
         if other is corpus:
