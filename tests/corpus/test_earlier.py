@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 from contextlib import closing
 from itertools import islice
 from pathlib import Path
@@ -72,3 +73,26 @@ def test_a_run_begun_before_a_fix_keeps_its_batches_and_says_so(dataset, capsys)
     train(dataset=dataset, n_layer=1, n_embd=8)
     assert column("out", "batch_hash") == released
     assert "keeps the batches of the release that began it" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("name", "prepared"),
+    [(name, False) for name in ("parquet", "body", "story", "csv", "marker", "shards")]
+    + [(name, True) for name in ("body", "story", "marker", "shards")],
+)
+def test_a_run_on_the_hub_goes_on_as_the_release_would_have(hub, name, prepared):
+    """Each has copies of its held-out text. With the release's prepared cache, the hub is down."""
+    with tarfile.open(STORED / "hub-3.tar.xz") as archive:
+        archive.extractall(filter="data")
+    hub.publish(
+        f"stored/{name}", {f.name: f.read_bytes() for f in sorted(Path("hub", name).iterdir())}
+    )
+    if prepared:
+        hub.fault = lambda _: 500
+    cache = "prepared" if prepared else "empty"
+    given = {"dataset": f"stored/{name}", "n_layer": 1, "n_embd": 8, "data_timeout": 10}
+    run = train(f"runs/{name}", **given, cache_dir=cache)
+    unbroken = json.loads(Path("unbroken.json").read_text())[name]
+    assert column(run, "batch_hash") == unbroken["batch_hash"]
+    assert column(run, "val_hash")[-1] == unbroken["val_hash"][-1]
+    assert column(run, "loss") == pytest.approx(unbroken["loss"], abs=1e-4)

@@ -5,6 +5,7 @@ import random
 import re
 import shutil
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -105,6 +106,24 @@ def test_the_batches_do_not_depend_on_what_is_scored_or_where_a_run_stopped():
     whole = column(train("whole", dataset="a.jsonl"), "batch_hash")
     train(dataset="a.jsonl", eval_tokens=16, max_iters=3)
     assert column(train(dataset="a.jsonl", eval_tokens=4000), "batch_hash") == whole
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dataset", ["a.jsonl", "some/repeats"])
+def test_two_processes_leave_out_what_one_does(hub, dataset, monkeypatch):
+    write_jsonl("a.jsonl", REPEATED)
+    write_jsonl("test.jsonl", TEXTS[::7])
+    hub.publish("some/repeats", {"train.parquet": parquet(REPEATED)})
+    given = {"dataset": dataset, "shuffle_mb": 0.2, "tokens_per_step": 512}
+    others = {"val_datasets": "test.jsonl"}
+    runs.run_forked(partial(runs.train_command, out_dir="two", **given, **others), processes=2)
+    one = train("one", **given, **others)
+    assert column("two", "batch_hash") == column(one, "batch_hash")
+    # Both kinds of copy matter to these batches.
+    without_others = [batch.hash for batch in runs.stream(6, **given)]
+    monkeypatch.setattr(shards.Corpus, "keep_out", lambda *_: None)
+    unfiltered = [batch.hash for batch in runs.stream(6, **given)]
+    assert len({*column(one, "batch_hash"), *without_others, *unfiltered}) == 18
 
 
 def test_data_that_is_all_one_document_says_why_nothing_is_left():
