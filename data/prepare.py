@@ -14,12 +14,10 @@ from pathlib import Path
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from tqdm import tqdm
-
 from xsagpt import cli
 from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
+from xsagpt.console import UserError, notice, progress
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
 from xsagpt.resolve import settle
@@ -36,28 +34,22 @@ def prepare(corpus: Corpus, s: Settings) -> None:
     cached = trained = 0.0
     start = time.time() - 2  # a file's time can be coarser than the clock
 
-    with tqdm(
-        total=len(corpus.units), unit="unit", mininterval=0.1 if sys.stderr.isatty() else 10
-    ) as bar:
-        for split, number in shards:
-            if trained >= needed:
-                break
-            units = corpus.shard_units(split, number)
-            new = [unit for unit in units if unit not in seen]
-            if cached + sum(map(corpus.cache_bytes, new)) > s.cache_gb * 1e9:
-                notice(
-                    f"cache_gb={s.cache_gb} is full, so the run will tokenise the rest as it goes. "
-                    "Raise it, here and for the run, to prepare more."
-                )
-                break
-            for unit, tokens in zip(new, corpus.pool.map(corpus.unit_length, new), strict=True):
-                seen[unit] = tokens
-                cached += 0 if corpus.job(unit).in_place else corpus.width * tokens
-                bar.set_postfix_str(f"{cached / 1e9:.2f} GB", refresh=False)
-                bar.update()
-            if split == "train":  # a shard's last, short sequence is not used
-                trained += sum(seen[u] * (1 - corpus.held.get(u, 0)) for u in units) - s.block_size
-            corpus.cache.evict(s.cache_gb * 1e9, spare_since=start)
+    for split, number in progress(shards, "tokenising shards"):
+        units = corpus.shard_units(split, number)
+        new = [unit for unit in units if unit not in seen]
+        if cached + sum(map(corpus.cache_bytes, new)) > s.cache_gb * 1e9:
+            notice(
+                f"cache_gb={s.cache_gb} is full, so the run will tokenise the rest as it goes. "
+                "Raise it, here and for the run, to prepare more."
+            )
+            break
+        seen.update(zip(new, corpus.pool.map(corpus.unit_length, new), strict=True))
+        cached += sum(corpus.width * seen[unit] for unit in new if corpus.cache_bytes(unit))
+        corpus.cache.evict(s.cache_gb * 1e9, spare_since=start)
+        if split == "train":  # a shard's last, short sequence is not used
+            trained += sum(seen[u] * (1 - corpus.held.get(u, 0)) for u in units) - s.block_size
+        if trained >= needed:
+            break
     print(
         f"{s.dataset}: {sum(seen.values()):,} {s.tokenizer_name} tokens are ready, "
         f"in {len(seen):,} of {len(corpus.units):,} units; "

@@ -57,13 +57,12 @@ def aligned(source: Path, target: Path) -> Iterator[Pair]:
         )
 
 
-def pair_in(where: str, row: Any, languages: tuple[str, ...]) -> Pair:
-    texts = row.get("translation", row) if isinstance(row, dict) else None
+def pair_in(where: str, row: dict[str, Any], languages: tuple[str, ...]) -> Pair:
+    texts = row.get("translation", row)
     for language in languages:
         if not isinstance(texts, dict) or not isinstance(texts.get(language, 0), str | None):
             example = {"translation": dict.fromkeys(languages, "...")}
             raise UserError(f"{where} has no text in {language}. It should be like {example}")
-    assert isinstance(texts, dict)
     return texts[languages[0]] or "", texts[languages[1]] or ""
 
 
@@ -225,9 +224,7 @@ class Bitext:
 
 
 def download(hub: HubName, revision: str | None) -> dict[str, Any]:
-    quiet_datasets()
-    import datasets
-
+    datasets = quiet_datasets()
     try:
         return datasets.load_dataset(hub.repo, hub.config, revision=revision)
     except (ValueError, OSError, datasets.exceptions.DatasetsError) as error:

@@ -96,6 +96,10 @@ def byte_spelling() -> dict[int, int]:
 SPELLED_BYTES = {chr(byte_spelling().get(byte, byte)): byte for byte in range(256)}
 
 
+def unspelled(token: str) -> bytes:
+    return bytes(SPELLED_BYTES[char] for char in token)
+
+
 class Tokenizer:
     def __init__(self, name: str, cache_dir: str | None = None) -> None:
         if learned_size(name):
@@ -141,21 +145,15 @@ class Tokenizer:
     @cached_property
     def encoding(self) -> tiktoken.Encoding:
         ranks = {bytes([i]): i for i in range(256)}
-        to_bytes = {char: byte for byte, char in byte_spelling().items()}
         if self.name == "python-1k":
             for token in json.loads(PYTHON_1K.read_bytes()):
-                ranks[token.translate(to_bytes).encode("latin-1")] = len(ranks)
+                ranks[unspelled(token)] = len(ranks)
         elif self.name != "bytes":
-            ranks = {
-                token.translate(to_bytes).encode("latin-1"): rank
-                for token, rank in json.loads(gpt2_vocabulary(self.cache_dir).read_bytes()).items()
-                if rank < self.eot
-            }
+            vocabulary = json.loads(gpt2_vocabulary(self.cache_dir).read_bytes())
+            ranks = {unspelled(token): i for token, i in vocabulary.items() if i < self.eot}
+        special = {tokenizer_files.END_OF_TEXT: self.eot}
         return tiktoken.Encoding(
-            self.name,
-            pat_str=r50k_pat_str,
-            mergeable_ranks=ranks,
-            special_tokens={"<|endoftext|>": self.eot},
+            self.name, pat_str=r50k_pat_str, mergeable_ranks=ranks, special_tokens=special
         )
 
     def encode(self, text: str, continued: bool = False) -> np.ndarray:
@@ -202,7 +200,7 @@ class Tokenizer:
         if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
             return bytes.fromhex(byte[1])
         if "ByteLevel" in repr(self.theirs.decoder) and set(token) <= SPELLED_BYTES.keys():
-            return bytes(SPELLED_BYTES[char] for char in token)
+            return unspelled(token)
         # A decoder drops spaces at the ends of a text, so the token goes between two others.
         before = self.decode([self.eot])
         after = self.decode([self.eot, self.eot]).removeprefix(before)

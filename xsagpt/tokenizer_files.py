@@ -63,11 +63,9 @@ def parse(name: str) -> Name | None:
     if not (match := re.fullmatch(rf"json:(\d+):(\d+):(\w+)(?:{roles})?", name)):
         return None
     size, eot, content, stops, *named = match.groups()
-    found = Name(int(size), int(eot), content)
-    if stops is None:
-        return found
-    ids = tuple(map(int, stops.split("-")[1:]))
-    return found._replace(roles=Roles(ids, *(int(i) if i else None for i in named)))
+    ids = tuple(map(int, re.findall(r"\d+", stops or "")))
+    own = None if stops is None else Roles(ids, *(int(i) if i else None for i in named))
+    return Name(int(size), int(eot), content, own)
 
 
 def without_roles(name: str) -> str:

@@ -25,13 +25,13 @@ def parquet_groups(metadata: Any, column: str) -> list[int]:
 
 
 def parquet_rows(
-    raw: BinaryIO, metadata: Any, columns: list[str] | None, groups: range
+    raw: BinaryIO, metadata: Any = None, columns: list[str] | None = None, groups: Any = None
 ) -> Iterator[dict[str, Any]]:
     import pyarrow.parquet as pq
 
     # Buffered and in small batches, so that memory does not depend on the size of a row group.
     file = pq.ParquetFile(raw, metadata=metadata, buffer_size=2**23, pre_buffer=False)
-    for batch in file.iter_batches(64, list(groups), columns, use_threads=False):
+    for batch in file.iter_batches(64, groups, columns, use_threads=False):
         yield from batch.to_pylist()
 
 
@@ -48,15 +48,11 @@ def open_arrow(path: str) -> tuple[Any, int, Callable[[int], Any]]:
     return table.schema, 1, lambda _: table
 
 
-def all_rows(path: str, kind: str) -> Iterator[dict[str, Any]]:
+def all_rows(raw: BinaryIO, kind: str) -> Iterator[dict[str, Any]]:
     if kind == "parquet":
-        import pyarrow.parquet as pq
-
-        metadata = pq.read_metadata(path)
-        with open(path, "rb") as raw:
-            yield from parquet_rows(raw, metadata, None, range(metadata.num_row_groups))
+        yield from parquet_rows(raw)
         return
-    _, count, read_part = open_arrow(path)
+    _, count, read_part = open_arrow(raw.name)
     for part in map(read_part, range(count)):
         for start in range(0, len(part), 64):
             yield from part.slice(start, 64).to_pylist()
@@ -70,10 +66,10 @@ class ArrowRecords:
         self.column, self.part, self.row = text_column(schema, path, wanted), 0, 0
 
     def mark(self) -> list[Any]:
-        return [self.row, self.part] if self.part else [self.row]
+        return [self.row, self.part]
 
     def seek(self, mark: list[Any]) -> None:
-        self.row, self.part = [*mark, 0][:2]
+        self.row, self.part = mark
 
     def __iter__(self) -> Iterator[str]:
         while self.part < self.count:

@@ -26,12 +26,12 @@ KINDS = {
 }
 # On the hub, `datasets` reads these.
 TABLE_KINDS = {".csv": "csv", ".tsv": "tsv", ".arrow": "arrow"}
+UNQUOTED = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
 DIALECTS: dict[str, dict[str, Any]] = {
     "csv": {"delimiter": ","},
-    "tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
-    # For stored runs: as above, but never refused; and as a CSV writer writes it.
-    "unquoted tsv": {"delimiter": "\t", "quoting": csv.QUOTE_NONE},
-    "quoted tsv": {"delimiter": "\t"},
+    "tsv": UNQUOTED,
+    "unquoted tsv": UNQUOTED,  # for stored runs: a quoted field is not refused
+    "quoted tsv": {"delimiter": "\t"},  # for stored runs too
 }
 WRITTEN_AS_CSV = re.compile(r'"[^"]*(""[^"]*)+"')  # a quoted field with a doubled mark in it
 END_OF_TEXT = "<|endoftext|>"
@@ -154,17 +154,18 @@ class Records:
 
     def __iter__(self) -> Iterator[str]:
         if self.kind != "text":
-            return (self.text_in(row, where) for where, row in self.rows())
+            return self.texts()
         return self.separated(self.separator) if self.separator else self.stretches()
 
     def rows(self) -> Iterator[tuple[str, Any]]:
         """(its place, a row)"""
         return self.json_rows() if self.kind == "json" else self.csv_rows()
 
-    def text_in(self, row: Any, where: str) -> str:
+    def texts(self) -> Iterator[str]:
         """A blank line, or a null or empty text, is the empty string."""
-        text, self.column = text_of(where, row, self.column, self.wanted)
-        return text
+        for where, row in self.rows():
+            text, self.column = text_of(where, row, self.column, self.wanted)
+            yield text
 
     def too_long(self, what: str) -> UserError:
         return UserError(
@@ -269,9 +270,8 @@ class Records:
     def csv_rows(self) -> Iterator[tuple[str, Any]]:
         for where, fields in self.csv_fields():
             # Files joined with cat repeat the header.
-            if all(not field.strip() for field in fields) or self.header == [
-                field.strip("\ufeff ") for field in fields
-            ]:
+            bare = [field.strip("\ufeff ") for field in fields]
+            if not "".join(fields).strip() or bare == self.header:
                 yield where, None
             elif len(fields) != len(self.header):
                 raise self.uneven(where, fields, self.header)

@@ -23,8 +23,8 @@ def read_rows(path: Path) -> Iterator[tuple[str, dict[str, Any]]]:
         if kind == "json":
             placed = Records(raw, str(path), "json").rows()
         else:
-            rows = arrow.all_rows(str(path), kind)
-            placed = ((f"{path} row {number}", row) for number, row in enumerate(rows, 1))
+            rows = enumerate(arrow.all_rows(raw, kind), 1)
+            placed = ((f"{path} row {number}", row) for number, row in rows)
         for where, row in placed:
             if isinstance(row, dict):
                 yield where, row

@@ -64,7 +64,7 @@ class Corpus:
         part = 1 if index.earlier else min(1, SCORED * s.shuffle_mb * 2**20 / held)
         self.scored = range(math.ceil(part * self.n_shards["val"]))
         self.held_text = HeldText(None if self.tokenizer.alphabet else self.tokenizer.eot)
-        self.knows_own = False
+        self.own_kept_out = index.earlier  # a run of an earlier release leaves nothing out
         self.trained: dict[int, list[tuple[int, int]]] = {}  # of each unit that has been searched
         self.room = self.check_cache()
         has_text = any(file.kind != "tokens" for file in index.files)
@@ -223,12 +223,11 @@ class Corpus:
     def open_part(self, unit: int, split: str) -> tuple[Span, list[tuple[int, int]]]:
         """A unit, and the stretches of it that belong to a split."""
         span = self.open_unit(unit)
-        if split == "train" and not self.index.earlier:
-            if unit not in self.trained:
-                self.trained[unit] = self.held_text.rest(self.excerpt(unit, span, split))
-            return span, self.trained[unit]
-        cut = self.cut(unit, span)
-        return span, [(0, cut) if split == "train" else (cut, span.length)]
+        if split == "val":
+            return span, [(self.cut(unit, span), span.length)]
+        if unit not in self.trained:
+            self.trained[unit] = self.held_text.rest(self.excerpt(unit, span, split))
+        return span, self.trained[unit]
 
     def seed(self, split: str) -> int:
         return self.s.seed if split == "train" else 0
@@ -259,9 +258,9 @@ class Corpus:
         return self.shard_units(split, number)
 
     def shard(self, split: str, number: int) -> Shard:
-        if split == "train" and not (self.knows_own or self.index.earlier):
+        if split == "train" and not self.own_kept_out:
             self.keep_out(self)
-            self.knows_own = True
+            self.own_kept_out = True
         kept = [self.open_part(unit, split) for unit in self.made(split, number)]
         self.cache.evict(self.s.cache_gb * 1e9)
         return Shard(kept, self.s.block_size, ("rows", self.seed(split), number))

@@ -98,16 +98,6 @@ def token_files(dataset: str) -> list[Path]:
     return []
 
 
-def require_tokenizer(dataset: str) -> None:
-    """For a run that names none."""
-    for path in token_files(dataset):
-        if not has_header(path):
-            raise UserError(
-                f"{path} holds bare ids, and does not say which tokenizer wrote them. Name it, "
-                "such as --tokenizer=gpt2 for nanoGPT's."
-            )
-
-
 def locate(dataset: str, out_dir: str = "out") -> list[Path] | HubName:
     """Local files in a fixed order, or a data set on the hub. Uses no network."""
     if dataset == "stdlib":

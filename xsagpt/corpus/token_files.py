@@ -11,11 +11,12 @@ from xsagpt.console import UserError
 
 LLMC_HEADER = 1024
 LLMC_WIDTHS = {(20240520, 1): 2, (20240801, 7): 4}  # bytes of an id, by magic number and version
+LLMC_MAGIC = {magic for magic, _ in LLMC_WIDTHS}
 
 
 def has_header(path: Path) -> bool:
     with path.open("rb") as file:
-        return int.from_bytes(file.read(4), "little") in dict(LLMC_WIDTHS.keys())
+        return int.from_bytes(file.read(4), "little") in LLMC_MAGIC
 
 
 def looks_wider(head: bytes, width: int) -> bool:
@@ -31,7 +32,7 @@ def token_layout(head: bytes, size: int, name: str, width: int) -> tuple[int, in
     """(bytes before the first token, tokens, bytes of each). A shard's header gives the width. A
     bare file must have the one given, which is that of the tokenizer's ids."""
     magic, version, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
-    if magic in dict(LLMC_WIDTHS.keys()):
+    if magic in LLMC_MAGIC:
         if (magic, version) not in LLMC_WIDTHS:
             raise UserError(
                 f"{name} is an llm.c shard of version {version}; only 1 (uint16) and 7 (uint32) "

@@ -73,7 +73,7 @@ def texts(file: File, hub: Hub | None, stretch: int) -> Iterator[str]:
     with formats.reading(file.name), open_file(file, hub) as raw:
         if file.kind == "parquet":
             name, metadata = str(file.column), footer_of(file.name, file.size, file.digest, hub)
-            for row in parquet_rows(raw, metadata, [name], range(start, stop)):
+            for row in parquet_rows(raw, metadata, [name], [*range(start, stop)]):
                 yield row[name] or ""
         elif file.kind == "table" and hub:
             column = None

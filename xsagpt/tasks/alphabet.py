@@ -2,17 +2,16 @@
 
 from contextlib import suppress
 from typing import Any
-from urllib.parse import unquote
 
 from xsagpt.console import UserError
 from xsagpt.corpus.sources import token_files
 from xsagpt.runs.record import OWN_INIT
+from xsagpt.tokenizer import alphabet
 from xsagpt.weights.nanogpt import NoAlphabet, character_tokenizer
 
 
 def spelled(tokenizer: str) -> str:
-    alphabet = unquote(tokenizer.removeprefix("chars:"))
-    return f"the characters {alphabet!r}" if tokenizer.startswith("chars:") else tokenizer
+    return f"the characters {alphabet(tokenizer)!r}" if alphabet(tokenizer) else tokenizer
 
 
 def holds_ids(dataset: str) -> bool:

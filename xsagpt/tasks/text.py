@@ -6,11 +6,13 @@ import numpy as np
 
 from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
+from xsagpt.console import UserError
 from xsagpt.corpus.index import RULES, Index
 from xsagpt.corpus.loader import Loader
 from xsagpt.corpus.nodes import open_index_together
 from xsagpt.corpus.shards import Corpus
-from xsagpt.corpus.sources import HubName, locate, require_tokenizer
+from xsagpt.corpus.sources import HubName, locate, token_files
+from xsagpt.corpus.token_files import has_header
 from xsagpt.task import Position, Row, Score, Task
 from xsagpt.tasks.held_out import Validation
 from xsagpt.tokenizer import learned_size
@@ -28,8 +30,11 @@ class Text(Task):
     @classmethod
     def check(cls, s: Settings) -> None:
         super().check(s)
-        if not s.tokenizer:
-            require_tokenizer(s.dataset)
+        if not s.tokenizer and (bare := [p for p in token_files(s.dataset) if not has_header(p)]):
+            raise UserError(
+                f"{bare[0]} holds bare ids, and does not say which tokenizer wrote them. Name it, "
+                "such as --tokenizer=gpt2 for nanoGPT's."
+            )
         if learned_size(s.tokenizer or ""):
             raise ValueError(
                 f"tokenizer={s.tokenizer} is learned from the data, which a language model does "
