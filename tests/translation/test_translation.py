@@ -322,17 +322,16 @@ def test_translate_names_what_it_cannot_do(monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_sweep_is_scored_and_reported_until_the_translator_is_edited(capsys, monkeypatch):
+def test_a_sweep_is_scored_and_reported_until_the_translator_is_edited(monkeypatch):
     grid = json.dumps({"attn_mode": ["sa", "local"], "seed": [1, 2]})
     assert sweep.main([*runs.flags(out_dir="out", **SETTINGS), f"--grid={grid}"]) == 0
     bleu.main(["out", "--beam=2", "--json=bleu.json"])
     found = json.loads(Path("bleu.json").read_text())
     assert sorted(chain(*found["arms"].values())) == sorted(found["models"])
-    capsys.readouterr()
     report.main(["out"])
-    text = capsys.readouterr().out
-    assert "2 of 2 pairs saw the same batch" in text
-    assert "BLEU (30 test pairs, beam 2)" in text
+    hashes = [run.hashes for run in read_runs(Path("out"))]
+    assert hashes[0] == hashes[1] != hashes[2] == hashes[3]  # a seed's arms saw the same batches
+    assert "BLEU (30 test pairs, beam 2)" in Path("out/report.md").read_text()
     (comparison,) = json.loads(Path("out/report.json").read_text())["comparisons"]
     finals = np.array([run.final for run in read_runs(Path("out"))]).reshape(2, 2)
     assert f"{abs((finals[:, 1] - finals[:, 0]).mean()):.4f}" in comparison["sentence"]

@@ -103,14 +103,15 @@ def rope_scaling(rope: dict[str, Any]) -> tuple[float, ...]:
 
 def settings_from(stored: dict[str, Any]) -> dict[str, Any]:
     family = stored["model_type"]
-    c = dict.fromkeys(READ) | DEFAULTS | FAMILIES[family] | stored
+    c: dict[str, Any] = dict.fromkeys(READ) | DEFAULTS | FAMILIES[family] | stored
     # RoPE's table, under its name in transformers 4 or in 5.
     rope = dict(c.get("rope_scaling") or c.get("rope_parameters") or {})
     c["rope_theta"] = rope.get("rope_theta", c["rope_theta"])
     if family.startswith("qwen"):
         c["sliding_window"] = None  # it has no effect without use_sliding_window
     layer = "sliding_attention" if c["sliding_window"] else "full_attention"
-    only = ONLY | dict.fromkeys(["rope_scaling", "rope_parameters"], (None, {}, rope))
+    only = dict(ONLY)
+    only["rope_scaling"] = only["rope_parameters"] = None, {}, rope
     only["architectures"] = None, [f"{family.title()}ForCausalLM"], ["LLaMAForCausalLM"]
     only["layer_types"] = None, [layer] * len(c.get("layer_types") or ())
     if family == "llama":
