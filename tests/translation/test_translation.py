@@ -337,9 +337,9 @@ def test_a_sweep_is_scored_and_reported_until_the_translator_is_edited(monkeypat
     assert f"{abs((finals[:, 1] - finals[:, 0]).mean()):.4f}" in comparison["sentence"]
 
     monkeypatch.setattr("xsagpt.runs.identity.KNOWN", {})
-    monkeypatch.setattr(network, "whole_sentence", partial(blind, network.whole_sentence))
+    monkeypatch.setattr(network, "Sentence", partial(blind, network.Sentence))
     assert all(run.trouble.startswith("stale") for run in read_runs(Path("out")))
 
 
-def blind(whole_sentence, lengths, shared):
-    return whole_sentence(lengths.clamp_max(3), shared)
+def blind(sentence, lengths):
+    return sentence(lengths.clamp_max(3))
