@@ -9,7 +9,7 @@ typed = $(if $(filter command line,$(origin $1)),$(value $1))
 quoted = '$(subst ','\'',$(call typed,$1))'
 flag = $(if $(call typed,$2),--$1=$(call quoted,$2))
 
-.PHONY: demo verdict test test-all gpu-check rehearse can-rehearse lint
+.PHONY: demo verdict ledger test test-all gpu-check rehearse can-rehearse lint
 
 demo: .venv/has-base
 	$(BIN)/python sweep.py config/study/demo_shifted.py
@@ -17,8 +17,12 @@ demo: .venv/has-base
 	$(BIN)/python eval/report.py out/demo_shifted
 
 # make verdict MODE=gate [DATA=my_text/] [ARGS="--hours=8"]
+# make verdict ARGS=--against=HEAD
 verdict: .venv/has-base
 	$(BIN)/python -m xsagpt verdict $(call quoted,MODE) $(call flag,dataset,DATA) $(call typed,ARGS)
+
+ledger: .venv/has-base
+	$(BIN)/python -m xsagpt ledger $(call typed,ARGS)
 
 test: .venv/has-dev
 	$(BIN)/python -m pytest -q -n 2 -m "not slow"

@@ -60,7 +60,9 @@ def choose(runs: list[Run], s: ReportOptions) -> tuple[str, str]:
 
 def read(root: Path, s: ReportOptions) -> Report:
     is_verdict = verdicts.is_one(root)
-    runs = verdicts.runs_on_text(root) if is_verdict else read_runs(root)
+    runs = (
+        verdicts.without_fresh_seeds(verdicts.runs_on_text(root)) if is_verdict else read_runs(root)
+    )
     axis, baseline = choose(runs, s)
     if is_verdict and axis == AXIS:
         return Report(verdicts.judge(root, runs, baseline), axis)

@@ -62,7 +62,7 @@ def judged(mode: str, argv: Sequence[str]) -> dict[str, Any]:
     """From the verdict's --json. In these rows, `margin` is that of the whole loss."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "verdict.json")
-        command.main([mode, *argv, f"--json={path}"])
+        command.main([mode, "--against=idea:sa", "--confirm=False", *argv, f"--json={path}"])
         said = read_json(path)
     if said.get("status") != "finished":
         raise UserError(said.get("paragraph", "a dry run gives no verdict"))

@@ -15,7 +15,7 @@ if not __package__:  # run by path: use this clone, not an installed copy
 
 import numpy as np
 
-from tests.sweeps import MadeUp
+from tests.sweeps import MadeUp, differing_by
 from xsagpt import cli
 from xsagpt.arguments import build, read_arguments
 from xsagpt.console import table
@@ -23,6 +23,7 @@ from xsagpt.study.comparison import Comparison
 from xsagpt.study.rule import decide
 from xsagpt.study.search import Search
 from xsagpt.study.tuning import Tuning
+from xsagpt.verdict import ledger
 
 NOISE = 0.005  # of one run's final loss, beyond what its seed does to every arm
 STRETCHES = 32
@@ -109,6 +110,21 @@ def share_with_a_verdict(study, seeds, studies, effect=0.0):
     return np.mean([any(c.verdict in ("better", "worse") for c in each) for each in reports])
 
 
+def any_kept(rng, ideas=50, seeds=8, effect=0.0):
+    """Whether any of so many ideas is called better, and whether any is kept. All share one
+    baseline's runs, on the first seeds and on the fresh ones. No least margin protects them."""
+    baseline = rng.normal(0, NOISE, (2, 2, 2, seeds // 2))  # (stage, part of the loss, text, seed)
+
+    def judged(stage):
+        new, copying = rng.normal(0, NOISE, baseline.shape[1:]) - baseline[stage]
+        c = differing_by(*(new + effect * NOISE).tolist(), copying=copying.tolist())
+        decide([c])
+        return c
+
+    winners = [c for c in (judged(0) for _ in range(ideas)) if c.verdict == "better"]
+    return bool(winners), any(ledger.outcome(c, judged(1)) == ledger.KEPT for c in winners)
+
+
 @dataclass
 class Options:
     studies: int = 4000  # for each figure
@@ -122,6 +138,9 @@ def main(argv):
         rows.append([name, *(f"{share_with_a_verdict(study, n, o.studies):.1%}" for n in o.seeds)])
         print(*rows[-1], file=sys.stderr, flush=True)
     print(table(["study", *(f"{n} seeds" for n in o.seeds)], rows))
+    rng = np.random.default_rng(0)
+    won, kept = np.mean([any_kept(rng) for _ in range(o.studies // 4)], axis=0)
+    print(f"Of 50 ideas that do nothing, one wins in {won:.1%} and one is kept in {kept:.1%}.")
 
 
 if __name__ == "__main__":

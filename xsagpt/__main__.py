@@ -13,6 +13,7 @@ COMMANDS = {
     "bench": ("xsagpt.bench", "measure speed and memory"),
     "sweep": ("xsagpt.sweep", "train a grid of paired runs"),
     "verdict": ("xsagpt.verdict.command", "is this change better? Trains it, and says"),
+    "ledger": ("xsagpt.verdict.scoreboard", "every verdict so far, as a table and a plot"),
     "report": ("xsagpt.eval.report", "compare the arms of a sweep, with error bars"),
     "tasks": ("xsagpt.eval.tasks", "lm-eval's tasks; by default the XSA paper's eight"),
     "similarity": ("xsagpt.eval.similarity", "the similarity bias, and what a variant learned"),

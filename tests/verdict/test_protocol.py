@@ -22,7 +22,7 @@ from xsagpt.verdict import answer, command, hours, pace, protocol, side_runs
 from xsagpt.verdict.options import read_command
 
 WHOLE = runs.flags(n_layer=1, n_embd=8, head_dim=4, max_iters=2, tokens_per_step=32, eval_tokens=32)
-WHOLE += ["--final_eval_tokens=64", "--second_dataset=other.jsonl", "--seeds=4"]
+WHOLE += ["--final_eval_tokens=64", "--second_dataset=other.jsonl", "--seeds=4", "--confirm=False"]
 WHOLE = [flag for flag in WHOLE if not flag.startswith("--learning_rate")]
 
 
@@ -68,7 +68,7 @@ def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys, monkeypatch):
     gained = 0.1 * math.log(2) * math.log(784 / 768) / math.log(1280 / 768)
     assert size["margin"] == pytest.approx(-0.02025 + gained)
     line, table, record = said["paragraph"].split("\n\n")
-    assert line.startswith("gate is better than sa") and "\n" not in line + record
+    assert line.startswith("gate is better than sa") and "\n" not in line
     assert "+50.0%" in table and "from which this differs" in record
     (on_skill,) = (folder for folder in trained if "gate,run=copy" in folder.name)
     start = read_json(on_skill / "config.json")["settings"]["init_from"]
@@ -125,7 +125,7 @@ def test_the_options_of_a_verdict(capsys):
     assert sorted({cell.settings.n_embd for cell in ladder.cells}) == [48, 64, 96]
     for arguments, message in (
         ([], "name the idea"),
-        (["sa"], "is the baseline"),
+        (["sa"], "is the baseline.*--against=HEAD"),
         (["gat"], "gate"),
         (["sa,qk_norm=True"], "is the baseline: the recipe gives both"),
         (["sa,tokens_per_step=4096"], "1,638,400 tokens, and the baseline 819,200.*max_iters=200"),
@@ -161,8 +161,8 @@ def test_the_options_of_a_verdict(capsys):
         (["xsa", "base/124m"], "shifted-fineweb100b-3ef61db3"),
     ],
 )
-def test_a_verdicts_folder_keeps_the_name_that_release_3_gave_it(argv, name):
-    assert planned(*argv).root.name == name
+def test_a_verdict_looks_for_the_folder_that_release_3_gave_it(argv, name):
+    assert planned(*argv).name == name
 
 
 def test_scoring_and_length_suit_the_size(capsys, monkeypatch):

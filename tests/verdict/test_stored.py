@@ -57,9 +57,10 @@ def test_a_new_arm_gets_a_baseline_of_todays_and_the_old_one_is_kept(stored):
     old = (ROOT / "text-1/attn_mode=sa,seed=1/metrics.jsonl").read_bytes()
     assert command.main(["sink_logit", *argv[1:]]) == 0
     assert read_json(Path("verdict.json"))["notes"][:-1] == []  # the last is on the skills
-    assert (ROOT / "text-1/stale/1/attn_mode=sa,seed=1/metrics.jsonl").read_bytes() == old
-    for kind in ("text-2", "skills", "yardsticks"):
-        assert list((ROOT / kind).glob("stale/1/attn_mode=sa,*"))
+    assert (ROOT / "text-1/attn_mode=sa,seed=1/metrics.jsonl").read_bytes() == old
+    (todays,) = ROOT.parent.glob(f"{ROOT.name}-*")
+    for kind in ("text-1", "text-2", "skills", "yardsticks"):
+        assert list((todays / kind).glob("attn_mode=sa,*"))
 
 
 def test_the_folder_of_a_superseded_protocol_is_reported():

@@ -17,6 +17,7 @@ from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import Record, Unreadable, read_config
 from xsagpt.runs.resume import refuse_changes, refuse_other_start
 from xsagpt.source import comparable
+from xsagpt.study import watch
 from xsagpt.tasks.choose import open_data
 from xsagpt.world import World
 
@@ -31,6 +32,7 @@ class Cell:
     tuned: tuple[str, ...] = ()  # the settings whose values tuning chooses
     asked: dict[str, list[str]] = field(default_factory=dict)  # the settings that each axis gives
     needs_weights: bool = False  # another run is to start from them
+    watched: bool = False  # all its steps must have been taken under watch.py's count
     outdated: str | None = (
         None  # the id of a run in its folder that saw an earlier loader's batches
     )
@@ -82,6 +84,8 @@ class Cell:
             return "new", failure.get("message", "")
         if not (code := identity.examine_result(record, folder, s)).usable:
             return "stale", code.reason
+        if self.watched and not (folder / watch.MARK).exists():
+            return "stale", "the tokens that its edited loop read were not counted"
         if diverged:
             return "diverged", failure["message"]
         if finished is None or finished < max(s.max_iters, old["max_iters"] * bool(saved)):

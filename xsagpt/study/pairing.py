@@ -70,6 +70,8 @@ def other_history(a: Run, b: Run) -> str:
 def other_code(a: Run, b: Run) -> str:
     """The code that they shared must have been the same. The first releases did not record it, so
     there a variant that model.py has lost is held only against a baseline from the same file."""
+    if a.is_edit:
+        return ""
     if how := comparable.shared_difference(a.record, b.record):
         return f"the arms were trained with different code: {how}"
     lost = [run for run in (a, b) if run.code.state == "unknown"]
@@ -134,7 +136,7 @@ def check_pair(c: Comparison, a: Run, b: Run, axis: str) -> None:
         c.note(f"{reason}; {identity.REUSED}")
     else:
         c.withhold(reason)
-    if edit := comparable.shared_edit(b.record):
+    if not b.is_edit and (edit := comparable.shared_edit(b.record)):
         c.note(f"the baseline was not trained with today's code: {edit}")
     c.withhold(other_test(a, b))
     c.withhold(other_length(a, b) or other_history(a, b))

@@ -1,5 +1,6 @@
 """The files of a report."""
 
+import textwrap
 from pathlib import Path
 
 from xsagpt.console import literal
@@ -24,6 +25,7 @@ class Report:
         self.series = find_series(comparisons)
         self.leading = comparisons  # those whose answers are printed
         self.closing = ""  # a line to print below them
+        self.diff = ""  # of an edit
 
     def notes(self, spell: page.Spell = str) -> str:
         return "\n".join(f"- {spell(f'{c.name}: {n}')}" for c in self.comparisons for n in c.notes)
@@ -37,6 +39,8 @@ class Report:
         parts = [f"# {literal(title)}", self.paragraph(literal)]
         if notes := self.notes(literal):
             parts += ["## Notes", notes]
+        if self.diff:
+            parts += ["## The edit", textwrap.indent(self.diff, "    ", lambda _: True)]
         if rows := page.shown(page.rows_of(self.comparisons, brief=False), literal):
             trained = page.shown(description.of_baselines(self.comparisons), literal)
             parts += ["## All measurements", rows, CAPTION, "## What was trained", trained]

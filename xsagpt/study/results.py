@@ -56,6 +56,7 @@ class Run:
         self.tuning: Choice | None = None  # what chose its settings
         self.passes = 1  # over its data, counting the one that it ended in
         self.damage = ""
+        self.is_edit = False  # an arm of an edit's verdict, whose code is meant to differ
         try:
             self.record = read_config(folder) or {}
         except Unreadable:
@@ -92,6 +93,8 @@ class Run:
 
     def asked(self, axis: str) -> set[str]:
         """The settings that this axis of the grid, or tuning, has given it."""
+        if self.is_edit:
+            return set(self.facts)
         names = self.plan.get("asked", {}).get(axis)
         if names is None:  # up to release 0.3.0, a sweep did not record what a group sets
             is_a_value = label_of(self.settings.get(axis)) == self.labels[axis]

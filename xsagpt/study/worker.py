@@ -55,7 +55,10 @@ def serve() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)
     from xsagpt import train  # only now, in case an import prints
+    from xsagpt.study import watch
 
+    if os.environ.get(watch.VARIABLE):
+        train.launch = watch.watching(train.launch)
     for order in orders:
         flags, log = json.loads(order)
         with open(log, "ab") as file:

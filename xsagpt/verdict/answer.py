@@ -6,9 +6,12 @@ from typing import Any, Literal
 
 from xsagpt.configurator import Settings
 from xsagpt.files import read_json, save_json
+from xsagpt.study import page
+from xsagpt.study.comparison import Comparison
 from xsagpt.study.report import Report
 from xsagpt.study.results import COPYING, NEW_TOKENS, WHOLE
 from xsagpt.study.summary import DECIDING, summary
+from xsagpt.verdict import ledger, onward
 from xsagpt.verdict.options import Options, Request
 from xsagpt.verdict.protocol import Plan
 
@@ -16,13 +19,14 @@ Status = Literal["finished", "interrupted", "failed"]
 TRACK_RECORD = Path(__file__).with_name("track_record.json")  # scripts/known_answers.py writes it
 # These keys are there whatever the status, and null if there is no verdict.
 FIGURES = ["verdict", *DECIDING, WHOLE, NEW_TOKENS, COPYING, "texts", "skills", "costs"]
-FIGURES += ["decoding_state_bytes", "settings", "report"]
+FIGURES += ["decoding_state_bytes", "settings", "report", "outcome", "confirming"]
 
 
 def is_default_protocol(plan: Plan) -> bool:
     """The track record is of that, on the default texts. It names its seeds."""
-    _, files, flags, o, _ = plan.request
-    usual = Options(against=o.against, seeds=o.seeds, jobs=o.jobs, out_dir=o.out_dir, json=o.json)
+    _, files, flags, o, *_ = plan.request
+    free = ("against", "confirm", "seeds", "jobs", "out_dir", "json")
+    usual = Options(**{name: getattr(o, name) for name in free})
     return not (files or flags.keys() - Settings.with_role("free") or o != usual or plan.remarks)
 
 
@@ -38,7 +42,7 @@ def track_record(plan: Plan) -> str:
 def write_json(request: Request, status: Status, paragraph: str, **found: Any) -> None:
     o = request.options
     result: dict[str, Any] = {"format": 1, "status": status}
-    result |= {"arm": request.mode, "baseline": o.against}
+    result |= dict(zip(("arm", "baseline"), request.names, strict=True))
     result |= {"recipe": o.recipe, "seeds": 0, "notes": [], **dict.fromkeys(FIGURES), **found}
     save_json(o.json, result | {"track_record": read_json(TRACK_RECORD), "paragraph": paragraph})
 
@@ -49,17 +53,25 @@ def no_verdict(request: Request, status: Status, why: str) -> None:
         path = Path(request.options.json).expanduser()
         with suppress(OSError):  # the error that brought us here is the one to show
             if not path.exists() or not path.stat().st_size or "verdict" in read_json(path):
-                write_json(request, status, f"No verdict on {request.mode}: {why}")
+                write_json(
+                    request, status, f"No verdict on {request.names[0] or 'the edit'}: {why}"
+                )
 
 
-def conclude(plan: Plan, report: Report) -> int:
-    """Returns the exit status."""
-    (c,), path = report.leading, plan.report_folder / "report.md"
-    report.closing = "" if c.withheld else track_record(plan)
+def conclude(plan: Plan, report: Report, again: Comparison | None) -> int:
+    """`again` is a winner's comparison on fresh seeds. Returns the exit status."""
+    c, path = report.comparisons[-1], plan.report_folder / "report.md"
+    outcome = ledger.add(plan, ledger.outcome(c, again), c, again)["outcome"]
+    report.leading = [c]
+    if not c.withheld:
+        onward.write_arms(plan, c)
+        closing = [track_record(plan), again and f"On fresh seeds: {page.answer(again)}"]
+        report.closing = "\n".join(filter(None, [*closing, onward.next_steps(plan, outcome)]))
     report.write(path.parent, f"{c.arm} against {c.baseline}")
     found: dict[str, Any] = {"seeds": len(c.pairs), "notes": c.notes}
     if not c.withheld:
-        found = summary(c) | {"default_protocol": is_default_protocol(plan)}
+        found = summary(c) | {"default_protocol": is_default_protocol(plan), "outcome": outcome}
+        found["confirming"] = again and summary(again)
         runs = dict(zip(("arm", "baseline"), c.pairs[0], strict=True))
         found["decoding_state_bytes"] = {side: r.decoding_state_bytes for side, r in runs.items()}
         found["settings"] = {

@@ -4,32 +4,36 @@
     python -m xsagpt verdict my_idea.py --dataset=my_text/ --hours=8
     python -m xsagpt verdict xsa+gate --against=xsa
     python -m xsagpt verdict xsa,xsa_gate=True --ladder
+    python -m xsagpt verdict --against=HEAD        # judges an edit of the code
 
 Config files after the mode set the size, and the recipe is laid over them. Flags win over both.
 The same command continues, and the next idea reuses the baseline's runs.
+A winner that wins again on fresh seeds is kept, and the next idea is stacked on it.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+import os
+from collections.abc import Sequence
+from contextlib import closing
 from types import SimpleNamespace
-
-from filelock import FileLock, Timeout
 
 from xsagpt import cli
 from xsagpt.arguments import find_config
-from xsagpt.checks.check import Unsound
 from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
 from xsagpt.files import check_writable
 from xsagpt.overwriting import check_outputs
-from xsagpt.study import launch, old_reports, snapshot
+from xsagpt.study import old_reports, page, snapshot
 from xsagpt.study.cell import with_peers
+from xsagpt.study.comparison import Comparison
 from xsagpt.study.page import count
+from xsagpt.study.report import Report
 from xsagpt.study.sweeps import Sweep, cost_table
 from xsagpt.training import costs
-from xsagpt.verdict import answer, hours, judging, pace, protocol
+from xsagpt.verdict import answer, baseline, hours, judging, ledger, pace, protocol
+from xsagpt.verdict.edit import Edit, opened
+from xsagpt.verdict.judging import turn
 from xsagpt.verdict.options import Request, read_command
 from xsagpt.verdict.protocol import MOST_PASSES, TOKENS_PER_PARAMETER, Plan
 
@@ -38,7 +42,7 @@ UNFINISHED = "its runs have not all finished. The same command continues."
 
 def say_length(sweep: Sweep) -> None:
     """Of the baseline, at the largest size."""
-    s = sweep.cells[-2].settings
+    s = protocol.largest_pair(sweep.cells)[0].settings
     parameters, tokens = costs.size_of(costs.skeleton(s)).non_embedding, s.max_iters * s.step_tokens
     if sweep.first:
         print(
@@ -77,6 +81,8 @@ def dry_run(plan: Plan, paces: dict[str, float] | None) -> None:
         if beside := [cell for cell in pace.expected_cells(plan) if "run" in cell.labels]:
             print(f"For the skills and the costs:\n{cost_table(beside, [])}")
         say_hours(plan, paces)
+        if plan.request.commit:
+            print("That is for the edit. The commit takes as long again, unless it is trained.")
 
 
 def check_json(plan: Plan) -> None:
@@ -85,13 +91,6 @@ def check_json(plan: Plan) -> None:
     inputs = [*(str(find_config(name)) for name in request.files), str(plan.root)]
     corpora = {name for c in plan.cells for name in (c.settings.dataset, *c.settings.val_datasets)}
     check_outputs(inputs, SimpleNamespace(json=request.options.json, dataset=corpora))
-
-
-def check_networks(plan: Plan) -> None:
-    for cell in plan.cells:
-        if reason := "".join(launch.checked(cell.settings)):
-            old_reports.set_aside(plan.report_folder)
-            raise Unsound(f"{reason.rstrip('.')}. Nothing was trained.")
 
 
 def check_data(plan: Plan) -> None:
@@ -112,48 +111,63 @@ def check_data(plan: Plan) -> None:
             )
 
 
-@contextmanager
-def turn(plan: Plan) -> Iterator[None]:
-    """Verdicts that share a folder take turns, so that the baseline is trained once."""
-    lock = FileLock(plan.root / ".verdict.lock")
-    if plan.texts[0].first:
-        try:
-            lock.acquire(timeout=0)
-        except Timeout:
-            notice(f"waiting for another verdict, which shares the baseline in {plan.root}")
-            lock.acquire()
-    try:
-        yield
-    finally:
-        lock.release()
-
-
-def judge(plan: Plan) -> int:
-    request, first = plan.request, plan.texts[0].first
+def compare(plan: Plan, edit: Edit | None) -> Report | None:
+    """Trains what is missing. Under torchrun, only the first process gets a report."""
+    if edit:
+        return edit.report(plan)
     with turn(plan):
         # Another verdict may have tuned and trained the baseline since.
         plan.texts = [Sweep(sweep.layers) for sweep in plan.texts]
-        # An older release's runs are kept only if all are: it may have read other text.
         with_peers(plan.cells, differing_in=plan.cells[0].labels.keys())
-        unfinished = f"No verdict on {request.mode}: {UNFINISHED}"
+        judging.train(plan)
+        return judging.report(plan) if plan.texts[0].first else None
+
+
+def confirm(plan: Plan, c: Comparison, edit: Edit | None) -> Comparison | None:
+    """The same protocol on seeds that had no part in choosing the winner."""
+    o = plan.request.options
+    # By default it neither overruns --hours, nor adds runs to what an older release finished.
+    usual = not (o.hours or plan.root.name == plan.name or int(os.environ.get("WORLD_SIZE", 1)) > 1)
+    if c.verdict != "better" or not (usual if o.confirm is None else o.confirm):
+        return None
+    print(f"{page.answer(c)}\nConfirming that on {o.seeds} fresh seeds.", flush=True)
+    try:
+        report = compare(protocol.plan(plan.request._replace(confirming=True), plan.sizes), edit)
+    except UserError as error:
+        return Comparison(c.arm, c.baseline, {}, [], withheld=str(error).rstrip("."))
+    return report.comparisons[-1] if report else None
+
+
+def judge(plan: Plan, edit: Edit | None) -> int:
+    request, first = plan.request, plan.texts[0].first
+    unfinished = f"No verdict on {request.names[0]}: {UNFINISHED}"
+    if first:
+        print("{} against {}, in {}".format(*request.names, plan.root), flush=True)
+        # Now, so that a command that is killed leaves nothing that reads as its verdict.
+        answer.write_json(request, "interrupted", unfinished)
+        if any(cell.status() != "finished" for cell in pace.expected_cells(plan)):
+            old_reports.set_aside(plan.report_folder)
+    try:
+        if not (report := compare(plan, edit)):
+            return 0
+        return answer.conclude(plan, report, confirm(plan, report.comparisons[-1], edit))
+    except judging.Stopped as stop:
         if first:
-            print(f"{request.mode} against {request.options.against}, in {plan.root}", flush=True)
-            # Now, so that a command that is killed leaves nothing that reads as its verdict.
-            answer.write_json(request, "interrupted", unfinished)
-            if any(cell.status() != "finished" for cell in pace.expected_cells(plan)):
-                old_reports.set_aside(plan.report_folder)
-        if stopped := judging.train(plan):
-            if first:
-                print(unfinished)
-            return 128 + stopped
-        return answer.conclude(plan, judging.report(plan)) if first else 0
+            print(unfinished)
+        return 128 + stop.args[0]
+    except UserError:
+        if first:
+            ledger.add(plan, ledger.FAILED)
+        raise
 
 
-def run(request: Request, argv: Sequence[str]) -> int:
+def run(request: Request, argv: Sequence[str], edit: Edit | None) -> int:
     plan, paces = protocol.plan(request), None
     if not (planning_only := plan.texts[0].settings.dry_run):
         check_json(plan)
-        check_networks(plan)
+        judging.check_networks(plan)
+    if edit:
+        edit.check(plan)
     if request.options.hours:
         plan, paces = hours.fitted(plan.request, request.options.hours)
     say_length(plan.texts[0])
@@ -164,16 +178,21 @@ def run(request: Request, argv: Sequence[str]) -> int:
         return 0
     if plan.texts[0].first:
         check_data(plan)
-    snapshot.share_with_job(plan.root, ["xsagpt.verdict.command", *argv])
+    if not edit:
+        snapshot.share_with_job(plan.root.parent, ["xsagpt.verdict.command", *argv])
     if paces:
         say_hours(plan, paces)
-    return judge(plan)
+    return judge(plan, edit)
 
 
 def main(argv: Sequence[str]) -> int:
     request = read_command(argv, __doc__ or "")
     try:
-        return run(request, argv)
+        request, said = baseline.chosen(request)
+        if os.environ.get("RANK", "0") == "0":
+            print(said, flush=True)
+        with opened(request) as edit:
+            return run(edit.request if edit else request, argv, edit)
     except KeyboardInterrupt:
         answer.no_verdict(request, "interrupted", UNFINISHED)
         raise

@@ -83,11 +83,11 @@ def fitted(request: Request, budget: float) -> tuple[Plan, dict[str, float]]:
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise SettingError("--hours plans for one run on each GPU. Start it without torchrun.")
     o, usual = request.options, protocol.plan(request)
-    asked = [usual.root.name, request.mode, o.against, budget, request.seeds_given and o.seeds]
+    asked = [usual.name, request.mode, o.against, budget, request.seeds_given and o.seeds]
     path = Path(o.out_dir, "hours", f"{digest(asked)[:12]}.json")
     if not (kept := read_json(path)):
         print(f"Timing a step, to plan for {budget:g} hour(s).", flush=True)
-        sizes, seeds, paces = choose(request, budget)
+        sizes, seeds, paces = choose(request, budget / (2 if request.commit else 1))  # for each arm
         kept = {"format": 1, "sizes": sizes, "seeds": seeds, "paces": paces}
         if not usual.cells[0].settings.dry_run:
             write_json(path, kept)

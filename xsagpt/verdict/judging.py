@@ -1,10 +1,15 @@
 """Training and timing a plan's runs, and the report on them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 
+from filelock import FileLock, Timeout
+
 from xsagpt import train as trainer
-from xsagpt.console import UserError
-from xsagpt.study import launch, step_times
+from xsagpt.checks.check import Unsound
+from xsagpt.console import UserError, notice
+from xsagpt.study import launch, old_reports, step_times, watch
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.report import Report
@@ -13,6 +18,33 @@ from xsagpt.verdict import folder, pace, side_runs
 from xsagpt.verdict.protocol import AXIS, Plan, largest_pair
 
 ROUNDS = 10  # of timing, a second for each arm
+
+
+class Stopped(Exception):
+    """By a signal, whose number is its argument. The runs have been saved."""
+
+
+def check_networks(plan: Plan) -> None:
+    for cell in plan.cells:
+        if reason := "".join(launch.checked(cell.settings)):
+            old_reports.set_aside(plan.report_folder)
+            raise Unsound(f"{reason.rstrip('.')}. Nothing was trained.")
+
+
+@contextmanager
+def turn(plan: Plan) -> Iterator[None]:
+    """Verdicts that share a folder take turns, so that the baseline is trained once."""
+    lock = FileLock(plan.root / ".verdict.lock")
+    if plan.texts[0].first:
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            notice(f"waiting for another verdict, which shares the baseline in {plan.root}")
+            lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def refuse_unfinished(reasons: list[tuple[Cell, str]]) -> None:
@@ -30,38 +62,43 @@ def check_finished(cells: list[Cell]) -> None:
     refuse_unfinished([(cell, reason) for cell, status, reason in states if status != "finished"])
 
 
-def next_round(plan: Plan, on_text: list[Cell], pair: list[Cell]) -> list[Cell]:
+def next_round(
+    plan: Plan, on_text: list[Cell], pair: list[Cell], others: dict[str, side_runs.Tries] | None
+) -> list[Cell]:
     """The runs on text go together, so that no core waits. The skills start from `pair`."""
-    tries = side_runs.next_tries(pair, plan.root)
+    tries = side_runs.next_tries(pair, plan.root, others)
     for cell in pair:
-        cell.needs_weights = any(start is cell for *_, start in tries)
+        cell.needs_weights = bool(plan.request.commit) or any(start is cell for *_, start in tries)
     cells = [cell for cell in on_text if cell.status() != "finished"] or outdated(on_text)
     cells = cells or [side_runs.attempt(*each, pair[0], plan.root, real=True) for each in tries]
     check_unchanged([cell for cell in cells if "run" in cell.labels])
     return cells
 
 
-def train(plan: Plan) -> int:
-    """Returns the signal that stopped it, or 0. Raises UserError if a run fails or diverges."""
+def train(plan: Plan, others: dict[str, side_runs.Tries] | None = None) -> list[Cell]:
+    """Returns the runs on text, as tuned. Raises UserError if a run fails or diverges."""
     for sweep in plan.texts:
         sweep.prepare(sweep.cells)
     s, jobs = plan.texts[0].settings, plan.request.options.jobs
     with launch.open_job(plan.root, s, trainer.train, jobs) as job:
-        on_text, pairs = list[Cell](), []
+        job.environment |= {watch.VARIABLE: "1"} if plan.request.watched else {}
+        on_text, tuned, pairs = list[Cell](), list[Cell](), []
         for sweep in plan.texts:
             ready, reasons, stopped = sweep.tuned(sweep.cells, job, launch.train_cells)
             if stopped:
-                return stopped
+                raise Stopped(stopped)
             untuned = [cell for cell in sweep.cells if cell.folder.name in reasons]
             refuse_unfinished([(cell, reasons[cell.folder.name]) for cell in untuned])
             pairs.append(pair := largest_pair(ready))
-            longer = side_runs.yardsticks(pair, plan.root, pace.can_be_timed(pair))
-            on_text = [*longer, *on_text, *ready]  # the longest first
-        while cells := job.world.on_first(partial(next_round, plan, on_text, pairs[0])):
+            for cell in ready if plan.request.commit else ():  # which are scored again
+                cell.needs_weights, cell.watched = True, plan.request.watched
+            on_text = [*pace.yardsticks(plan, pair), *on_text, *ready]  # the longest first
+            tuned += ready
+        while cells := job.world.on_first(partial(next_round, plan, on_text, pairs[0], others)):
             if stopped := launch.train_cells(cells, job):
-                return stopped
+                raise Stopped(stopped)
             job.world.on_first(partial(check_finished, cells))
-    return 0
+    return tuned
 
 
 def time_steps(plan: Plan, c: Comparison) -> None:
@@ -85,9 +122,7 @@ def report(plan: Plan) -> Report:
     runs = [found[cell.folder] for cell in plan.cells]
     comparisons = folder.judge(plan.root, runs, plan.request.options.against)
     for c in comparisons:
-        if not (c.withheld or c.step_times):
+        if not (c.withheld or c.step_times or plan.request.confirming):
             time_steps(plan, c)
     comparisons[-1].notes += plan.remarks
-    made = Report(comparisons, AXIS)
-    made.leading = comparisons[-1:]
-    return made
+    return Report(comparisons, AXIS)

@@ -1,5 +1,6 @@
 """What the user asks of a verdict."""
 
+import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -20,7 +21,8 @@ NOT_TAKEN = {  # flags of train.py and sweep.py, and what to do instead
 
 @dataclass(kw_only=True)
 class Options:
-    against: str = "sa"  # the baseline, written as the mode is
+    against: str = "sa"  # an idea, or a commit such as HEAD; if not given, any winners kept so far
+    confirm: bool | None = None  # judge a winner again on fresh seeds; None: unless with --hours
     recipe: str = "shifted"  # config/base/shifted.py, which is the only one
     second_dataset: str | None = None  # None: stdlib, or stdlib-prose beside that; off: one text
     hours: float | None = None  # choose the seeds, the length and the size to fit so many hours
@@ -36,6 +38,8 @@ class Options:
     def check(self) -> None:
         if self.seeds < 2:
             raise ValueError(f"seeds={self.seeds} gives no interval: it must be 2 or more")
+        if self.confirm and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise ValueError("--confirm trains one run on each GPU. Start it without torchrun.")
         if self.widths is not None and len(set(self.widths)) < 3:
             raise ValueError(f"widths={self.widths} must hold three sizes or more")
         if self.hours is not None and not self.hours > 0:
@@ -53,17 +57,36 @@ class Request(NamedTuple):
     flags: dict[str, Any]  # settings of train.py
     options: Options
     seeds_given: bool = False
+    against_given: bool = False
+    tried: str = ""  # what is new in it, for the ledger
+    confirming: bool = False  # on the fresh seeds
+    # For an edit. Its two arms have the same mode, and are planned one at a time.
+    commit: str = ""  # the baseline's
+    version: str = ""  # a digest of this arm's ideas, if the edit is in those
+    watched: bool = False  # by study/watch.py
+
+    @property
+    def names(self) -> tuple[str, str]:
+        """Of the arm and the baseline."""
+        if self.commit:
+            return "the edit", f"commit {self.commit[:7]}"
+        return self.mode, self.options.against
+
+
+def split_arm(text: str) -> tuple[str, dict[str, str]]:
+    mode, *settings = re.split(r",(?=\w+=)", text)
+    return mode, dict(setting.split("=", 1) for setting in settings)
 
 
 def read_arm(text: str) -> dict[str, str]:
     """An idea, and after it any settings that only this arm has: xsa,xsa_gate=True."""
-    mode, *settings = re.split(r",(?=\w+=)", text)
+    mode, settings = split_arm(text)
     try:
         is_attention = all(map(ATTENTION.is_attention, ATTENTION.split(mode)))
     except ValueError as error:
         raise SettingError(str(error)) from None
     named = {"attn_mode": mode} if is_attention else {"attn_mode": "sa", "idea": mode}
-    return named | dict(setting.split("=", 1) for setting in settings)
+    return named | settings
 
 
 def with_options(request: Request) -> Request:
@@ -95,6 +118,4 @@ def read_command(argv: Sequence[str], usage: str = "") -> Request:
     o = build(Options, {name: flags.pop(name) for name in own if name in flags})
     words = [flags.pop("attn_mode"), *words] if "attn_mode" in flags else words
     words = words or [flags.pop("idea", "")]
-    if not words[0]:
-        raise SettingError("name the idea to judge: xsagpt verdict gate, or MODE=gate for make")
-    return Request(words[0], words[1:], flags, o, "seeds" in texts)
+    return Request(words[0], words[1:], flags, o, "seeds" in texts, "against" in texts)

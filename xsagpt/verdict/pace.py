@@ -61,7 +61,7 @@ def time_steps(plan: Plan, pair: list[Cell], rounds: int) -> list[list[float]]:
         cell.labels[AXIS]: partial(step_on, threads, cell.settings) for cell in pair
     }
     results = race(setups, rounds, pair[0].settings.device, resident=True)
-    return [result.seconds for result in results.values()]
+    return [results[cell.labels[AXIS]].seconds for cell in pair]
 
 
 def seconds_per_flop(plan: Plan) -> dict[str, float]:
@@ -78,17 +78,23 @@ def seconds_per_flop(plan: Plan) -> dict[str, float]:
     return {cell.labels[AXIS]: each for cell, each in zip(pair, paces, strict=True)}
 
 
+def yardsticks(plan: Plan, pair: list[Cell]) -> list[Cell]:
+    if plan.request.commit or plan.request.confirming:  # these claim no costs
+        return []
+    return side_runs.yardsticks(pair, plan.root, can_be_timed(pair))
+
+
 def expected_cells(plan: Plan) -> list[Cell]:
     """All but further tries at a skill, and extensions of tuning's range."""
     cells = plan.cells
     for sweep in plan.texts:
         cells += sweep.tuning.first_trials(sweep.cells) if sweep.tuning else []
         pair = largest_pair(sweep.cells)
-        cells += side_runs.yardsticks(pair, plan.root, can_be_timed(pair))
+        cells += yardsticks(plan, pair)
     pair = largest_pair(plan.texts[0].cells)
     for skill in side_runs.skills_for([cell.settings.block_size for cell in pair]):
         cells += [side_runs.attempt(skill, 0, cell, pair[0], plan.root) for cell in pair]
-    return cells
+    return list({cell.folder: cell for cell in cells}.values())
 
 
 def hours(plan: Plan, cells: list[Cell], paces: dict[str, float]) -> float:

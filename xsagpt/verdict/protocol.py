@@ -2,7 +2,7 @@
 
 import math
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
@@ -13,9 +13,11 @@ from xsagpt.configurator import Settings
 from xsagpt.console import SettingError
 from xsagpt.corpus.sources import locate
 from xsagpt.files import digest
+from xsagpt.runs import identity
 from xsagpt.runs.record import locate_weights
+from xsagpt.source import code, comparable, syntax
 from xsagpt.study import ladder
-from xsagpt.study.cell import Cell
+from xsagpt.study.cell import Cell, with_peers
 from xsagpt.study.grid import KINDS, folder_name
 from xsagpt.study.sweeps import Sweep, SweepOptions
 from xsagpt.tasks.alphabet import holds_ids
@@ -23,6 +25,7 @@ from xsagpt.training import costs
 from xsagpt.verdict.options import Request, read_arm, with_options
 
 AXIS = "attn_mode"  # of its sweeps, whose labels are the two arms as they were typed
+FRESH = 10_000  # the seeds that confirm a winner come after this
 WIDTHS = (48, 64, 96)
 TOKENS_PER_PARAMETER = 20  # Chinchilla's rule, here for the non-embedding parameters
 MOST_PASSES = 4  # over a text. After that a model gains more by memorising than by learning
@@ -35,12 +38,14 @@ OF_ONE_TEXT = (
 
 @dataclass
 class Plan:
-    """Every idea that is tried with the same data and recipe has the same `root`."""
+    """Every idea that is tried with the same data, recipe and code has the same `root`."""
 
     request: Request
     root: Path
     texts: list[Sweep]  # the user's own comes first
     remarks: list[str]  # on where it departs from what was asked; they go into the notes
+    name: str  # of its data and recipe, with which the name of `root` begins
+    sizes: dict[str, Any] = field(default_factory=dict)  # what --hours has chosen
 
     @property
     def cells(self) -> list[Cell]:
@@ -48,13 +53,19 @@ class Plan:
 
     @property
     def report_folder(self) -> Path:
-        arms = {"arm": self.request.mode, "against": self.request.options.against}
+        arms = {
+            "arm": self.request.mode,
+            "against": self.request.commit[:7] or self.request.names[1],
+        }
         return self.root / "reports" / folder_name(arms)
 
 
 def largest_pair(cells: list[Cell]) -> list[Cell]:
-    """Of one text's cells: the baseline and the arm in the first seed, at the largest size."""
-    return [cell for cell in cells if cell.labels["seed"] == cells[0].labels["seed"]][-2:]
+    """Of one text's cells: the baseline and the arm in the first seed, at the largest size.
+    An edit's plan has one arm, which is then both."""
+    place = cells[0].labels["seed"], cells[-1].labels.get("width")
+    found = [cell for cell in cells if (cell.labels["seed"], cell.labels.get("width")) == place]
+    return [found[0], found[-1]]
 
 
 def length_for_size(given: dict[str, Any], chosen: set[str]) -> dict[str, int]:
@@ -133,14 +144,18 @@ def values_to_tune(request: Request, given: dict[str, Any]) -> dict[str, Any]:
 def axes_of(request: Request, given: dict[str, Any], fixed: set[str]) -> dict[str, Any]:
     """All but the seed. `fixed` are the settings that flags or tuning give to both arms."""
     o, axes = request.options, dict[str, Any]()
-    if request.mode == o.against:
-        raise SettingError(f"{o.against} is the baseline. Name another mode, or give --against.")
+    if request.mode == o.against and not request.commit:
+        raise SettingError(
+            f"{o.against} is the baseline. Name another mode, or give --against. "
+            "To judge an edit of the code, give --against=HEAD."
+        )
     if o.ladder or o.widths:
         if shape := request.flags.keys() & {"n_embd", "n_layer", "n_head", "head_dim"}:
             raise SettingError(
                 f"{min(shape)} is set by the ladder. Choose its sizes with --widths."
             )
         widths = sorted(o.widths or WIDTHS)
+        widths = widths[-1:] if request.confirming else widths
         axes["width"] = {width: rung(width, given["block_size"]) for width in widths}
     axes[AXIS] = {name: read_arm(name) for name in (o.against, request.mode)}
     for arm in axes[AXIS].values():
@@ -167,6 +182,18 @@ def second_text(request: Request, s: Settings) -> tuple[str | None, list[str]]:
     return asked or usual, []
 
 
+def code_digest(request: Request) -> str:
+    """Of what all ideas share. The settings' defaults decide a run too."""
+    declared = syntax.meaning(code.source_of(Settings))
+    return digest([comparable.shared_code(), declared, request.version])[:8]
+
+
+def is_finished_by_an_older_release(plan: Plan) -> bool:
+    """Its runs are kept only if all are there: that release may have read other text."""
+    cells = with_peers(plan.cells, differing_in=plan.cells[0].labels.keys())
+    return cells[0].finished_by_an_older_release()
+
+
 def with_texts(request: Request, sizes: dict[str, Any]) -> Plan:
     o = request.options
     given = shared_settings(request.files, sizes | request.flags, o.recipe)
@@ -191,17 +218,33 @@ def with_texts(request: Request, sizes: dict[str, Any]) -> Plan:
     }
     key = [matters | {"dataset": data}, repr(tune), list(axes)]
     name = re.sub(r"[^\w.]+", "_", Path(data).name)[:40]
-    root = Path(o.out_dir, f"{o.recipe}-{name}-{digest(key)[:8]}")
-    alone = sweep(None, root, range(1, o.seeds + 1))
-    second, remarks = second_text(request, alone.cells[-2].settings)
-    if not second:
-        return Plan(request, root, [alone], remarks)
-    # The texts share the seeds, so that no two pairs start from the same weights.
-    root = root.with_name(f"{o.recipe}-{name}-{digest([key, locate_weights(second)])[:8]}")
-    first = sweep(None, root / "text-1", range(1, o.seeds + 1, 2))
-    return Plan(
-        request, root, [first, sweep(second, root / "text-2", range(2, o.seeds + 1, 2))], []
-    )
+    name = f"{o.recipe}-{name}"
+    seeds = range(1 + FRESH * request.confirming, 1 + FRESH * request.confirming + o.seeds)
+    alone = sweep(None, Path(o.out_dir, name), seeds[:1])
+    second, remarks = second_text(request, largest_pair(alone.cells)[0].settings)
+    name += f"-{digest([key, locate_weights(second)] if second else key)[:8]}"
+
+    def plan_in(root: Path) -> Plan:
+        if not second:
+            return Plan(request, root, [sweep(None, root, seeds)], remarks, name)
+        # The texts share the seeds, so that no two pairs start from the same weights.
+        texts = [
+            sweep(None, root / "text-1", seeds[::2]),
+            sweep(second, root / "text-2", seeds[1::2]),
+        ]
+        return Plan(request, root, texts, remarks, name)
+
+    # Each version of the code has a folder, so that going back to it trains nothing.
+    out_dir = Path(o.out_dir).expanduser()
+    root, stored = out_dir / f"{name}-{code_digest(request)}", out_dir / name
+    if not request.commit:
+        if stored.is_dir() and is_finished_by_an_older_release(old := plan_in(stored)):
+            return old
+        if identity.reusing() and not root.exists():
+            root = max(
+                out_dir.glob(f"{name}*"), key=lambda path: path.stat().st_mtime, default=root
+            )
+    return plan_in(root)
 
 
 def plan(request: Request, sizes: dict[str, Any] | None = None) -> Plan:
@@ -211,15 +254,16 @@ def plan(request: Request, sizes: dict[str, Any] | None = None) -> Plan:
     for cell in found.cells:
         refuse_useless(cell.settings)
     pair = largest_pair(found.texts[0].cells)
-    refuse_unfair(*pair)
-    if all(cell.settings.key_shift for cell in pair):
+    if not request.commit:
+        refuse_unfair(*pair)
+    if not request.commit and all(cell.settings.key_shift for cell in pair):
         configs = {c.labels[AXIS]: c.settings.model_config(VOCABULARY) for c in pair}
         if arm := next((arm for arm in configs if ignores_key_shift(configs[arm])), None):
             found = with_texts(request, (sizes or {}) | {"key_shift": False})
             if any(cell.settings.key_shift for cell in found.cells):
                 raise SettingError(f"{arm} does not use key_shift, so it cannot be asked for")
             found.remarks.append(f"neither arm has key_shift, since {arm} does not use it")
-    return found
+    return replace(found, sizes=sizes or {})
 
 
 def refuse_useless(s: Settings) -> None:

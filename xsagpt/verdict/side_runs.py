@@ -5,7 +5,6 @@ nearby may never find the skill, though text would have taught it. A skill comes
 so an arm lacks it only after training several times as long as the other needed.
 """
 
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -34,16 +33,6 @@ def steps_of_try(number: int, own: int, baseline: int) -> int:
     return max(1, first * LATER**number * own // baseline)
 
 
-def tries_so_far(accuracy: Callable[[int], float | None]) -> Tries:
-    """Up to the first that has learned the skill. An unfinished try's accuracy is None."""
-    found: Tries = []
-    while len(found) < MOST_TRIES and not has_learned(found):
-        if (right := accuracy(len(found))) is None:
-            break
-        found.append(right)
-    return found
-
-
 def has_learned(tries: Tries) -> bool:
     return max(tries, default=0) >= LEARNED
 
@@ -68,7 +57,7 @@ def side_run(cell: Cell, root: Path, kind: str, run: str, changes: dict[str, Any
     changed = {name: value for name, value in changes.items() if value is not None}
     folder = folder_of(root, kind, cell.labels, run)
     made = make_cell(cell.labels | {"run": run}, [("", kept), ("", changed)], folder)
-    return replace(made, tuned=cell.tuned, peers=cell.peers)
+    return replace(made, tuned=cell.tuned, peers=cell.peers, watched=cell.watched)
 
 
 def skills_for(block_sizes: list[int]) -> tuple[str, ...]:
@@ -87,20 +76,31 @@ def attempt(
     return side_run(cell, root, "skills", f"{skill}-{steps}", changes)
 
 
-def next_tries(pair: list[Cell], root: Path) -> list[tuple[str, int, Cell]]:
-    """(the skill, the try's number, the run on text). `pair` is the baseline and the arm."""
+def accuracies(tries: list[Cell]) -> Tries:
+    return [last_row(cell.folder)["val_accuracy"] for cell in tries]
 
-    def done(skill: str, cell: Cell) -> Tries:
-        def accuracy(number: int) -> float | None:
-            tried = attempt(skill, number, cell, pair[0], root)
-            return last_row(tried.folder)["val_accuracy"] if tried.status() == "finished" else None
 
-        return tries_so_far(accuracy)
+def finished_tries(skill: str, cell: Cell, base: Cell, root: Path) -> list[Cell]:
+    """Up to the first that has learned the skill."""
+    found: list[Cell] = []
+    while len(found) < MOST_TRIES and not has_learned(accuracies(found)):
+        tried = attempt(skill, len(found), cell, base, root)
+        if tried.status() != "finished":
+            break
+        found.append(tried)
+    return found
 
+
+def next_tries(
+    pair: list[Cell], root: Path, others: dict[str, Tries] | None = None
+) -> list[tuple[str, int, Cell]]:
+    """(the skill, the try's number, the run on text). `pair` is the baseline and the arm.
+    An edit's arm is trained alone, and is told the other's tries as `others`."""
     found = []
     for skill in skills_for([cell.settings.block_size for cell in pair]):
-        tries = [done(skill, cell) for cell in pair]
-        for cell, own, other in zip(pair, tries, tries[::-1], strict=True):
+        tries = [accuracies(finished_tries(skill, cell, pair[0], root)) for cell in pair]
+        rivals = tries[::-1] if others is None else [others.get(skill, [])]
+        for cell, own, other in zip(pair, tries, rivals, strict=False):
             if needs_another(own, other):
                 found.append((skill, len(own), cell))
     return found

@@ -1,0 +1,56 @@
+"""Every verdict so far, as a table and a plot.
+
+xsagpt ledger [OUT_DIR]      # by default out/verdict
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from xsagpt import plots
+from xsagpt.console import UserError, table
+from xsagpt.study.stats import Difference
+from xsagpt.verdict import ledger
+from xsagpt.verdict.ledger import Line
+from xsagpt.verdict.options import Options
+
+# Of a line: which seeds, their name, their place in the row, and their marker.
+STAGES = [("first", "first seeds", -0.12, "o"), ("confirming", "fresh seeds", 0.12, "s")]
+COLOURS = {ledger.KEPT: "C2", "worse": "C3"}
+MOST_DRAWN = 100
+
+
+def margin(found: Line | None) -> str:
+    return format(Difference(found["seeds"], found["margin"], found["half_width"])) if found else ""
+
+
+def draw(lines: list[Line], path: Path) -> None:
+    rows = list(enumerate(lines, 1))[-MOST_DRAWN:]
+    with plots.panels(path, 1, inches=(6.5, 1.2 + 0.4 * len(rows))) as (ax,):
+        ax.axvline(0, color="black", linewidth=0.8)
+        for key, label, offset, marker in STAGES:
+            ax.plot([], [], marker, color="grey", label=label)
+            for number, line in rows:
+                if found := line[key]:
+                    style = {"fmt": marker, "color": COLOURS.get(line["outcome"], "grey")}
+                    ax.errorbar(found["margin"], number + offset, xerr=found["half_width"], **style)
+        names = [f"{number}. {line['tried']}: {line['outcome']}" for number, line in rows]
+        ax.set_yticks([number for number, _ in rows], names)
+        ax.set_ylim(rows[-1][0] + 0.5, rows[0][0] - 0.5)
+        ax.set_xlabel("loss minus its baseline's, with a 95% interval (left is better)")
+
+
+def main(argv: Sequence[str]) -> None:
+    if {"-h", "--help"} & set(argv):
+        print(__doc__)
+        return
+    if len(argv) > 1:
+        raise UserError("ledger takes one folder: the out_dir of the verdicts")
+    out_dir = argv[0].removeprefix("--out_dir=") if argv else Options.out_dir
+    if not (lines := ledger.read(out_dir)):
+        raise UserError(f"there is no verdict yet in {ledger.path_in(out_dir)}")
+    draw(lines, ledger.path_in(out_dir).with_suffix(".png"))
+    rows = []
+    for number, line in enumerate(lines, 1):
+        margins = margin(line["first"]), margin(line["confirming"])
+        rows += [[number, line["date"], line["tried"], line["baseline"], *margins, line["outcome"]]]
+    print(table(["", "date", "tried", "against", "margin", "on fresh seeds", "outcome"], rows))
