@@ -22,9 +22,11 @@ from typing import Any, Literal, get_type_hints
 
 import torch
 
-from xsagpt import cli, plots
-from xsagpt import device as devices
-from xsagpt.arguments import (
+from xsagpt.benchmark import learning, nanochat, peers, subjects, sweeping
+from xsagpt.benchmark.race import Result, Setup, race
+from xsagpt.configurator import Settings
+from xsagpt.model import ATTENTION
+from xsagpt.settings.arguments import (
     build,
     declared_options,
     find_config,
@@ -33,13 +35,12 @@ from xsagpt.arguments import (
     read_config,
     split_arguments,
 )
-from xsagpt.benchmark import learning, nanochat, peers, subjects, sweeping
-from xsagpt.benchmark.race import Result, Setup, race
-from xsagpt.configurator import Settings
-from xsagpt.console import UserError, table
-from xsagpt.files import check_writable, save_json
-from xsagpt.model import ATTENTION
-from xsagpt.overwriting import check_outputs
+from xsagpt.study import plots
+from xsagpt.system import cli
+from xsagpt.system import device as devices
+from xsagpt.system.console import UserError, table
+from xsagpt.system.files import check_writable, save_json
+from xsagpt.system.overwriting import check_outputs
 from xsagpt.training import costs, memory
 
 Suite = Literal["modes", "peers", "block", "loader", "sampler", "loss", "sweep", "all"]

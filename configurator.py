@@ -9,10 +9,10 @@ import re
 from dataclasses import dataclass, fields, replace
 from typing import Annotated, Literal, TypeVar, get_type_hints
 
-from xsagpt.console import SettingError
 from xsagpt.model import Architecture, GPTConfig
-from xsagpt.tokenizer import end_of_text, identify
-from xsagpt.tokenizer import vocab_size as size_of
+from xsagpt.system.console import SettingError
+from xsagpt.tokens.tokenizer import end_of_text, identify
+from xsagpt.tokens.tokenizer import vocab_size as size_of
 
 T = TypeVar("T")
 Recipe = Annotated[T, "recipe"]  # moves the curve; a run may change it halfway, and records that

@@ -18,17 +18,17 @@ from torch import Tensor, nn
 __package__ = __package__ or "xsagpt"  # so that `import model` works in a clone
 
 # Relative, so that an export loads where xsagpt is not installed.
-from .assembly import check_ideas, class_for, stack
-from .cache import LayerCache
-from .initial import fan_in, initialised
-from .inputs import ADDED_LOSS, Backend, Inputs
-from .loss import head_loss
-from .mixer import Mixer
-from .modes import Modes
-from .numerics import wide
-from .ops import attention
-from .part import Layer, Option  # noqa: F401 (ideas import Option from here)
-from .rules import Mask, Rules, Score
+from .net.assembly import check_ideas, class_for, stack
+from .net.cache import LayerCache
+from .net.initial import fan_in, initialised
+from .net.inputs import ADDED_LOSS, Backend, Inputs
+from .net.loss import head_loss
+from .net.mixer import Mixer
+from .net.modes import Modes
+from .net.numerics import wide
+from .net.ops import attention
+from .net.part import Layer, Option  # noqa: F401 (ideas import Option from here)
+from .net.rules import Mask, Rules, Score
 
 
 @dataclass(kw_only=True)

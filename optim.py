@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from xsagpt.part import Option, Part  # noqa: F401 (ideas import Option from here)
-from xsagpt.shards import keep_own_rows, own, own_rows, stack_whole, whole
+from xsagpt.net.part import Option, Part  # noqa: F401 (ideas import Option from here)
+from xsagpt.parallel.shards import keep_own_rows, own, own_rows, stack_whole, whole
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # x -> a x + b x^3 + c x^5 on each singular value
 BATCH_NUMBERS = 2**27  # in the matrices that Muon takes together, to bound the memory

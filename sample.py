@@ -11,12 +11,12 @@ from typing import Literal
 
 import torch
 
-from xsagpt import cli
-from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import open_text, reading
-from xsagpt.device import autocast, choose_device
-from xsagpt.generate import generate
+from xsagpt.measure.generate import generate
+from xsagpt.settings.arguments import read_model_arguments
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, notice
+from xsagpt.system.device import autocast, choose_device
 from xsagpt.weights.load import SavedModel
 
 

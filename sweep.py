@@ -11,10 +11,10 @@ import os
 import shlex
 from collections.abc import Sequence
 
-from xsagpt import cli
-from xsagpt.arguments import read_layers
+from xsagpt.settings.arguments import read_layers
 from xsagpt.study import snapshot
 from xsagpt.study.sweeps import Sweep, SweepSettings
+from xsagpt.system import cli
 
 
 def main(argv: Sequence[str]) -> int:

@@ -23,21 +23,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from xsagpt import cli
-from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import Diverged
-from xsagpt.resolve import settle
+from xsagpt.parallel.shards import whole
+from xsagpt.parallel.world import World, join_world
 from xsagpt.runs.saving import Saver
-from xsagpt.shards import whole
+from xsagpt.settings.arguments import read_arguments
+from xsagpt.system import cli
+from xsagpt.system.console import Diverged
 from xsagpt.tasks.choose import task_of
 from xsagpt.training import memory
 from xsagpt.training.compile import accumulating, clear_gradients
 from xsagpt.training.lockstep import Lockstep, Stopped, read_results
 from xsagpt.training.metrics import Metrics, evaluation_lines
+from xsagpt.training.resolve import settle
 from xsagpt.training.run import Parts, Run, check_first, launch, open_run
 from xsagpt.training.scoring import evaluate
-from xsagpt.world import World, join_world
 
 
 def micro_batches(

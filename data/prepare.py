@@ -14,15 +14,15 @@ from pathlib import Path
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from xsagpt import cli
-from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice, progress
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
-from xsagpt.resolve import settle
+from xsagpt.settings.arguments import read_arguments
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, notice, progress
 from xsagpt.tasks.choose import task_of
 from xsagpt.tasks.text import Text
+from xsagpt.training.resolve import settle
 
 
 def prepare(corpus: Corpus, s: Settings) -> None:

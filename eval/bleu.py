@@ -22,12 +22,12 @@ import torch
 from sacrebleu.metrics import BLEU
 from sacrebleu.significance import PairedTest
 
-from xsagpt import cli
-from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.index import pin_revision
-from xsagpt.files import digest, save_json
 from xsagpt.measure.runner import Runner, keep_with_run, print_rows
 from xsagpt.study import arms as sweeps
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, progress, table
+from xsagpt.system.files import digest, save_json
 from xsagpt.translation.model import END, PAD, START
 from xsagpt.translation.pairs import Bitext, Pair
 from xsagpt.translation.saved import SavedTranslator, SearchOptions

@@ -21,17 +21,17 @@ if not __package__:  # run by path: use this clone, not an installed copy
 
 import torch
 
-from xsagpt import cli
-from xsagpt.console import UserError, notice, progress
-from xsagpt.files import digest, read_json, save_json
-from xsagpt.generate import generate
 from xsagpt.measure import intervals
 from xsagpt.measure.calibration import calibrate, read_labelled
 from xsagpt.measure.faithfulness import SENTENCE_END, Case, read_cases
+from xsagpt.measure.generate import generate
 from xsagpt.measure.judges import Endpoint, Entailment
 from xsagpt.measure.runner import Options, Runner, keep_with_run, print_rows, require
 from xsagpt.model import GPT
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, notice, progress
+from xsagpt.system.files import digest, read_json, save_json
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 FORMAT = 1  # of the file of outputs and rulings

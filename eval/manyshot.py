@@ -19,17 +19,18 @@ from typing import Any
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from xsagpt import cli, plots
-from xsagpt.console import UserError, progress
 from xsagpt.corpus.formats import clean
-from xsagpt.files import digest
-from xsagpt.generate import cache_for
 from xsagpt.measure import intervals
 from xsagpt.measure.examples import read_split
+from xsagpt.measure.generate import cache_for
 from xsagpt.measure.runner import Options, Runner, keep_with_run, print_rows
 from xsagpt.measure.scoring import next_logits
 from xsagpt.model import GPT, LayerCache
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.study import plots
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, progress
+from xsagpt.system.files import digest
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 Row = dict[str, Any]

@@ -20,17 +20,18 @@ if not __package__:  # run by path: use this clone, not an installed copy
 
 import torch
 
-from xsagpt import cli, plots
-from xsagpt.console import UserError, progress
-from xsagpt.files import digest
-from xsagpt.generate import cache_for
 from xsagpt.measure import intervals
+from xsagpt.measure.generate import cache_for
 from xsagpt.measure.probes import attention_shares, watching
 from xsagpt.measure.runner import Options, Runner, keep_with_run, print_rows
 from xsagpt.measure.scoring import next_logits
 from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.study import plots
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, progress
+from xsagpt.system.files import digest
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 CITIES = """Paris Tokyo Cairo Lima Oslo Delhi Rome Seoul Berlin Madrid Boston Dublin Vienna Sydney

@@ -13,11 +13,11 @@ if not __package__:  # run by path: use this clone, not an installed copy
 
 import torch
 
-from xsagpt import cli
 from xsagpt.measure.probes import Seen, watch
 from xsagpt.measure.runner import Runner, TextOptions, print_rows
 from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
+from xsagpt.system import cli
 
 RANKS = (1, 2, 3, 10, 100)
 OCTAVES, BINS = 32, 2**14  # a histogram from 2^-32 to 2^32: the median is right to 0.14%

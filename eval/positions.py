@@ -20,12 +20,13 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from xsagpt import cli, plots
-from xsagpt.console import UserError, progress, table
 from xsagpt.corpus.shards import Corpus
 from xsagpt.measure.runner import Runner, TextOptions
 from xsagpt.measure.text import read_text
 from xsagpt.model import GPT
+from xsagpt.study import plots
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, progress, table
 
 
 @dataclass(kw_only=True)

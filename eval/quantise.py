@@ -17,16 +17,17 @@ if not __package__:  # run by path: use this clone, not an installed copy
 
 from torch import Tensor
 
-from xsagpt import cli, ops
-from xsagpt.console import UserError, progress
-from xsagpt.files import digest
 from xsagpt.measure import intervals
 from xsagpt.measure.probes import watching
 from xsagpt.measure.runner import Runner, TextOptions, keep_with_run, print_rows, require
 from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
-from xsagpt.portable import portable
-from xsagpt.rules import Rules
+from xsagpt.net import ops
+from xsagpt.net.portable import portable
+from xsagpt.net.rules import Rules
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, progress
+from xsagpt.system.files import digest
 from xsagpt.weights.load import SavedModel
 
 FULL = "all"  # bits

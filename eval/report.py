@@ -17,16 +17,16 @@ from pathlib import Path
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from xsagpt import cli
-from xsagpt.arguments import convert, read_model_arguments
-from xsagpt.console import SettingError, UserError
-from xsagpt.files import check_writable
-from xsagpt.overwriting import check_outputs
+from xsagpt.settings.arguments import convert, read_model_arguments
 from xsagpt.study import rule, step_times
 from xsagpt.study.grid import ARM_AXES, KINDS, label_of
 from xsagpt.study.pairing import pair_up
 from xsagpt.study.report import Report
 from xsagpt.study.results import Run, read_runs
+from xsagpt.system import cli
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.system.files import check_writable
+from xsagpt.system.overwriting import check_outputs
 from xsagpt.verdict import folder as verdicts
 from xsagpt.verdict.protocol import AXIS
 

@@ -18,13 +18,14 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import numpy as np
 import torch
 
-from xsagpt import cli, plots
-from xsagpt.console import UserError, table
 from xsagpt.measure.probes import Seen, head_statistics, other_mixers, watch
 from xsagpt.measure.runner import Runner, TextOptions, keep_with_run
 from xsagpt.measure.text import held_out
 from xsagpt.model import GPT
+from xsagpt.study import plots
 from xsagpt.study.arms import Arms, footnote, mean_of, with_interval
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, table
 from xsagpt.weights.load import SavedModel
 
 Heads = dict[str, dict[int, list[float]]]  # quantity -> layer -> each head's value

@@ -18,13 +18,13 @@ from typing import Any
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from xsagpt import cli
-from xsagpt.console import table
 from xsagpt.measure.intervals import Z
 from xsagpt.measure.runner import Options, Runner, keep_with_run, require
 from xsagpt.model import GPT
-from xsagpt.overwriting import check_outputs
 from xsagpt.study.arms import Arms, footnote, with_interval
+from xsagpt.system import cli
+from xsagpt.system.console import table
+from xsagpt.system.overwriting import check_outputs
 from xsagpt.weights.load import SavedModel
 
 PAPER = {

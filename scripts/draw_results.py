@@ -14,9 +14,10 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from scripts.known_answers import mark, score
-from xsagpt import cli, plots
-from xsagpt.console import UserError, table
+from xsagpt.study import plots
 from xsagpt.study.stats import Difference
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, table
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 COLOURS = {"better": "C0", "can't tell": "grey", "depends": "C2", "worse": "C1"}

@@ -19,10 +19,10 @@ from typing import Literal
 
 import torch
 
-from xsagpt import cli
-from xsagpt.arguments import build, read_arguments
-from xsagpt.console import table
-from xsagpt.device import choose_device
+from xsagpt.settings.arguments import build, read_arguments
+from xsagpt.system import cli
+from xsagpt.system.console import table
+from xsagpt.system.device import choose_device
 
 ROOT = Path(__file__).resolve().parent.parent
 TINY = """--tokenizer=bytes --n_layer=2 --n_embd=32 --n_head=2 --head_dim=16 --block_size=32

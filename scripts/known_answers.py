@@ -17,9 +17,9 @@ from typing import Any
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from xsagpt import cli
-from xsagpt.console import UserError, table
-from xsagpt.files import read_json, write_json
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, table
+from xsagpt.system.files import read_json, write_json
 from xsagpt.verdict import answer, command
 
 ROOT = Path(__file__).resolve().parent.parent

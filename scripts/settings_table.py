@@ -9,8 +9,8 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 sys.path[0] = str(ROOT)  # this clone, not an installed copy
 
-from xsagpt.arguments import describe  # noqa: E402
 from xsagpt.configurator import Settings  # noqa: E402
+from xsagpt.settings.arguments import describe  # noqa: E402
 
 HEADING = "## All settings\n"
 

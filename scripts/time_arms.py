@@ -15,17 +15,17 @@ if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
 from bench import spread
-from xsagpt import cli
-from xsagpt.arguments import merge
 from xsagpt.benchmark import subjects
 from xsagpt.benchmark.race import Setup, race
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, table
-from xsagpt.plugins import build_settings
+from xsagpt.settings.arguments import merge
+from xsagpt.settings.plugins import build_settings
 from xsagpt.study import step_times
 from xsagpt.study.grid import KINDS
 from xsagpt.study.results import Run, read_runs
 from xsagpt.study.tuning import arm_name
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, table
 
 ROUNDS = 15
 

@@ -12,12 +12,12 @@ from typing import Any
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from xsagpt import cli
-from xsagpt.console import UserError, table
-from xsagpt.files import read_json
 from xsagpt.study import scores, stats
 from xsagpt.study.arms import mean_of, with_interval
 from xsagpt.study.results import read_runs
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, table
+from xsagpt.system.files import read_json
 
 Arms = dict[str, dict[str, dict[str, Any]]]  # arm -> seed -> its numbers
 # The claim, and the arms whose results are added and taken away. Fixed before the runs were made.

@@ -114,7 +114,7 @@ def download():
 
 @pytest.fixture(scope="session")
 def vocab_file(download):
-    return download("from xsagpt.tokenizer import gpt2_vocabulary; print(gpt2_vocabulary())")
+    return download("from xsagpt.tokens.tokenizer import gpt2_vocabulary; print(gpt2_vocabulary())")
 
 
 @pytest.fixture

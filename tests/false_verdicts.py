@@ -16,13 +16,13 @@ if not __package__:  # run by path: use this clone, not an installed copy
 import numpy as np
 
 from tests.sweeps import MadeUp, differing_by
-from xsagpt import cli
-from xsagpt.arguments import build, read_arguments
-from xsagpt.console import table
+from xsagpt.settings.arguments import build, read_arguments
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.rule import decide
 from xsagpt.study.search import Search
 from xsagpt.study.tuning import Tuning
+from xsagpt.system import cli
+from xsagpt.system.console import table
 from xsagpt.verdict import ledger
 
 NOISE = 0.005  # of one run's final loss, beyond what its seed does to every arm

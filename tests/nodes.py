@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import torch
 
-from xsagpt.world import World
+from xsagpt.parallel.world import World
 
 
 def on_nodes(count, action):

@@ -16,13 +16,13 @@ import numpy as np
 import psutil
 from safetensors.torch import load_file
 
-from xsagpt import cli
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
 from xsagpt.runs.checkpoint import list_checkpoints, step_of
+from xsagpt.system import cli
 
 ROOT = Path(__file__).parent.parent
 # Importing torch takes seconds. One process does it, and is then copied for each that a test needs.

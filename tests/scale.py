@@ -31,13 +31,13 @@ from data.prepare import prepare
 from tests.hub import Hub, fineweb
 from tests.nodes import on_nodes
 from tests.runs import write_jsonl
-from xsagpt import cli
-from xsagpt.arguments import build, read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.loader import Loader, Position
 from xsagpt.corpus.nodes import open_index_together
 from xsagpt.corpus.shards import Corpus
+from xsagpt.settings.arguments import build, read_arguments
+from xsagpt.system import cli
 
 FILES, GROUPS = 150, 1000
 GROUP_TOKENS, GROUP_BYTES = 690_000, 3_100_000  # in 1,000 rows of FineWeb

@@ -22,9 +22,9 @@ if not __package__:  # run by path: use this clone, not an installed copy
 
 from tests import runs
 from tests.hub import Hub, fineweb, parquet
-from xsagpt import cli
-from xsagpt.arguments import build, read_arguments
-from xsagpt.console import UserError
+from xsagpt.settings.arguments import build, read_arguments
+from xsagpt.system import cli
+from xsagpt.system.console import UserError
 
 STEPS_A_KILL = 40
 

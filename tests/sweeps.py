@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 from tests import runs
-from xsagpt import plots, sweep
+from xsagpt import sweep
 from xsagpt import train as trainer
-from xsagpt.console import Diverged
 from xsagpt.eval import report
 from xsagpt.model import ATTENTION
-from xsagpt.study import figures, launch
+from xsagpt.study import figures, launch, plots
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.results import Run
+from xsagpt.system.console import Diverged
 from xsagpt.verdict import command as verdict
 from xsagpt.verdict import pace, protocol
 from xsagpt.verdict.options import read_command

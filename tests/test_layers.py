@@ -76,4 +76,4 @@ def test_packages_import_only_downwards():
 def test_an_upward_import_is_seen_wherever_it_stands():
     source = "from xsagpt import files\ndef f():\n    from xsagpt.training import costs\n"
     assert upward_imports("xsagpt.runs.record", source) == ["training"]
-    assert upward_imports("xsagpt.rules", "from .cache import LayerCache") == ["cache"]
+    assert upward_imports("xsagpt.net.rules", "from .cache import LayerCache") == ["cache"]

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt import ops
 from xsagpt.model import Inputs
-from xsagpt.numerics import wide
-from xsagpt.portable import Tile, tile_logits, tile_weights
-from xsagpt.rules import Mask, Rule, Rules
+from xsagpt.net import ops
+from xsagpt.net.numerics import wide
+from xsagpt.net.portable import Tile, tile_logits, tile_weights
+from xsagpt.net.rules import Mask, Rule, Rules
 
 
 @dataclass(frozen=True)

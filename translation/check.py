@@ -6,9 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt.cache import LayerCache
 from xsagpt.checks.leaks import Fault, Inconclusive, comparable
 from xsagpt.checks.miniature import NoMiniature, forgetting, miniature, seeded
+from xsagpt.net.cache import LayerCache
 
 from .model import END, PAD, Translator, TranslatorConfig
 

@@ -10,10 +10,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsagpt.assembly import class_for
-from xsagpt.cache import LayerCache
 from xsagpt.model import ATTENTION, GPT, Attention, Block, GPTConfig, Inputs, Norm, dropout, make
-from xsagpt.numerics import wide
+from xsagpt.net.assembly import class_for
+from xsagpt.net.cache import LayerCache
+from xsagpt.net.numerics import wide
 
 from .attention import Sentence, crossing, dense
 

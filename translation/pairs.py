@@ -10,14 +10,14 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
-from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import clean, open_text, reading
 from xsagpt.corpus.hub import quiet_datasets
 from xsagpt.corpus.index import RULES
 from xsagpt.corpus.rows import ROW_KINDS, read_rows
 from xsagpt.corpus.sources import NOT_DATA, HubName, kind_of, locate
 from xsagpt.corpus.splits import split_in, without_format, words_in
-from xsagpt.files import digest, file_digest
+from xsagpt.system.console import UserError, notice
+from xsagpt.system.files import digest, file_digest
 
 from .settings import TranslationSettings
 from .tsv import TABLE_KINDS, PairTable

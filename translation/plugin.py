@@ -1,6 +1,6 @@
-"""How train.py comes to train a translator when `languages` is set. See xsagpt/plugins.py."""
+"""How train.py comes to train a translator when `languages` is set. See settings/plugins.py."""
 
-from xsagpt.plugins import Plugin
+from xsagpt.settings.plugins import Plugin
 
 from .check import StandIn
 from .model import Translator

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from xsagpt import device as devices
-from xsagpt.console import UserError, progress
+from xsagpt.system import device as devices
+from xsagpt.system.console import UserError, progress
 from xsagpt.weights.load import SavedModel
 
 from .batches import BPE_FILE, Bpe

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
-from xsagpt.cache import LayerCache
-from xsagpt.numerics import wide
+from xsagpt.net.cache import LayerCache
+from xsagpt.net.numerics import wide
 
 from .model import END, PAD, START, Translator
 

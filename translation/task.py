@@ -7,15 +7,15 @@ from typing import ClassVar
 import numpy as np
 import xxhash
 
-from xsagpt.console import UserError
 from xsagpt.corpus.index import RULES
 from xsagpt.corpus.sources import HubName
-from xsagpt.files import write_atomic
-from xsagpt.task import SKIPPED, Position, Row, Score, Task
+from xsagpt.parallel.world import World
+from xsagpt.system.console import UserError
+from xsagpt.system.files import write_atomic
 from xsagpt.tasks.held_out import PARTS
+from xsagpt.tasks.task import SKIPPED, Position, Row, Score, Task
 from xsagpt.tasks.text import TEXT_SETTINGS
-from xsagpt.tokenizer import learned_size
-from xsagpt.world import World
+from xsagpt.tokens.tokenizer import learned_size
 
 from .batches import BPE_FILE, PairLoader, Pairs, Split, pack
 from .model import PAD

@@ -7,8 +7,8 @@ torchrun --nproc_per_node=8 -m xsagpt translation config/wmt14_base.py
 from collections.abc import Sequence
 
 from xsagpt import train
-from xsagpt.arguments import read_arguments
-from xsagpt.console import UserError
+from xsagpt.settings.arguments import read_arguments
+from xsagpt.system.console import UserError
 
 from .settings import TranslationSettings
 

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError
 from xsagpt.corpus.formats import clean
+from xsagpt.settings.arguments import read_model_arguments
+from xsagpt.system.console import UserError
 from xsagpt.weights.load import SavedModel
 
 from .pairs import lines, tidy

@@ -5,9 +5,9 @@ from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 
-from xsagpt.console import UserError
 from xsagpt.corpus.formats import Records, reading
 from xsagpt.corpus.sources import kind_of
+from xsagpt.system.console import UserError
 
 TABLE_KINDS = ("tsv", "csv")
 SIDES = [("source", "target"), ("src", "tgt"), ("src", "trg")]  # as good as the languages' names

@@ -5,7 +5,7 @@ import sys
 from typing import NoReturn
 
 import xsagpt
-from xsagpt.cli import run
+from xsagpt.system.cli import run
 
 COMMANDS = {
     "train": ("xsagpt.train", "train a model, or continue a run"),

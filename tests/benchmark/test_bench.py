@@ -11,11 +11,11 @@ from torch.testing import assert_close
 from tests import runs
 from tests.models import tokens
 from xsagpt import bench
-from xsagpt.arguments import build, read_arguments
 from xsagpt.benchmark import peers
 from xsagpt.benchmark.race import Contender, Result
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT
+from xsagpt.settings.arguments import build, read_arguments
 
 
 def test_a_mode_of_the_benchmark_may_change_any_part():

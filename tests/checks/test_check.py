@@ -19,8 +19,8 @@ from tests.runs import saved_steps, train, train_command
 from tests.sweeps import comparisons, no_plots  # noqa: F401
 from xsagpt.checks.check import Unchecked, Unsound, check_model, check_trained, decoding_fault
 from xsagpt.checks.miniature import NoMiniature, miniature, random_tokens
-from xsagpt.console import UserError
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
+from xsagpt.system.console import UserError
 
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "block_size": 16}
 TOKENS = torch.arange(16)[None]

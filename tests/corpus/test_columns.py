@@ -13,7 +13,7 @@ import pytest
 from tests.corpus.files import index, lines, write
 from tests.hub import parquet
 from tests.runs import all_tokens, as_bytes, corpus, documents, write_jsonl
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 TEXTS = documents(60)

@@ -18,8 +18,8 @@ from xsagpt.corpus.index import Index, index_local, open_index
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.stdlib import stdlib_files
-from xsagpt.files import digest
-from xsagpt.resolve import settle
+from xsagpt.system.files import digest
+from xsagpt.training.resolve import settle
 from xsagpt.translation.batches import learn_bpe
 from xsagpt.translation.task import open_pairs
 

@@ -24,10 +24,10 @@ from tests.corpora import llmc
 from tests.corpus.files import index, lines, write
 from tests.hub import parquet
 from tests.runs import all_tokens, as_bytes, corpus, documents, stream, write_jsonl
-from xsagpt.console import UserError
 from xsagpt.corpus import formats
 from xsagpt.corpus.formats import Records
 from xsagpt.corpus.hub import quiet_datasets
+from xsagpt.system.console import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 TEXTS = documents(60)

@@ -15,9 +15,9 @@ from tests.hub import fineweb, parquet
 from tests.nodes import on_nodes
 from tests.runs import all_tokens, as_bytes, documents, stream, train
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.corpus import hub as hubs
 from xsagpt.corpus import nodes
+from xsagpt.system.console import UserError
 
 FINEWEB = "HuggingFaceFW/fineweb"
 TEXTS = documents(300)

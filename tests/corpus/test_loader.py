@@ -18,10 +18,10 @@ from tests import runs
 from tests.corpora import llmc
 from tests.hub import fineweb, parquet
 from tests.runs import all_tokens, as_bytes, column, corpus, documents, stream, train
-from xsagpt.console import UserError
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.spans import permutation
 from xsagpt.data import prepare
+from xsagpt.system.console import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 FINEWEB = "HuggingFaceFW/fineweb"

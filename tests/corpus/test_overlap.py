@@ -15,9 +15,9 @@ from tests import runs
 from tests.corpora import llmc
 from tests.hub import fineweb, parquet
 from tests.runs import as_bytes, column, corpus, train, write_jsonl
-from xsagpt.console import UserError
 from xsagpt.corpus import shards, spans
 from xsagpt.corpus.loader import Position, batches
+from xsagpt.system.console import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 # No word comes twice, and the halves of two words make no third.

@@ -8,8 +8,8 @@ import pytest
 from tests import runs
 from tests.corpus.files import index, lines, write
 from tests.runs import all_tokens, as_bytes, corpus, documents, train, write_jsonl
-from xsagpt.console import UserError
 from xsagpt.corpus.splits import UNCLEAR, named_splits
+from xsagpt.system.console import UserError
 
 pytestmark = pytest.mark.usefixtures("own_cache")
 TEXTS = documents(60)

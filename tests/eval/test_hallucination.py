@@ -14,11 +14,11 @@ from tests.evals import read, write_rows
 from tests.llamas import pretrained
 from tests.runs import train
 from tests.vocabularies import byte_level
-from xsagpt.console import SettingError, UserError
 from xsagpt.eval import hallucination
 from xsagpt.measure import calibration, judges
 from xsagpt.measure.faithfulness import Case, read_cases
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 STORY = "Ann sold her old red boat in May. It rained all week. Bob bought it for ten pounds."

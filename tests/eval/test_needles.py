@@ -12,7 +12,7 @@ from tests.evals import read
 from tests.models import lively
 from tests.runs import train
 from xsagpt.eval import needles
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.tokens.tokenizer import Tokenizer
 
 
 @given(st.sampled_from(needles.DEPTHS), st.integers(0, 99))

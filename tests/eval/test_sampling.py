@@ -7,7 +7,7 @@ from torch.testing import assert_close
 from tests.models import lively, tokens
 from tests.runs import train
 from xsagpt import sample
-from xsagpt.generate import generate, threaded_linear
+from xsagpt.measure.generate import generate, threaded_linear
 from xsagpt.model import ATTENTION
 
 modes = pytest.mark.parametrize("mode", ATTENTION)

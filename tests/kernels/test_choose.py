@@ -9,11 +9,11 @@ from torch.nn.attention.flex_attention import BlockMask
 
 from tests.models import lively
 from xsagpt import model as network
-from xsagpt import ops
 from xsagpt.kernels import choose, flex
 from xsagpt.kernels.trial import trials
 from xsagpt.model import ATTENTION, GPTConfig
-from xsagpt.rules import Mask
+from xsagpt.net import ops
+from xsagpt.net.rules import Mask
 
 CPU = torch.device("cpu")
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "vocab_size": 70}

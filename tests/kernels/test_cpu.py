@@ -11,11 +11,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from xsagpt import ops
 from xsagpt.kernels import cpu, folded
 from xsagpt.kernels.choose import choose_backends
 from xsagpt.model import GPTConfig
-from xsagpt.rules import Mask, Rules
+from xsagpt.net import ops
+from xsagpt.net.rules import Mask, Rules
 
 pytestmark = pytest.mark.skipif(not cpu.is_faster(1), reason="needs AVX2")
 B, H, D = 2, 2, 16
@@ -106,9 +106,9 @@ def test_other_processors_keep_pytorchs_kernel(capability, monkeypatch, capsys):
 
 OFFSET_TENSORS = """
 import torch
-from xsagpt import ops
+from xsagpt.net import ops
 from xsagpt.kernels import cpu
-from xsagpt.rules import Rules
+from xsagpt.net.rules import Rules
 
 whole = torch.randn(1 + 4 * 32 * 2 * 16, requires_grad=True)
 q, k, v, dy = whole[1:].view(4, 1, 32, 2, 16).transpose(2, 3)  # 4 bytes past a boundary

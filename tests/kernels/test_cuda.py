@@ -18,8 +18,8 @@ from xsagpt.eval import needles, outliers, positions, similarity
 from xsagpt.kernels import choose, flex
 from xsagpt.measure import scoring
 from xsagpt.model import ATTENTION, Gaussian
+from xsagpt.parallel.world import World
 from xsagpt.training.compile import backends_for, parallelise
-from xsagpt.world import World
 
 pytestmark = pytest.mark.gpu
 modes = pytest.mark.parametrize("mode", ATTENTION)

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from xsagpt import ops
 from xsagpt.kernels.choose import choose_backends
 from xsagpt.kernels.folded import can_fold, folded
 from xsagpt.model import ATTENTION, Attention, GPTConfig
-from xsagpt.rules import Mask, Rules
+from xsagpt.net import ops
+from xsagpt.net.rules import Mask, Rules
 
 B, H, T, D = 2, 3, 21, 4
 TABLE = torch.randn(B, T, H, dtype=torch.float64, generator=torch.Generator().manual_seed(0))

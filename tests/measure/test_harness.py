@@ -11,9 +11,9 @@ from tests.evals import write_rows
 from tests.llamas import chat_model, edit_config, pretrained
 from tests.runs import train
 from tests.vocabularies import byte_fallback, saved
-from xsagpt.console import UserError
 from xsagpt.measure.examples import read_split
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.system.console import UserError
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights import export
 from xsagpt.weights.load import SavedModel
 

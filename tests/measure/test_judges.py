@@ -6,8 +6,8 @@ from urllib.error import HTTPError
 
 import pytest
 
-from xsagpt.console import UserError
 from xsagpt.measure.judges import Endpoint
+from xsagpt.system.console import UserError
 
 
 def test_a_judge_can_be_asked_with_no_temperature(monkeypatch):

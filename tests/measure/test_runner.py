@@ -9,9 +9,9 @@ from tests import runs
 from tests.evals import read, write_rows
 from tests.runs import train
 from tests.sweeps import in_process, run_sweep  # noqa: F401
-from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, outliers, positions, similarity, tasks
 from xsagpt.model import ATTENTION, Attention
+from xsagpt.system.console import UserError
 
 modes = pytest.mark.parametrize("mode", ATTENTION)
 

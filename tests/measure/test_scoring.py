@@ -12,7 +12,7 @@ from tests.models import lively
 from xsagpt.eval import manyshot, needles
 from xsagpt.measure import scoring
 from xsagpt.model import ATTENTION, Attention
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.tokens.tokenizer import Tokenizer
 
 modes = pytest.mark.parametrize("mode", ATTENTION)
 some_tokens = st.lists(st.integers(0, 2), min_size=1, max_size=12)

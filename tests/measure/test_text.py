@@ -8,9 +8,9 @@ import pytest
 
 from tests.runs import stream, train, write_jsonl
 from tests.vocabularies import byte_level, saved
-from xsagpt.console import UserError
 from xsagpt.eval import outliers, positions
 from xsagpt.measure.text import held_out
+from xsagpt.system.console import UserError
 from xsagpt.weights.load import SavedModel
 
 

@@ -13,10 +13,10 @@ import xsagpt
 from tests import runs
 from tests.models import lively, tokens
 from tests.runs import column, train
-from xsagpt import initial
 from xsagpt.checks.check import Unchecked, Unsound, check_model
 from xsagpt.configurator import Settings
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig, Option
+from xsagpt.net import initial
 from xsagpt.training import costs
 from xsagpt.training.groups import kinds_of, make_optimizer
 from xsagpt.weights import export

@@ -11,12 +11,12 @@ from tests.evals import OwnWeights
 from tests.models import lively, tokens
 from tests.runs import column, train
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.eval import outliers, similarity
-from xsagpt.generate import generate
+from xsagpt.measure.generate import generate
 from xsagpt.measure.scoring import loglikelihoods
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig, Inputs
-from xsagpt.rules import Mask
+from xsagpt.net.rules import Mask
+from xsagpt.system.console import UserError
 from xsagpt.training import costs
 
 SMALL = {"n_layer": 2, "n_head": 2, "n_embd": 16, "vocab_size": 70}

@@ -19,9 +19,9 @@ from tests.sweeps import comparisons, in_process, no_plots, run_sweep  # noqa: F
 from xsagpt import sample
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError, UserError
 from xsagpt.eval import similarity
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig, Mixer
+from xsagpt.system.console import SettingError, UserError
 from xsagpt.training import work
 from xsagpt.training.groups import kinds_of
 from xsagpt.verdict import protocol

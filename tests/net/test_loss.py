@@ -6,8 +6,8 @@ import torch.nn.functional as F
 from torch.testing import assert_close
 
 from tests.models import lively, tokens
-from xsagpt import loss as head
 from xsagpt.model import GPT
+from xsagpt.net import loss as head
 
 HEADS = {
     "unchanged": lambda self, x: self.lm_head(x)[..., :70],

@@ -13,11 +13,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests import reference
 from tests.models import WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
-from xsagpt import blocked
-from xsagpt import loss as head
 from xsagpt import model as network
 from xsagpt.benchmark.race import inspect
 from xsagpt.model import ATTENTION, GPT, GPTConfig
+from xsagpt.net import blocked
+from xsagpt.net import loss as head
 
 VARIANTS = WITH_EXAMPLES
 variants = pytest.mark.parametrize("variant", VARIANTS)

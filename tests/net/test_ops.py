@@ -4,8 +4,8 @@ import pytest
 import torch
 from torch.testing import assert_close
 
-from xsagpt import ops
-from xsagpt.rules import Mask, Rules
+from xsagpt.net import ops
+from xsagpt.net.rules import Mask, Rules
 
 
 @pytest.mark.parametrize("length", [40, 255, 256])

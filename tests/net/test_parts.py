@@ -19,8 +19,8 @@ from tests.runs import column, train
 from xsagpt import train as trainer
 from xsagpt.checks.check import check_model
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError, UserError
 from xsagpt.model import ATTENTION, GPT, GPTConfig
+from xsagpt.system.console import SettingError, UserError
 from xsagpt.training.groups import kinds_of, make_optimizer
 from xsagpt.weights import export
 

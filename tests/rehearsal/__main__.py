@@ -23,12 +23,12 @@ from tests import hub
 from tests.rehearsal import card
 from tests.rehearsal.cases import Case, cases
 from tests.rehearsal.play import Result, play
-from xsagpt import cli
-from xsagpt.arguments import build, read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, table
 from xsagpt.corpus.sources import ALIASES, stdlib_files
-from xsagpt.tokenizer import gpt2_vocabulary
+from xsagpt.settings.arguments import build, read_arguments
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, table
+from xsagpt.tokens.tokenizer import gpt2_vocabulary
 from xsagpt.training.memory import WORKSPACES
 
 EXCESS = 0.15  # of the estimate over the peak in our own cases, WORKSPACES aside

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 
 HELD_BACK = 1_500_000_000  # bytes that a real card gives to CUDA's context and to NCCL
 

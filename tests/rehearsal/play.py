@@ -14,11 +14,11 @@ from torch._inductor.codecache import PyCodeCache
 
 from tests.rehearsal import card, stand_ins
 from xsagpt import train
-from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError, UserError
 from xsagpt.kernels import choose
 from xsagpt.runs.checkpoint import list_checkpoints, step_of
+from xsagpt.settings.arguments import read_arguments
+from xsagpt.system.console import SettingError, UserError
 from xsagpt.training import memory, run
 
 

@@ -10,9 +10,9 @@ import torch._inductor.config
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 
+from xsagpt.parallel.world import World
 from xsagpt.runs import checkpoint, outcome, storage
 from xsagpt.training import activations, memory
-from xsagpt.world import World
 
 LARGE = 2**20  # numbers in a tensor
 

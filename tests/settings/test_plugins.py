@@ -7,8 +7,8 @@ import pytest
 
 from tests import runs
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError, UserError
-from xsagpt.plugins import build_settings
+from xsagpt.settings.plugins import build_settings
+from xsagpt.system.console import SettingError, UserError
 from xsagpt.translation.settings import TranslationSettings
 
 

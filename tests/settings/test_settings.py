@@ -14,10 +14,10 @@ from torch.distributed.run import get_args_parser
 from tests.runs import ROOT
 from xsagpt import __main__ as commands
 from xsagpt import configurator, train
-from xsagpt.arguments import build, describe, read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError, UserError
 from xsagpt.optim import Schedule
+from xsagpt.settings.arguments import build, describe, read_arguments
+from xsagpt.system.console import SettingError, UserError
 from xsagpt.training import costs
 
 

@@ -19,11 +19,11 @@ from tests.runs import column, snapshot, train
 from tests.sweeps import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import sample
 from xsagpt.checks import fingerprint
-from xsagpt.console import UserError
 from xsagpt.eval import similarity
 from xsagpt.model import ATTENTION, GPT, Attention, GPTConfig
 from xsagpt.runs import identity
 from xsagpt.source import code
+from xsagpt.system.console import UserError
 from xsagpt.weights import export
 
 CONFIG = {"n_layer": 6, "n_head": 2, "n_embd": 16, "block_size": 640, "attn_mode": "own"}

@@ -14,9 +14,9 @@ from tests.sweeps import (
     in_process,  # noqa: F401
     run_sweep,
 )
-from xsagpt.console import UserError
 from xsagpt.eval import positions, similarity, tasks
 from xsagpt.model import ATTENTION
+from xsagpt.system.console import UserError
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

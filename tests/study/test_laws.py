@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import ttest_rel
 
-from xsagpt.arguments import find_config, merge, read_config
 from xsagpt.configurator import Settings
+from xsagpt.settings.arguments import find_config, merge, read_config
 from xsagpt.study import ladder, laws
 from xsagpt.study.error import Losses, estimate, regret, trial_noise
 from xsagpt.study.grid import KINDS

@@ -11,9 +11,9 @@ import pytest
 from tests import runs
 from tests.runs import snapshot, train
 from tests.sweeps import PAIR, SMALL, comparisons, in_process, no_plots, run_sweep  # noqa: F401
-from xsagpt.console import Diverged, UserError
 from xsagpt.eval import similarity
 from xsagpt.measure.runner import keep_with_run
+from xsagpt.system.console import Diverged, UserError
 from xsagpt.weights.load import SavedModel
 
 

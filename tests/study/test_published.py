@@ -11,7 +11,7 @@ from scripts import draw_results, time_arms, translation_claims
 from tests import runs
 from tests.sweeps import comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt.benchmark.race import Result
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 
 
 def test_the_docs_show_what_the_kept_results_say():

@@ -24,12 +24,11 @@ from tests.sweeps import (  # noqa: F401
     run_sweep,
     simulate,
 )
-from xsagpt import plots
-from xsagpt.console import UserError
 from xsagpt.eval import report
 from xsagpt.runs import identity
-from xsagpt.study import figures, step_times
+from xsagpt.study import figures, plots, step_times
 from xsagpt.study.results import read_runs
+from xsagpt.system.console import UserError
 from xsagpt.training import work
 
 pytestmark = pytest.mark.usefixtures("in_process")

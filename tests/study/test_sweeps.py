@@ -16,12 +16,12 @@ from tests import runs
 from tests.runs import snapshot, train
 from tests.sweeps import PAIR, comparisons, in_process, no_plots, run_sweep  # noqa: F401
 from xsagpt import sweep
-from xsagpt.arguments import PRESETS
-from xsagpt.console import SettingError, UserError
 from xsagpt.eval import similarity
+from xsagpt.settings.arguments import PRESETS
 from xsagpt.study import worker
 from xsagpt.study.grid import expand, folder_name
 from xsagpt.study.stop_file import StopFile
+from xsagpt.system.console import SettingError, UserError
 
 
 @pytest.mark.slow

@@ -22,9 +22,9 @@ from tests.sweeps import (  # noqa: F401
     simulate,
 )
 from xsagpt import sweep
-from xsagpt.console import SettingError, UserError
-from xsagpt.files import digest
 from xsagpt.study import figures, launch
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.system.files import digest
 
 pytestmark = pytest.mark.usefixtures("in_process")
 

@@ -9,7 +9,7 @@ import torch
 
 from scripts import gpu_check
 from tests import runs
-from xsagpt import device as devices
+from xsagpt.system import device as devices
 
 
 def test_the_rehearsal_says_at_once_what_it_lacks():

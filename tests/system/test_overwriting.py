@@ -8,8 +8,8 @@ from types import SimpleNamespace
 import pytest
 
 from tests.runs import snapshot, train
-from xsagpt.console import UserError
-from xsagpt.overwriting import check_outputs
+from xsagpt.system.console import UserError
+from xsagpt.system.overwriting import check_outputs
 
 COMMANDS = ["bleu", "hallucination", "outliers", "positions", "quantise", "similarity"]
 COMMANDS += ["manyshot", "needles", "tasks"]

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from tests.runs import column, train
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 from xsagpt.weights.nanogpt import character_tokenizer
 
 

@@ -12,8 +12,8 @@ from tests import runs
 from tests.hub import fineweb, parquet
 from tests.runs import column, rows, train
 from tests.vocabularies import byte_fallback, letters, saved
-from xsagpt.arguments import convert
-from xsagpt.console import UserError
+from xsagpt.settings.arguments import convert
+from xsagpt.system.console import UserError
 from xsagpt.tasks import held_out as validation
 
 

@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 
 import xsagpt
 from xsagpt import train
-from xsagpt.console import SettingError, UserError
-from xsagpt.resolve import settle
+from xsagpt.system.console import SettingError, UserError
 from xsagpt.tasks import skills
+from xsagpt.training.resolve import settle
 
 
 def solve_recall(before):

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.runs import all_tokens, documents
-from xsagpt import tokenizer as tokenizers
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.tokens import tokenizer as tokenizers
+from xsagpt.tokens.tokenizer import Tokenizer
 
 TEXTS = documents(40)
 BOOK = "\n\n".join(TEXTS)

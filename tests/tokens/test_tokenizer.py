@@ -15,10 +15,11 @@ from tests import runs
 from tests.corpora import llmc
 from tests.runs import all_tokens, column, documents, train, write_jsonl
 from tests.vocabularies import byte_fallback, byte_level, saved, sentencepiece, wide
-from xsagpt import sample, tokenizer_files
-from xsagpt import tokenizer as ours
-from xsagpt.console import SettingError, UserError
-from xsagpt.tokenizer import Tokenizer, identify
+from xsagpt import sample
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.tokens import tokenizer as ours
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import Tokenizer, identify
 from xsagpt.weights import export
 from xsagpt.weights.load import SavedModel
 

@@ -17,14 +17,14 @@ import xsagpt
 from tests import runs
 from tests.launches import stored_tensors
 from tests.runs import assert_same_run, saved_steps, snapshot, train
-from xsagpt import device
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
-from xsagpt.console import Diverged, UserError
 from xsagpt.model import GPT
+from xsagpt.parallel.world import World
 from xsagpt.runs import checkpoint, storage
+from xsagpt.system import device
+from xsagpt.system.console import Diverged, UserError
 from xsagpt.training.run import build
-from xsagpt.world import World
 
 
 def flip(path):

@@ -28,20 +28,22 @@ from tests.runs import (
     train_command,
     wait_for,
 )
-from xsagpt import cli, loopback, sweep
+from xsagpt import sweep
 from xsagpt import train as trainer
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.corpus.loader import Loader
 from xsagpt.model import ATTENTION, GPT
 from xsagpt.optim import Schedule
+from xsagpt.parallel import loopback
+from xsagpt.parallel.shards import own, whole
+from xsagpt.parallel.world import World, join_world
 from xsagpt.runs import checkpoint, folder
-from xsagpt.shards import own, whole
+from xsagpt.system import cli
+from xsagpt.system.console import UserError
 from xsagpt.training import run as launching
 from xsagpt.training.compile import warm_up
 from xsagpt.training.groups import Combined
 from xsagpt.training.run import build
-from xsagpt.world import World, join_world
 
 ENDLESS = {"max_iters": 10**6, "checkpoint_minutes": 0}
 
@@ -170,7 +172,7 @@ def count_in_the_loop(steps):
             count(torch.distributed.ProcessGroup, name, "collectives")
         for name in ("item", "tolist", "__bool__", "__float__"):
             count(torch.Tensor, name, "waits")
-        count(xsagpt.device, "synchronize", "waits")
+        count(xsagpt.system.device, "synchronize", "waits")
         loop(*args)
 
     ready = Loader.ready

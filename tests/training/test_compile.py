@@ -12,11 +12,11 @@ from torch.testing import assert_close
 from tests import runs
 from tests.models import BACKBONE, WITH_EXAMPLES, examples, lively, tokens  # noqa: F401
 from tests.runs import column, train
-from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.model import ATTENTION, Attention
+from xsagpt.parallel.world import World
+from xsagpt.system import device as devices
 from xsagpt.training.compile import backends_for, parallelise
-from xsagpt.world import World
 
 CPU = torch.device("cpu")
 WHOLE_GRAPH = {"sa", "xsa", "diff", "local", "diff2", "gate", "sink_logit", "conv", "shared_keys"}

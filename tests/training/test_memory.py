@@ -11,10 +11,10 @@ from torch import nn
 from tests import runs
 from tests.rehearsal.card import CARDS
 from tests.runs import column, run_forked, train
-from xsagpt import device as devices
 from xsagpt import model as network
-from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
+from xsagpt.settings.arguments import read_arguments
+from xsagpt.system import device as devices
 from xsagpt.training import memory
 from xsagpt.training.activations import block_bytes
 

@@ -12,12 +12,12 @@ from hypothesis import strategies as st
 from tests import runs
 from tests.models import tokens
 from xsagpt import train as trainer
-from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.optim import Muon, Schedule
+from xsagpt.parallel.world import World
+from xsagpt.settings.arguments import read_arguments
 from xsagpt.training import memory
 from xsagpt.training.run import build
-from xsagpt.world import World
 
 
 @given(st.integers(2, 40), st.integers(2, 40), st.integers(0, 99))
@@ -78,10 +78,10 @@ COUNT = """
 import json, sys, torch
 from xsagpt import train
 from xsagpt.training.run import build
-from xsagpt.arguments import read_arguments
+from xsagpt.settings.arguments import read_arguments
 from xsagpt.configurator import Settings
 from xsagpt.training.run import build
-from xsagpt.world import join_world
+from xsagpt.parallel.world import join_world
 s = Settings(**read_arguments(Settings, sys.argv[1:], "")).resolved()
 with join_world(s) as world:
     parts, batch = build(s, world), torch.arange(8 * 17).view(8, 17).numpy()

@@ -11,8 +11,8 @@ import xsagpt
 from tests import runs
 from tests.launches import crash_in_step, train_without
 from tests.runs import assert_same_run, column, snapshot, train
-from xsagpt.console import UserError
 from xsagpt.model import ATTENTION
+from xsagpt.system.console import UserError
 
 
 @pytest.mark.parametrize(

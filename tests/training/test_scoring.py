@@ -11,10 +11,10 @@ from tests import reference, runs
 from tests.launches import train_without
 from tests.runs import column, train
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.model import GPT
+from xsagpt.parallel.world import World
+from xsagpt.system.console import UserError
 from xsagpt.training import scoring
-from xsagpt.world import World
 
 
 def test_eval_only_needs_weights():

@@ -7,8 +7,8 @@ from torch.utils.flop_counter import FlopCounterMode
 from tests import runs
 from tests.models import BACKBONE, tokens
 from xsagpt.configurator import Settings
-from xsagpt.loss import head_loss
 from xsagpt.model import GPT, GPTConfig
+from xsagpt.net.loss import head_loss
 from xsagpt.training import costs, work
 
 

@@ -22,11 +22,12 @@ from tests.corpora import (
     write_rows,
 )
 from xsagpt import sample, sweep
-from xsagpt.console import SettingError, UserError
 from xsagpt.eval import bleu, report
-from xsagpt.resolve import settle
+from xsagpt.parallel.world import World
 from xsagpt.study import scores
 from xsagpt.study.results import read_runs
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.training.resolve import settle
 from xsagpt.translation import model as network
 from xsagpt.translation import train, translate
 from xsagpt.translation.batches import Pairs
@@ -34,7 +35,6 @@ from xsagpt.translation.pairs import Bitext
 from xsagpt.translation.saved import SavedTranslator
 from xsagpt.translation.settings import TranslationSettings
 from xsagpt.translation.task import Translation
-from xsagpt.world import World
 
 SETTINGS = {"languages": "en,de", "dataset": "toy", "tokenizer": "bpe-330", "shuffle_mb": 64}
 
@@ -314,7 +314,7 @@ def test_translate_names_what_it_cannot_do(monkeypatch, capsys):
     capsys.readouterr()
     translate.main(command := ["out", "--text=dog\nred dog\ntwo"])
     together = capsys.readouterr().out
-    monkeypatch.setattr("xsagpt.device.capacity", lambda _: 100_000)  # one sentence's beams
+    monkeypatch.setattr("xsagpt.system.device.capacity", lambda _: 100_000)  # one sentence's beams
     translate.main(command)
     assert capsys.readouterr().out == together
     with pytest.raises(UserError, match="beam=99 does not fit in the memory"):

@@ -14,8 +14,8 @@ from tests import runs
 from tests.models import lively, tokens
 from tests.sweeps import bowl, drawn, edit, in_process, judge, no_plots, simulate, untimed  # noqa: F401
 from xsagpt.checks.check import Unsound
-from xsagpt.console import UserError
-from xsagpt.files import read_json
+from xsagpt.system.console import UserError
+from xsagpt.system.files import read_json
 from xsagpt.verdict import command
 
 pytestmark = pytest.mark.usefixtures("in_process", "untimed")

@@ -13,13 +13,13 @@ import xsagpt
 from tests import runs
 from tests.sweeps import SMALL
 from xsagpt import train as trainer
-from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError, UserError
-from xsagpt.files import read_json
+from xsagpt.settings.arguments import read_arguments
 from xsagpt.source import code
 from xsagpt.study import watch
 from xsagpt.study.results import Run
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.system.files import read_json
 from xsagpt.verdict import baseline, command, side
 from xsagpt.verdict.options import read_command
 

@@ -9,13 +9,13 @@ import pytest
 from tests import runs
 from tests.false_verdicts import any_kept
 from tests.sweeps import SMALL, drawn, in_process, no_plots, simulate, untimed  # noqa: F401
-from xsagpt.arguments import read_arguments
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError
 from xsagpt.eval import report
-from xsagpt.files import read_json
-from xsagpt.plugins import build_settings
+from xsagpt.settings.arguments import read_arguments
+from xsagpt.settings.plugins import build_settings
 from xsagpt.source import code
+from xsagpt.system.console import SettingError
+from xsagpt.system.files import read_json
 from xsagpt.verdict import baseline, command, ledger, scoreboard
 from xsagpt.verdict.options import read_command
 

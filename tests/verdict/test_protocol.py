@@ -12,12 +12,12 @@ from scripts import known_answers
 from tests import runs
 from tests.sweeps import DRAW, drawn, in_process, no_plots, planned  # noqa: F401
 from xsagpt import train as trainer
-from xsagpt.console import SettingError
 from xsagpt.corpus import stdlib
 from xsagpt.eval import report
-from xsagpt.files import read_json
 from xsagpt.study import figures
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.system.console import SettingError
+from xsagpt.system.files import read_json
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.verdict import answer, command, hours, pace, protocol, side_runs
 from xsagpt.verdict.options import read_command
 

@@ -10,7 +10,7 @@ from tests import runs
 from tests.sweeps import in_process, no_plots  # noqa: F401
 from xsagpt import train as trainer
 from xsagpt.eval import report
-from xsagpt.files import read_json
+from xsagpt.system.files import read_json
 from xsagpt.verdict import command, pace, protocol
 
 ROOT = Path("out/verdict/shifted-corpus.jsonl-19fd85f5")

@@ -18,9 +18,9 @@ from tests import runs
 from tests.evals import read
 from tests.models import VARIANTS, tokens
 from tests.runs import train
-from xsagpt.console import UserError
-from xsagpt.generate import generate
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.measure.generate import generate
+from xsagpt.system.console import UserError
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights import export
 
 
@@ -101,7 +101,7 @@ def test_what_an_idea_drew_is_part_of_the_trained_network(drawing):
 
 def test_a_checkpoint_that_lacks_what_was_drawn_gets_it_from_its_seed(drawing, monkeypatch):
     with monkeypatch.context() as as_released:
-        as_released.setattr("xsagpt.initial.save_what_was_drawn", lambda *_: None)
+        as_released.setattr("xsagpt.net.initial.save_what_was_drawn", lambda *_: None)
         trained = runs.column(train(**drawing, model_check=False), "val_loss")[-1]
     assert held_out_loss(xsagpt.load("out")) == pytest.approx(trained, abs=1e-5)
     record = Path("out/config.json")

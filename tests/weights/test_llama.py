@@ -16,9 +16,9 @@ from tests.models import tokens
 from tests.runs import column, train
 from tests.vocabularies import byte_level, saved
 from xsagpt import sample
-from xsagpt.console import UserError
 from xsagpt.eval import manyshot, needles, similarity
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.system.console import UserError
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights import export
 from xsagpt.weights.load import SavedModel
 

@@ -9,10 +9,10 @@ import pytest
 import xsagpt
 from tests.models import tokens
 from tests.runs import train
-from xsagpt.console import UserError
-from xsagpt.files import digest
 from xsagpt.model import ATTENTION
 from xsagpt.runs import checkpoint
+from xsagpt.system.console import UserError
+from xsagpt.system.files import digest
 
 IDEA = """
 from xsagpt.model import Attention

@@ -16,7 +16,7 @@ from tests.llamas import edit_config
 from tests.models import lively, tokens
 from tests.runs import train
 from xsagpt import sample
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 from xsagpt.weights import export
 
 

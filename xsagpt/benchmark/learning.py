@@ -11,12 +11,13 @@ from typing import NamedTuple
 import numpy as np
 from tqdm import tqdm
 
-from xsagpt import plots, train
+from xsagpt import train
 from xsagpt.benchmark.peers import random_batch
 from xsagpt.benchmark.race import Work
 from xsagpt.benchmark.subjects import alone, open_data
 from xsagpt.configurator import Settings
 from xsagpt.corpus.loader import Position, batches
+from xsagpt.study import plots
 from xsagpt.training.run import build
 
 Curve = dict[int, float]  # steps -> validation loss; the last is the run's end

@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from xsagpt import device as devices
 from xsagpt.benchmark.learning import Learner
 from xsagpt.benchmark.subjects import alone
 from xsagpt.configurator import Settings
-from xsagpt.tokenizer import vocab_size
+from xsagpt.system import device as devices
+from xsagpt.tokens.tokenizer import vocab_size
 
 # The values of its training script, which cannot be imported.
 RATES = {"embedding_lr": 0.3, "unembedding_lr": 0.008, "matrix_lr": 0.02, "scalar_lr": 0.5}

@@ -12,11 +12,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from xsagpt import device as devices
 from xsagpt.benchmark.race import Work
 from xsagpt.configurator import Settings
 from xsagpt.model import rope_angles, rotate
-from xsagpt.tokenizer import vocab_size
+from xsagpt.system import device as devices
+from xsagpt.tokens.tokenizer import vocab_size
 
 
 def random_batch(s: Settings) -> np.ndarray:

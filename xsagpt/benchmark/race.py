@@ -15,8 +15,8 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from xsagpt import device as devices
-from xsagpt.console import UserError
+from xsagpt.system import device as devices
+from xsagpt.system.console import UserError
 
 Work = Callable[[], object]
 Setup = Callable[[], Work]  # picklable; it runs in the contender's process

@@ -9,7 +9,6 @@ from itertools import islice
 
 import torch
 
-from xsagpt import device as devices
 from xsagpt import train
 from xsagpt.benchmark.peers import neox_model, random_batch
 from xsagpt.benchmark.race import Work
@@ -17,12 +16,13 @@ from xsagpt.configurator import Settings
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.corpus.shards import Corpus
-from xsagpt.generate import generate
+from xsagpt.measure.generate import generate
 from xsagpt.model import GPT
-from xsagpt.tokenizer import gpt2_vocabulary
+from xsagpt.parallel.world import World
+from xsagpt.system import device as devices
+from xsagpt.tokens.tokenizer import gpt2_vocabulary
 from xsagpt.training.compile import backends_for, parallelise
 from xsagpt.training.run import build
-from xsagpt.world import World
 
 PROMPT = 32  # tokens
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xsagpt
 from xsagpt.benchmark.race import Result
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 
 ARGUMENTS = [
     *("study/verdict", "base/modern", "--tokenizer=bytes", "--head_dim=64", "--jobs=2"),

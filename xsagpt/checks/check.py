@@ -16,9 +16,9 @@ from xsagpt.checks import effects, leaks, pieces
 from xsagpt.checks.leaks import Fault, Inconclusive
 from xsagpt.checks.miniature import VOCABULARY, NoMiniature, in_float64, miniature, seeded
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.plugins import stand_in_for
+from xsagpt.settings.plugins import stand_in_for
+from xsagpt.system.console import UserError, notice
 
 # Of the noise on the weights. Strong noise can make a weight under a root or a logarithm negative.
 STRENGTHS = (1.0, 0.1, 1e-3, 1e-5)

@@ -13,7 +13,6 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from xsagpt.assembly import layers_of
 from xsagpt.checks.leaks import Fault, comparable
 from xsagpt.checks.miniature import (
     LONGEST,
@@ -24,8 +23,9 @@ from xsagpt.checks.miniature import (
     seeded,
 )
 from xsagpt.model import ATTENTION, GPT, Architecture, Attention, GPTConfig
-from xsagpt.part import Declaration, Layer, options_of
-from xsagpt.plugins import stand_in_for
+from xsagpt.net.assembly import layers_of
+from xsagpt.net.part import Declaration, Layer, options_of
+from xsagpt.settings.plugins import stand_in_for
 
 HOOKS = Attention.hooks
 CALL_THE_HOOKS = ("forward", "mix_tokens", "make_heads", "softmax")

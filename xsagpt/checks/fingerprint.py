@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from xsagpt.checks import miniature
-from xsagpt.files import digest
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.plugins import stand_in_for
+from xsagpt.settings.plugins import stand_in_for
+from xsagpt.system.files import digest
 
 Trial = dict[str, Any]  # kind, start, sizes (settings changed), length, dtype; then numbers
 SHORT, LONGEST = 48, 4096

@@ -14,7 +14,7 @@ from torch import Tensor
 from xsagpt.checks.leaks import Fault, Inconclusive, comparable
 from xsagpt.checks.miniature import forgetting, random_tokens, seeded
 from xsagpt.model import GPT, Attention, Backend
-from xsagpt.rules import Rules
+from xsagpt.net.rules import Rules
 
 
 def loss_and_gradients(model: GPT, plain: bool) -> tuple[float, dict[str, Tensor]]:

@@ -18,8 +18,8 @@ from typing import BinaryIO
 import numpy as np
 from filelock import FileLock
 
-from xsagpt.console import notice
-from xsagpt.files import cache_root, read_json
+from xsagpt.system.console import notice
+from xsagpt.system.files import cache_root, read_json
 
 HEADER = struct.Struct("<4sIQI")  # magic, format, tokens, CRC-32 of the tokens; then the tokens
 FORMATS = {2: 1, 4: 2}  # by the bytes of an id: format 1 holds uint16, and format 2 uint32

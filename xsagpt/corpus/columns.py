@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 
 USUAL = ("text", "content")
 # What releases up to 0.3 also took for the text, before they took the only column of strings.

@@ -14,9 +14,9 @@ from itertools import chain
 from pathlib import PurePath
 from typing import Any, BinaryIO
 
-from xsagpt.console import UserError
 from xsagpt.corpus.columns import text_of
-from xsagpt.tokenizer import SAFE_CUT
+from xsagpt.system.console import UserError
+from xsagpt.tokens.tokenizer import SAFE_CUT
 
 KINDS = {
     **dict.fromkeys([".txt", ".text", ".md"], "text"),

@@ -19,8 +19,8 @@ from urllib.parse import parse_qs, urlsplit
 import huggingface_hub as client
 from fsspec.spec import AbstractBufferedFile
 
-from xsagpt.console import UserError, notice
 from xsagpt.corpus.sources import HubName, kind_of
+from xsagpt.system.console import UserError, notice
 
 T = TypeVar("T")
 Links = dict[str, tuple[str, float]]  # commit/path -> (its signed URL, when to renew that)

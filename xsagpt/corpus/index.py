@@ -12,7 +12,6 @@ from typing import Any
 from filelock import FileLock
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice, progress
 from xsagpt.corpus import columns, earlier, formats, scan
 from xsagpt.corpus.cache import Cache, keep
 from xsagpt.corpus.hub import Hub, HubDown
@@ -20,8 +19,9 @@ from xsagpt.corpus.scan import File, unit_weight
 from xsagpt.corpus.sources import locate, of_one_kind
 from xsagpt.corpus.splits import UNCLEAR, named_splits
 from xsagpt.corpus.token_files import check_ids
-from xsagpt.files import digest, read_json, write_atomic
-from xsagpt.tokenizer import id_bytes, vocab_size
+from xsagpt.system.console import UserError, notice, progress
+from xsagpt.system.files import digest, read_json, write_atomic
+from xsagpt.tokens.tokenizer import id_bytes, vocab_size
 
 # The rules by which files are read and held-out text is kept out of training. A run records them.
 # One from a release up to 0.3 has no such record, and keeps its batches: see earlier.py.

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.corpus.hub import Hub, Links, keep_link
 from xsagpt.corpus.index import Index, index_hub, open_index, source_of
 from xsagpt.corpus.scan import File
-from xsagpt.world import World
+from xsagpt.parallel.world import World
+from xsagpt.system.console import UserError
 
 RESOLVED_AHEAD = 1000  # files at most: of more than that, a run reads few in its first minutes
 PATIENCE = 10.0  # seconds for a URL, which each rank can also get for itself

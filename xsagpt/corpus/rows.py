@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from xsagpt.console import UserError
 from xsagpt.corpus import arrow
 from xsagpt.corpus.formats import Records, reading
 from xsagpt.corpus.sources import kind_of
 from xsagpt.corpus.splits import without_format
+from xsagpt.system.console import UserError
 
 ROW_KINDS = ("json", "parquet", "arrow")
 

@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO, cast
 
 import xxhash
 
-from xsagpt.console import UserError
 from xsagpt.corpus import arrow, columns, formats, token_files
 from xsagpt.corpus.cache import Cache, keep, unless_gone
 from xsagpt.corpus.hub import Hub, RemoteFile
 from xsagpt.corpus.sources import kind_of
-from xsagpt.files import digest, file_digest
-from xsagpt.tokenizer import id_bytes
+from xsagpt.system.console import UserError
+from xsagpt.system.files import digest, file_digest
+from xsagpt.tokens.tokenizer import id_bytes
 
 if TYPE_CHECKING:  # workers import this file, and must not import torch
     from xsagpt.configurator import Settings

@@ -16,7 +16,6 @@ from functools import lru_cache, partial
 import numpy as np
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
 from xsagpt.corpus.cache import HEADER, Cache
 from xsagpt.corpus.index import Index
 from xsagpt.corpus.overlap import Excerpt, HeldText
@@ -24,8 +23,9 @@ from xsagpt.corpus.scan import BYTES_PER_TOKEN, File, open_file, stretch, unit_w
 from xsagpt.corpus.spans import ATTEMPTS, Shard, Span, permutation
 from xsagpt.corpus.summary import summary
 from xsagpt.corpus.worker import Job, Workers
-from xsagpt.files import digest
-from xsagpt.tokenizer import Tokenizer, gpt2_vocabulary
+from xsagpt.system.console import UserError, notice
+from xsagpt.system.files import digest
+from xsagpt.tokens.tokenizer import Tokenizer, gpt2_vocabulary
 
 # Tokens for a byte of text, on the high side, with a vocabulary of at least so many ids.
 TOKENS_A_BYTE = {32000: 0.3, 4096: 0.4, 0: 1.0}

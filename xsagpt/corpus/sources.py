@@ -10,11 +10,11 @@ from functools import cache
 from itertools import takewhile
 from pathlib import Path
 
-from xsagpt.console import UserError
 from xsagpt.corpus.formats import KINDS, TABLE_KINDS, suffix
 from xsagpt.corpus.stdlib import prose_file, stdlib_files
 from xsagpt.corpus.token_files import has_header
-from xsagpt.files import cache_root
+from xsagpt.system.console import UserError
+from xsagpt.system.files import cache_root
 
 NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|(dataset_infos?|dataset_dict|state)\.json|meta\.pkl"

@@ -10,8 +10,8 @@ from typing import BinaryIO
 
 import numpy as np
 
-from xsagpt.console import UserError
-from xsagpt.files import digest
+from xsagpt.system.console import UserError
+from xsagpt.system.files import digest
 
 ATTEMPTS = 20  # at a unit that is deleted or replaced each time before it can be read
 

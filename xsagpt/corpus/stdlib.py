@@ -7,7 +7,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
-from xsagpt.files import cache_root, digest, write_atomic
+from xsagpt.system.files import cache_root, digest, write_atomic
 
 DOCUMENTED = (ast.Module, ast.ClassDef, ast.FunctionDef, ast.AsyncFunctionDef)
 

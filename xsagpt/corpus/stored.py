@@ -4,10 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.corpus.index import Index, open_index
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.sources import HubName, locate
+from xsagpt.system.console import UserError
 
 DATA_SETTINGS = (
     *("dataset", "text_column", "document_separator", "named_splits", "tokenizer"),

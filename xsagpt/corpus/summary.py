@@ -8,7 +8,7 @@ from pathlib import PurePath
 from xsagpt.configurator import Settings
 from xsagpt.corpus.index import Index
 from xsagpt.corpus.scan import File
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.tokens.tokenizer import Tokenizer
 
 SHOWN = 6  # names in one line
 

@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 
 LLMC_HEADER = 1024
 LLMC_WIDTHS = {(20240520, 1): 2, (20240801, 7): 4}  # bytes of an id, by magic number and version

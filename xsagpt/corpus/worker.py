@@ -21,15 +21,15 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from xsagpt import tokenizer_files
-from xsagpt.console import UserError
 from xsagpt.corpus import formats, token_files
 from xsagpt.corpus.arrow import parquet_rows
 from xsagpt.corpus.cache import Cache, unless_gone
 from xsagpt.corpus.columns import text_of
 from xsagpt.corpus.hub import LINKS, Hub, Links
 from xsagpt.corpus.scan import File, open_file, open_records, parquet_metadata
-from xsagpt.tokenizer import Tokenizer, id_bytes
+from xsagpt.system.console import UserError
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import Tokenizer, id_bytes
 
 get_tokenizer = cache(Tokenizer)
 # A scheduler signals every process of a job. The trainer decides when its workers stop.

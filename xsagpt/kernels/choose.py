@@ -11,15 +11,15 @@ import torch
 from torch import Tensor
 
 from xsagpt import model as network
-from xsagpt import ops
-from xsagpt.blocked import causal_in_blocks
-from xsagpt.console import notice
-from xsagpt.inputs import Backend
 from xsagpt.kernels import cpu
 from xsagpt.kernels.folded import can_fold, folded, folded_in_our_kernel
 from xsagpt.kernels.trial import Trial, Unsuited, trials
 from xsagpt.model import GPTConfig
-from xsagpt.rules import Rules
+from xsagpt.net import ops
+from xsagpt.net.blocked import causal_in_blocks
+from xsagpt.net.inputs import Backend
+from xsagpt.net.rules import Rules
+from xsagpt.system.console import notice
 
 GAUSSIAN = getattr(network, "Gaussian", None)  # a user may have deleted local
 Candidates = dict[str, Callable[[], Backend]]  # a name -> a test, which returns it or raises

@@ -9,9 +9,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt import ops
 from xsagpt.kernels.cpu_source import SOURCE
-from xsagpt.rules import Rules
+from xsagpt.net import ops
+from xsagpt.net.rules import Rules
 
 BLOCK = 32  # queries
 LONGEST = 544  # at 1,024 PyTorch's kernel is as fast for a head_dim of 64, and faster for 128

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from xsagpt import ops
-from xsagpt.numerics import matmul_dtype
-from xsagpt.rules import Mask, Rules
+from xsagpt.net import ops
+from xsagpt.net.numerics import matmul_dtype
+from xsagpt.net.rules import Mask, Rules
 
 BLOCK = 128  # queries and keys in a block of the mask
 

@@ -13,10 +13,10 @@ from torch import Tensor
 from torch.fx import Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from xsagpt import ops
 from xsagpt.kernels import cpu
-from xsagpt.numerics import wide
-from xsagpt.rules import Rules, Score
+from xsagpt.net import ops
+from xsagpt.net.numerics import wide
+from xsagpt.net.rules import Rules, Score
 
 aten = torch.ops.aten
 CHANGED = "the score function is no longer of the kind that it began as: give --compile=False"

@@ -8,13 +8,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from xsagpt import device as devices
-from xsagpt import ops
-from xsagpt.inputs import Backend, Inputs
 from xsagpt.model import Attention, GPTConfig
-from xsagpt.numerics import wide
-from xsagpt.plugins import network_for
-from xsagpt.rules import Rules
+from xsagpt.net import ops
+from xsagpt.net.inputs import Backend, Inputs
+from xsagpt.net.numerics import wide
+from xsagpt.net.rules import Rules
+from xsagpt.settings.plugins import network_for
+from xsagpt.system import device as devices
 
 Call = tuple[Tensor, Tensor, Tensor, Rules]  # of a back end: q, k, v and the rules
 # Relative. Rounding to bfloat16 gives about 0.01.

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from xsagpt.console import UserError
 from xsagpt.measure.faithfulness import Case, as_text, case_in, read_rows
+from xsagpt.system.console import UserError
 
 EACH_LABEL = 2  # outputs of one document. Balanced accuracy does not depend on the labels' shares
 LABELS = {"true": True, "1": True, "1.0": True, "false": False, "0": False, "0.0": False}

@@ -3,8 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from xsagpt.console import UserError
 from xsagpt.corpus.rows import read_rows, split_files
+from xsagpt.system.console import UserError
 
 Placed = tuple[str, dict[str, Any]]  # the file and line, and the example
 

@@ -5,9 +5,9 @@ import unicodedata
 from collections import Counter
 from typing import Any, NamedTuple
 
-from xsagpt.console import UserError
 from xsagpt.corpus import formats
 from xsagpt.measure.examples import Placed, read_split
+from xsagpt.system.console import UserError
 
 SUMMARY, ANSWER = ("document", "summary"), ("context", "question", "answer")
 SENTENCE_END = re.compile(r"(?:(?<=[.!?])|(?<=[.!?][\"'”’)]))\s+(?=[^a-z\s])|\n+")  # noqa: RUF001

@@ -20,14 +20,14 @@ from lm_eval.tasks import TaskManager
 from lm_eval.tasks._yaml_loader import load_yaml
 from lm_eval.utils import get_rolling_token_windows, make_disjoint_window
 
-from xsagpt.arguments import nearest
-from xsagpt.console import UserError, notice, progress
 from xsagpt.corpus.hub import quiet_datasets
-from xsagpt.generate import generate
 from xsagpt.measure.examples import Placed, read_split
+from xsagpt.measure.generate import generate
 from xsagpt.measure.scoring import loglikelihoods
 from xsagpt.model import GPT
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.settings.arguments import nearest
+from xsagpt.system.console import UserError, notice, progress
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
 

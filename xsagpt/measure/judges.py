@@ -13,9 +13,9 @@ from urllib.parse import urlsplit
 
 import torch
 
-from xsagpt.console import UserError, notice
 from xsagpt.measure.faithfulness import Case, sentences, words
 from xsagpt.measure.runner import require
+from xsagpt.system.console import UserError, notice
 
 PASSAGES, PASSAGE_WORDS = 3, 80  # at most, shown to an entailment model with each claim
 LEAST_SHARE = 0.1  # of the claim's words, by weight, that a further passage must add

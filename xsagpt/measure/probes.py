@@ -9,11 +9,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt.console import progress
 from xsagpt.model import GPT, Attention, Inputs
-from xsagpt.numerics import wide
-from xsagpt.portable import Tile, block_rows, portable, tile_logits, tile_weights, tiles
-from xsagpt.rules import Rules
+from xsagpt.net.numerics import wide
+from xsagpt.net.portable import Tile, block_rows, portable, tile_logits, tile_weights, tiles
+from xsagpt.net.rules import Rules
+from xsagpt.system.console import progress
 
 
 class Map(NamedTuple):

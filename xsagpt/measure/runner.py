@@ -9,15 +9,15 @@ from typing import Any, Generic, Literal, TypeVar
 
 import torch
 
-from xsagpt import device as devices
-from xsagpt.arguments import read_model_arguments
 from xsagpt.checks import fingerprint
-from xsagpt.console import UserError, notice, table
-from xsagpt.files import save_json
 from xsagpt.model import GPT
-from xsagpt.overwriting import check_outputs
+from xsagpt.settings.arguments import read_model_arguments
 from xsagpt.study import scores
 from xsagpt.study.arms import open_sweep
+from xsagpt.system import device as devices
+from xsagpt.system.console import UserError, notice, table
+from xsagpt.system.files import save_json
+from xsagpt.system.overwriting import check_outputs
 from xsagpt.weights.load import SavedModel
 
 S = TypeVar("S")

@@ -10,9 +10,9 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
-from xsagpt.console import UserError, progress
-from xsagpt.generate import cache_for
+from xsagpt.measure.generate import cache_for
 from xsagpt.model import GPT, LayerCache
+from xsagpt.system.console import UserError, progress
 
 T = TypeVar("T")
 Tokens = tuple[int, ...]

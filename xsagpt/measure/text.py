@@ -9,12 +9,12 @@ import numpy as np
 import torch
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice, progress
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.overlap import HeldText, exact
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.stored import run_corpus
-from xsagpt.files import digest
+from xsagpt.system.console import UserError, notice, progress
+from xsagpt.system.files import digest
 from xsagpt.weights.load import SavedModel
 
 Reader = Callable[[Corpus], np.ndarray]  # rows of what it holds out

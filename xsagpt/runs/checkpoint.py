@@ -10,14 +10,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
-from xsagpt.console import Diverged, UserError, notice
-from xsagpt.files import digest, file_digest, read_json, sync, write_json
 from xsagpt.model import GPT
+from xsagpt.parallel.shards import own
+from xsagpt.parallel.world import World
 from xsagpt.runs import optimizer_state, storage
-from xsagpt.shards import own
-from xsagpt.world import World
+from xsagpt.system.console import Diverged, UserError, notice
+from xsagpt.system.files import digest, file_digest, read_json, sync, write_json
+from xsagpt.tokens import tokenizer_files
 
 FORMAT = 1
 MANIFEST = "checkpoint.json"

@@ -8,11 +8,11 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from xsagpt.configurator import Settings
-from xsagpt.console import Diverged, UserError, notice
+from xsagpt.parallel.world import World
 from xsagpt.runs import outcome
 from xsagpt.runs.record import Record, write_record
 from xsagpt.runs.resume import check_same_experiment
-from xsagpt.world import World
+from xsagpt.system.console import Diverged, UserError, notice
 
 LOCK_SECONDS = 5  # a job that was just killed may still be exiting
 NFS_SECONDS = 75  # by default NFS remembers for up to 60 s that a file was missing

@@ -12,11 +12,11 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from xsagpt import CODE_VARIABLE, CURRENT
 from xsagpt.checks import fingerprint
-from xsagpt.console import UserError, notice
-from xsagpt.files import digest
 from xsagpt.model import ATTENTION, GPT, Architecture, GPTConfig
-from xsagpt.plugins import claimed, stand_in_for
+from xsagpt.settings.plugins import claimed, stand_in_for
 from xsagpt.source import code, comparable, paths, tree
+from xsagpt.system.console import UserError, notice
+from xsagpt.system.files import digest
 
 T = TypeVar("T")
 Record = dict[str, Any]  # the config.json of a run or an export

@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from xsagpt.console import UserError
-from xsagpt.shards import own
-from xsagpt.world import World
+from xsagpt.parallel.shards import own
+from xsagpt.parallel.world import World
+from xsagpt.system.console import UserError
 
 
 def as_own_rows(key: str, slot: Tensor, weight: Any) -> Tensor:

@@ -9,10 +9,10 @@ from typing import Any
 
 from xsagpt.checks.check import Unchecked, check_trained
 from xsagpt.configurator import Settings
-from xsagpt.console import notice
-from xsagpt.files import read_json, write_json
 from xsagpt.model import GPTConfig
 from xsagpt.runs.checkpoint import list_checkpoints, load, step_of
+from xsagpt.system.console import notice
+from xsagpt.system.files import read_json, write_json
 
 
 def note_finished(folder: Path, step: int) -> None:

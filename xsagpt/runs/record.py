@@ -13,15 +13,15 @@ from typing import Any
 
 import xsagpt
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
-from xsagpt.files import read_json, write_atomic, write_json
 from xsagpt.model import Architecture
-from xsagpt.plugins import claimed
+from xsagpt.parallel.world import World
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.upgrade import upgraded
+from xsagpt.settings.plugins import claimed
 from xsagpt.source import code, tree
-from xsagpt.world import World
+from xsagpt.system.console import UserError, notice
+from xsagpt.system.files import read_json, write_atomic, write_json
 
 FORMAT = 2
 Record = dict[str, Any]  # the content of config.json

@@ -2,14 +2,14 @@
 
 from pathlib import Path
 
-from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
-from xsagpt.plugins import claimed
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import OWN_INIT, Record, locate_weights, read_record
+from xsagpt.settings.plugins import claimed
 from xsagpt.source import paths
+from xsagpt.system.console import UserError
+from xsagpt.tokens import tokenizer_files
 
 
 def refuse(s: Settings, differences: list[str]) -> UserError:

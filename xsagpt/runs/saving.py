@@ -4,8 +4,8 @@ import time
 from collections.abc import Callable
 
 from xsagpt.configurator import Settings
+from xsagpt.parallel.world import World
 from xsagpt.runs.checkpoint import Progress
-from xsagpt.world import World
 
 
 def every(interval: int, step: int) -> bool:

@@ -18,7 +18,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 from torch.distributed.checkpoint.storage import WriteResult
 from torch.futures import Future
 
-from xsagpt.files import file_digest, sync
+from xsagpt.system.files import file_digest, sync
 
 FILE_BYTES = 2**30  # bounds the host memory that a save from a GPU needs
 

@@ -9,9 +9,9 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from xsagpt.files import read_json
 from xsagpt.model import GPTConfig
 from xsagpt.source import syntax, tree
+from xsagpt.system.files import read_json
 
 Record = dict[str, Any]
 SHIPPED = ("conv", "delta", "diff2", "forget", "gate", "mla", "shaw", "sink_logit")  # with 0.3.0

@@ -8,8 +8,8 @@ from types import ModuleType
 
 import xsagpt
 from xsagpt.model import ATTENTION, GPTConfig
-from xsagpt.modes import copy_name
-from xsagpt.plugins import plugin_of
+from xsagpt.net.modes import copy_name
+from xsagpt.settings.plugins import plugin_of
 from xsagpt.source import syntax, tree
 from xsagpt.source.tree import Files
 

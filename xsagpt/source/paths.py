@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
-from xsagpt.console import SettingError
-from xsagpt.files import read_json
 from xsagpt.model import ATTENTION, Architecture
-from xsagpt.modes import FILE, file_in
+from xsagpt.net.modes import FILE, file_in
+from xsagpt.system.console import SettingError
+from xsagpt.system.files import read_json
 
 NAMING = ("attn_mode", "idea")  # the settings that name ideas
 Stored = dict[str, Any]  # settings, or a network's config

@@ -5,7 +5,7 @@ import importlib.util
 from collections.abc import Iterator
 from functools import cache
 
-from xsagpt.files import digest
+from xsagpt.system.files import digest
 
 SPEAKING = ("print", "notice", "say")  # functions whose arguments are only shown
 

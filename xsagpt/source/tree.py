@@ -12,12 +12,15 @@ Files = dict[str, bytes]  # by their paths inside the package, as a wheel lays i
 
 # The files behind a loss: model.py, all that it imports, and these. An edit to any other makes no
 # run stale. The loader is judged by what it delivered, a run's batch_hash and val_hash.
-COUNTED = ("train.py", "optim.py", "shards.py", "world.py", "kernels/", "tasks/", "training/")
+COUNTED = ("train.py", "optim.py", "parallel/", "kernels/", "tasks/", "training/")
 NOT_COUNTED = (  # in those folders, what only checks, reports or stops
+    "parallel/loopback.py",
     "training/check_optimizer.py",
     "training/costs.py",
+    "training/inherit.py",
     "training/memory.py",
     "training/metrics.py",
+    "training/resolve.py",
     "training/stopping.py",
     "training/wandb_log.py",
     "training/work.py",

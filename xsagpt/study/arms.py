@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from xsagpt.console import UserError, notice
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.study import stats
 from xsagpt.study.results import read_runs
 from xsagpt.study.tuning import spelled
+from xsagpt.system.console import UserError, notice
 
 Arms = dict[str, list[str]]  # each arm's runs, by their folders' names
 

@@ -11,15 +11,15 @@ import torch
 from filelock import FileLock, Timeout
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
+from xsagpt.parallel.world import World
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import Record, Unreadable, read_config
 from xsagpt.runs.resume import refuse_changes, refuse_other_start
 from xsagpt.source import comparable
 from xsagpt.study import watch
+from xsagpt.system.console import UserError
 from xsagpt.tasks.choose import open_data
-from xsagpt.world import World
 
 UNSCORED = "started", "it has yet to be scored on val_datasets"
 

@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from xsagpt import plots
-from xsagpt.study import page, stats
+from xsagpt.study import page, plots, stats
 from xsagpt.study.comparison import Comparison, by_place
 from xsagpt.study.results import Run, mean_curve
 from xsagpt.study.scaling import Series

@@ -8,14 +8,14 @@ from urllib.parse import quote
 
 from filelock import FileLock
 
-from xsagpt.arguments import Layer, declared_options, find_config, merge, read_config
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError, UserError
-from xsagpt.files import digest, read_json, write_json
-from xsagpt.plugins import build_settings
-from xsagpt.resolve import settle
 from xsagpt.runs.record import Unreadable
+from xsagpt.settings.arguments import Layer, declared_options, find_config, merge, read_config
+from xsagpt.settings.plugins import build_settings
 from xsagpt.study.cell import Cell, with_peers
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.system.files import digest, read_json, write_json
+from xsagpt.training.resolve import settle
 from xsagpt.translation.settings import TranslationSettings
 
 FORMAT = 1

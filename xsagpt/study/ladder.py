@@ -4,7 +4,7 @@ to 1p4b's as a power of the width, and the tokens are in proportion to the param
 import math
 from collections.abc import Iterable
 
-from xsagpt.console import SettingError
+from xsagpt.system.console import SettingError
 
 LAPTOP, LARGEST = 64, 2048  # widths
 TOKENS_PER_PARAMETER = 6.25  # the laptop's, counting no embedding

@@ -14,12 +14,10 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
-from xsagpt import device as devices
 from xsagpt.checks.check import Unsound, check_model, first_doubt
 from xsagpt.checks.miniature import VOCABULARY
 from xsagpt.configurator import Settings
-from xsagpt.console import Diverged, UserError, notice
-from xsagpt.files import digest
+from xsagpt.parallel.world import World, join_world
 from xsagpt.runs.identity import remembered
 from xsagpt.runs.outcome import note_failure
 from xsagpt.study import snapshot
@@ -27,10 +25,12 @@ from xsagpt.study.cell import Cell
 from xsagpt.study.status_line import StatusLine
 from xsagpt.study.stop_file import StopFile
 from xsagpt.study.worker import Worker
+from xsagpt.system import device as devices
+from xsagpt.system.console import Diverged, UserError, notice
+from xsagpt.system.files import digest
 from xsagpt.training import memory
 from xsagpt.training.check_optimizer import check_optimizer
 from xsagpt.training.stopping import caught_signals
-from xsagpt.world import World, join_world
 
 Train = Callable[[Settings, World, Callable[[], bool]], int]  # the function of train.py
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator
 from statistics import fmean, geometric_mean
 from typing import NamedTuple
 
-from xsagpt.console import table
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.laws import Bounded
 from xsagpt.study.results import COPYING, NEW_TOKENS, WHOLE, tokens_to_reach
 from xsagpt.study.scaling import Series
 from xsagpt.study.stats import Difference
 from xsagpt.study.tuning import spelled
+from xsagpt.system.console import table
 
 Spell = Callable[[str], str]  # makes a user's text safe to show
 Table = list[list[str]]  # its header, then its rows

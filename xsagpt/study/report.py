@@ -3,12 +3,12 @@
 import textwrap
 from pathlib import Path
 
-from xsagpt.console import literal
-from xsagpt.files import save_json, write_atomic
 from xsagpt.study import description, figures, formats, page
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.scaling import find_series
 from xsagpt.study.summary import summary
+from xsagpt.system.console import literal
+from xsagpt.system.files import save_json, write_atomic
 
 CAPTION = (
     "Losses are in nats per token, and a difference is the arm's minus the baseline's, so a "

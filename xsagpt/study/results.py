@@ -10,16 +10,16 @@ import numpy as np
 import torch
 
 from xsagpt.checks.check import Unsound, check_model, first_doubt
-from xsagpt.console import UserError, notice
 from xsagpt.model import GPTConfig
-from xsagpt.plugins import stand_in_for
 from xsagpt.runs import identity, outcome
 from xsagpt.runs.checkpoint import Damaged, list_checkpoints, read_manifest, step_of
 from xsagpt.runs.record import OWN_INIT, Unreadable, read_config
+from xsagpt.settings.plugins import stand_in_for
 from xsagpt.study import scores
 from xsagpt.study.grid import label_of, read_sweep
 from xsagpt.study.tuning import Choice, arm_name, read_choices
-from xsagpt.tokenizer import vocab_size
+from xsagpt.system.console import UserError, notice
+from xsagpt.tokens.tokenizer import vocab_size
 from xsagpt.training import costs
 from xsagpt.translation.settings import TranslationSettings
 

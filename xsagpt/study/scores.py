@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from filelock import FileLock
 
-from xsagpt.files import digest, read_json, write_json
+from xsagpt.system.files import digest, read_json, write_json
 
 Key = tuple[str, str]  # (what the report calls it, a digest of how it was taken)
 

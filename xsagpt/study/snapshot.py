@@ -11,10 +11,10 @@ from pathlib import Path
 from filelock import FileLock
 
 import xsagpt
-from xsagpt.console import notice
 from xsagpt.model import ATTENTION
 from xsagpt.runs.record import git_commit
 from xsagpt.source import code, tree
+from xsagpt.system.console import notice
 
 
 def running() -> tree.Files:

@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from xsagpt.files import digest, read_json, write_json
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.results import Run
+from xsagpt.system.files import digest, read_json, write_json
 
 
 def keep(root: Path, seconds: dict[Run, list[float]]) -> None:

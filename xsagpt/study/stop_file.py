@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from xsagpt.files import read_json, write_json
+from xsagpt.system.files import read_json, write_json
 
 
 class StopFile:

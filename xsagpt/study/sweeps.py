@@ -8,14 +8,14 @@ from functools import partial
 from typing import Any, get_type_hints
 
 from xsagpt import train
-from xsagpt.arguments import Layer, build, merge
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError, UserError, notice, table
+from xsagpt.settings.arguments import Layer, build, merge
 from xsagpt.study import launch, old_reports, tuning
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.grid import expand, register
 from xsagpt.study.pairing import CHOOSE_BATCHES, FOLLOWS, other_batches
 from xsagpt.study.results import Run
+from xsagpt.system.console import SettingError, UserError, notice, table
 from xsagpt.tasks.choose import task_of
 from xsagpt.tasks.text import Text
 from xsagpt.training import costs

@@ -15,10 +15,9 @@ from typing import Any, get_args
 
 from filelock import FileLock
 
-from xsagpt.arguments import merge, nearest
-from xsagpt.console import SettingError, UserError
-from xsagpt.files import read_json, write_json
+from xsagpt.parallel.world import World
 from xsagpt.runs import outcome
+from xsagpt.settings.arguments import merge, nearest
 from xsagpt.study.cell import Cell, check_unchanged, with_peers
 from xsagpt.study.grid import (
     ARM_AXES,
@@ -31,7 +30,8 @@ from xsagpt.study.grid import (
     register,
 )
 from xsagpt.study.search import Point, Search, TrialLosses
-from xsagpt.world import World
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.system.files import read_json, write_json
 
 FORMAT = 1
 Choice = dict[str, Any]  # one arm's entry in tuned.json: best, tried, edges and seeds

@@ -13,7 +13,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from xsagpt import cli
+from xsagpt.system import cli
 
 
 class Worker:

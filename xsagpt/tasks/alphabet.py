@@ -3,10 +3,10 @@
 from contextlib import suppress
 from typing import Any
 
-from xsagpt.console import UserError
 from xsagpt.corpus.sources import token_files
 from xsagpt.runs.record import OWN_INIT
-from xsagpt.tokenizer import alphabet
+from xsagpt.system.console import UserError
+from xsagpt.tokens.tokenizer import alphabet
 from xsagpt.weights.nanogpt import NoAlphabet, character_tokenizer
 
 

@@ -1,14 +1,14 @@
 """Which task a run's settings mean, and its data."""
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.corpus.index import pin_revision
-from xsagpt.plugins import plugin_of
+from xsagpt.parallel.world import World
 from xsagpt.runs.record import Record
 from xsagpt.runs.resume import refuse
-from xsagpt.task import Source, Task
+from xsagpt.settings.plugins import plugin_of
+from xsagpt.system.console import UserError
+from xsagpt.tasks.task import Source, Task
 from xsagpt.tasks.text import Text
-from xsagpt.world import World
 
 
 def task_of(s: Settings) -> type[Task]:

@@ -15,7 +15,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xsagpt.model import GPT
-from xsagpt.numerics import wide
+from xsagpt.net.numerics import wide
 
 ROWS = 256  # positions whose logits exist at once
 

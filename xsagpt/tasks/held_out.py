@@ -13,7 +13,6 @@ import numpy as np
 import xxhash
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
 from xsagpt.corpus.formats import clean
 from xsagpt.corpus.hub import HubDown
 from xsagpt.corpus.index import pin_revision
@@ -23,13 +22,14 @@ from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.sources import locate
 from xsagpt.corpus.splits import split_in
 from xsagpt.corpus.worker import texts
-from xsagpt.files import cache_root
+from xsagpt.parallel.world import World
 from xsagpt.runs.record import read_record
-from xsagpt.task import Row, Score
+from xsagpt.system.console import UserError, notice
+from xsagpt.system.files import cache_root
 from xsagpt.tasks.alphabet import with_alphabet
 from xsagpt.tasks.copying import loss_on_new_tokens
-from xsagpt.tokenizer import NEGLIGIBLE
-from xsagpt.world import World
+from xsagpt.tasks.task import Row, Score
+from xsagpt.tokens.tokenizer import NEGLIGIBLE
 
 PARTS = 32  # of the last evaluation. Their spread shows how much the choice of text matters.
 # Text of many kinds. A tokenizer that keeps all of it need not be tried on a download.

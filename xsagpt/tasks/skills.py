@@ -10,14 +10,14 @@ import xxhash
 from numpy.random import Generator
 from torch import Tensor
 
-from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
 from xsagpt.corpus.sources import HubName
 from xsagpt.model import GPT
-from xsagpt.task import SKIPPED, Batch, Batches, Position, Row, Score, Task
+from xsagpt.parallel.world import World
+from xsagpt.tasks.task import SKIPPED, Batch, Batches, Position, Row, Score, Task
 from xsagpt.tasks.text import TEXT_SETTINGS
-from xsagpt.tokenizer import vocab_size
-from xsagpt.world import World
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import vocab_size
 
 VERSION = 1  # of the sequences below. A run does not go on with those of another.
 SHORTEST = 16

@@ -4,19 +4,19 @@ from pathlib import Path
 
 import numpy as np
 
-from xsagpt import tokenizer_files
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.corpus.index import RULES, Index
 from xsagpt.corpus.loader import Loader
 from xsagpt.corpus.nodes import open_index_together
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.sources import HubName, locate, token_files
 from xsagpt.corpus.token_files import has_header
-from xsagpt.task import Position, Row, Score, Task
+from xsagpt.parallel.world import World
+from xsagpt.system.console import UserError
 from xsagpt.tasks.held_out import Validation
-from xsagpt.tokenizer import learned_size
-from xsagpt.world import World
+from xsagpt.tasks.task import Position, Row, Score, Task
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import learned_size
 
 TEXT_SETTINGS = (
     *("text_column", "document_separator", "named_splits", "shuffle_mb"),

@@ -12,14 +12,14 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from xsagpt import device as devices
-from xsagpt import ops
 from xsagpt.configurator import Settings
-from xsagpt.inputs import Backend
 from xsagpt.kernels.choose import flex_refusal, one_logit
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.plugins import plugin_of, stand_in_for
-from xsagpt.rules import Rules
+from xsagpt.net import ops
+from xsagpt.net.inputs import Backend
+from xsagpt.net.rules import Rules
+from xsagpt.settings.plugins import plugin_of, stand_in_for
+from xsagpt.system import device as devices
 
 # Operators that torch.compile neither fuses with their neighbours nor runs a second time.
 KERNELS = re.compile(r"mm$|conv|scaled_dot|linalg|solve|softmax|sort|cumsum|dropout|bernoulli")

@@ -8,9 +8,9 @@ import torch
 from xsagpt.checks.check import Unsound, describe
 from xsagpt.checks.miniature import VOCABULARY, miniature, random_tokens, seeded
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError
 from xsagpt.model import ATTENTION, GPT
-from xsagpt.plugins import stand_in_for
+from xsagpt.settings.plugins import stand_in_for
+from xsagpt.system.console import SettingError
 from xsagpt.training.groups import Combined, kinds_of, make_optimizer
 
 

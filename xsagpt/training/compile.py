@@ -15,16 +15,16 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
-from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
-from xsagpt.inputs import Backend, Inputs
 from xsagpt.kernels.choose import choose_backends
-from xsagpt.loss import HEADS, Head
 from xsagpt.model import GPT, GPTConfig
+from xsagpt.net.inputs import Backend, Inputs
+from xsagpt.net.loss import HEADS, Head
+from xsagpt.parallel.world import World
+from xsagpt.system import device as devices
+from xsagpt.system.console import UserError
 from xsagpt.tasks.choose import task_of
 from xsagpt.training.activations import depends_on_values
-from xsagpt.world import World
 
 Buffers = dict[tuple[nn.Module, str], Tensor]
 

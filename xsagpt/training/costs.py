@@ -8,9 +8,9 @@ from functools import cached_property
 import torch
 from torch import nn
 
-from xsagpt import device as devices
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT, GPTConfig, Norm
+from xsagpt.system import device as devices
 from xsagpt.training import activations, memory, work
 
 

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import nn
 
-from xsagpt.assembly import class_for
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError
-from xsagpt.initial import is_stack
 from xsagpt.model import ATTENTION, GPT
+from xsagpt.net.assembly import class_for
+from xsagpt.net.initial import is_stack
 from xsagpt.optim import AdamW, Muon, Schedule
-from xsagpt.plugins import network_for
+from xsagpt.settings.plugins import network_for
+from xsagpt.system.console import SettingError
 
 REFERENCE_HEADS = 4
 

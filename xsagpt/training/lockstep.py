@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
-from xsagpt.task import Batch, Batches
+from xsagpt.parallel.world import World
+from xsagpt.system.console import UserError
+from xsagpt.tasks.task import Batch, Batches
 from xsagpt.training.stopping import Stop
-from xsagpt.world import World
 
 
 class Stopped(Exception):

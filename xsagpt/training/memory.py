@@ -6,16 +6,16 @@ from dataclasses import replace
 import torch
 from torch import Tensor, nn
 
-from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
-from xsagpt.loss import head_rows, is_plain
 from xsagpt.model import GPT, GPTConfig
+from xsagpt.net.loss import head_rows, is_plain
 from xsagpt.optim import BATCH_NUMBERS
+from xsagpt.parallel.world import World
+from xsagpt.system import device as devices
+from xsagpt.system.console import UserError, notice
 from xsagpt.training.activations import Untraceable, block_bytes, skeleton
 from xsagpt.training.groups import kinds_of
 from xsagpt.training.scoring import WIDE_TOKENS, rows_at_a_time
-from xsagpt.world import World
 
 RUNTIME = 0.5e9  # Python and torch, where they share their memory with the tensors
 CUDA_ITSELF = 2e9  # its context, its kernels and NCCL's buffers

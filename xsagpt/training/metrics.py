@@ -12,8 +12,8 @@ from typing import Any
 from tqdm import tqdm
 
 from xsagpt.configurator import Settings
-from xsagpt.console import notice
-from xsagpt.task import Row
+from xsagpt.system.console import notice
+from xsagpt.tasks.task import Row
 
 
 def evaluation_lines(row: Row, step: int, exact: bool = False) -> list[str]:

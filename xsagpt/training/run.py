@@ -11,17 +11,18 @@ from torch import nn
 
 from xsagpt.checks.check import check_before_training
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.model import GPT
-from xsagpt.plugins import network_for
+from xsagpt.parallel.world import World
 from xsagpt.runs import checkpoint, outcome
 from xsagpt.runs.checkpoint import Progress
 from xsagpt.runs.folder import begin, claim, training_in
 from xsagpt.runs.record import OWN_INIT, Record
 from xsagpt.runs.resume import check_steps_left
 from xsagpt.runs.saving import Saver
-from xsagpt.task import Position, Task
+from xsagpt.settings.plugins import network_for
+from xsagpt.system.console import UserError
 from xsagpt.tasks.choose import open_data, task_of
+from xsagpt.tasks.task import Position, Task
 from xsagpt.training import memory
 from xsagpt.training.check_optimizer import check_optimizer
 from xsagpt.training.compile import backends_for, parallelise, warm_up
@@ -29,7 +30,6 @@ from xsagpt.training.groups import Combined, kinds_of, make_optimizer
 from xsagpt.training.lockstep import Lockstep
 from xsagpt.training.metrics import Metrics
 from xsagpt.training.stopping import Stop
-from xsagpt.world import World
 
 
 class Parts(NamedTuple):

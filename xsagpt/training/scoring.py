@@ -9,15 +9,15 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from xsagpt.configurator import Settings
-from xsagpt.console import Diverged
-from xsagpt.loss import head_rows
 from xsagpt.model import GPT
-from xsagpt.numerics import wide
-from xsagpt.task import SKIPPED, Measure
+from xsagpt.net.loss import head_rows
+from xsagpt.net.numerics import wide
+from xsagpt.parallel.world import World
+from xsagpt.system.console import Diverged
 from xsagpt.tasks.choose import task_of
+from xsagpt.tasks.task import SKIPPED, Measure
 from xsagpt.training.compile import batch_stance, evaluating
 from xsagpt.training.lockstep import Lockstep
-from xsagpt.world import World
 
 WIDE_TOKENS = 1024  # whose logits are in float32 at a time
 

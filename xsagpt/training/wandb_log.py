@@ -12,7 +12,7 @@ from queue import SimpleQueue
 from typing import Any
 
 from xsagpt.configurator import Settings
-from xsagpt.console import notice
+from xsagpt.system.console import notice
 
 PATIENCE = 60.0  # seconds for the last rows to go out, once the run is saved
 

@@ -5,12 +5,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from xsagpt.configurator import Settings
-from xsagpt.files import read_json, save_json
 from xsagpt.study import page
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.report import Report
 from xsagpt.study.results import COPYING, NEW_TOKENS, WHOLE
 from xsagpt.study.summary import DECIDING, summary
+from xsagpt.system.files import read_json, save_json
 from xsagpt.verdict import ledger, onward
 from xsagpt.verdict.options import Options, Request
 from xsagpt.verdict.protocol import Plan

@@ -3,9 +3,9 @@
 import os
 from dataclasses import replace
 
-from xsagpt.console import SettingError
 from xsagpt.model import ATTENTION
 from xsagpt.runs.record import locate_weights
+from xsagpt.system.console import SettingError
 from xsagpt.verdict import commits, ledger
 from xsagpt.verdict.options import Request, read_arm, split_arm, with_options
 

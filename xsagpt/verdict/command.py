@@ -17,19 +17,19 @@ from collections.abc import Sequence
 from contextlib import closing
 from types import SimpleNamespace
 
-from xsagpt import cli
-from xsagpt.arguments import find_config
-from xsagpt.console import UserError, notice
 from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
-from xsagpt.files import check_writable
-from xsagpt.overwriting import check_outputs
+from xsagpt.settings.arguments import find_config
 from xsagpt.study import old_reports, page, snapshot
 from xsagpt.study.cell import with_peers
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.page import count
 from xsagpt.study.report import Report
 from xsagpt.study.sweeps import Sweep, cost_table
+from xsagpt.system import cli
+from xsagpt.system.console import UserError, notice
+from xsagpt.system.files import check_writable
+from xsagpt.system.overwriting import check_outputs
 from xsagpt.training import costs
 from xsagpt.verdict import answer, baseline, hours, judging, ledger, pace, protocol
 from xsagpt.verdict.edit import Edit, opened

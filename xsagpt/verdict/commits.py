@@ -7,14 +7,14 @@ import tarfile
 from pathlib import Path
 
 import xsagpt
-from xsagpt.console import UserError
 from xsagpt.model import ATTENTION
-from xsagpt.modes import copy_name
+from xsagpt.net.modes import copy_name
 from xsagpt.source import code, syntax, tree
 from xsagpt.source.tree import Files
+from xsagpt.system.console import UserError
 
 # The beginnings of paths. What gives both arms their tokens, scores and checks must be the same.
-FIXED = ("corpus/", "tokenizer", "tokens/", "task.py", "tasks/", "training/scoring.py", "checks/")
+FIXED = ("corpus/", "tokens/", "tasks/", "training/scoring.py", "checks/")
 DRIVING = ("study/", "verdict/")  # both arms are driven by today's
 
 

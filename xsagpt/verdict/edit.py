@@ -9,15 +9,15 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from xsagpt.console import UserError
-from xsagpt.files import digest
 from xsagpt.model import ATTENTION
-from xsagpt.modes import copy_name
+from xsagpt.net.modes import copy_name
 from xsagpt.source import code, syntax, tree
 from xsagpt.study import rule, snapshot
 from xsagpt.study.pairing import CHOOSE_BATCHES, pair_up
 from xsagpt.study.report import Report
 from xsagpt.study.results import Run
+from xsagpt.system.console import UserError
+from xsagpt.system.files import digest
 from xsagpt.training.stopping import caught_signals
 from xsagpt.verdict import commits, folder, judging, side, side_runs
 from xsagpt.verdict.options import Request

@@ -5,8 +5,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xsagpt.console import SettingError
-from xsagpt.files import digest, read_json, write_json
+from xsagpt.system.console import SettingError
+from xsagpt.system.files import digest, read_json, write_json
 from xsagpt.verdict import pace, protocol
 from xsagpt.verdict.options import Request
 from xsagpt.verdict.protocol import Plan

@@ -8,12 +8,12 @@ from filelock import FileLock, Timeout
 
 from xsagpt import train as trainer
 from xsagpt.checks.check import Unsound
-from xsagpt.console import UserError, notice
 from xsagpt.study import launch, old_reports, step_times, watch
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.report import Report
 from xsagpt.study.sweeps import outdated
+from xsagpt.system.console import UserError, notice
 from xsagpt.verdict import folder, pace, side_runs
 from xsagpt.verdict.protocol import AXIS, Plan, largest_pair
 

@@ -8,12 +8,12 @@ from typing import Any
 from filelock import FileLock
 
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
-from xsagpt.files import digest, write_atomic
 from xsagpt.runs.record import locate_weights
 from xsagpt.source import code, syntax
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.grid import KINDS
+from xsagpt.system.console import UserError
+from xsagpt.system.files import digest, write_atomic
 from xsagpt.verdict.options import Request, read_arm
 from xsagpt.verdict.protocol import Plan
 

@@ -4,10 +4,10 @@ import shlex
 from pathlib import Path
 
 import xsagpt
-from xsagpt.files import read_json, write_atomic
 from xsagpt.source import paths
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.results import ROLES, Run
+from xsagpt.system.files import read_json, write_atomic
 from xsagpt.translation.settings import TranslationSettings
 from xsagpt.verdict import ledger
 from xsagpt.verdict.options import Options, read_arm

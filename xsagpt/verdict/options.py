@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, get_type_hints
 
-from xsagpt.arguments import build, declared_options, merge, show_help, split_arguments
-from xsagpt.console import SettingError
 from xsagpt.model import ATTENTION
+from xsagpt.settings.arguments import build, declared_options, merge, show_help, split_arguments
 from xsagpt.study.grid import KINDS
+from xsagpt.system.console import SettingError
 
 NOT_TAKEN = {  # flags of train.py and sweep.py, and what to do instead
     "seed": "It trains seeds 1 to N: give --seeds=N.",

@@ -5,13 +5,13 @@ from functools import partial
 
 import torch
 
-from xsagpt import device as devices
 from xsagpt.benchmark import subjects
 from xsagpt.benchmark.race import Setup, Work, race, timed
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.study import launch
 from xsagpt.study.cell import Cell
+from xsagpt.system import device as devices
+from xsagpt.system.console import UserError
 from xsagpt.training import costs, memory
 from xsagpt.verdict import side_runs
 from xsagpt.verdict.protocol import AXIS, Plan, largest_pair

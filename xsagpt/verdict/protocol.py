@@ -6,20 +6,20 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from xsagpt.arguments import PRESETS, build, find_config, merge, read_config
 from xsagpt.checks.effects import ignores_key_shift
 from xsagpt.checks.miniature import VOCABULARY
 from xsagpt.configurator import Settings
-from xsagpt.console import SettingError
 from xsagpt.corpus.sources import locate
-from xsagpt.files import digest
 from xsagpt.runs import identity
 from xsagpt.runs.record import locate_weights
+from xsagpt.settings.arguments import PRESETS, build, find_config, merge, read_config
 from xsagpt.source import code, comparable, syntax
 from xsagpt.study import ladder
 from xsagpt.study.cell import Cell, with_peers
 from xsagpt.study.grid import KINDS, folder_name
 from xsagpt.study.sweeps import Sweep, SweepOptions
+from xsagpt.system.console import SettingError
+from xsagpt.system.files import digest
 from xsagpt.tasks.alphabet import holds_ids
 from xsagpt.training import costs
 from xsagpt.verdict.options import Request, read_arm, with_options

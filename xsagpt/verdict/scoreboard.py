@@ -6,9 +6,9 @@ xsagpt ledger [OUT_DIR]      # by default out/verdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from xsagpt import plots
-from xsagpt.console import UserError, table
+from xsagpt.study import plots
 from xsagpt.study.stats import Difference
+from xsagpt.system.console import UserError, table
 from xsagpt.verdict import ledger
 from xsagpt.verdict.ledger import Line
 from xsagpt.verdict.options import Options

@@ -11,15 +11,15 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
-from xsagpt.console import UserError
-from xsagpt.files import read_json, write_json
-from xsagpt.resolve import settle
+from xsagpt.parallel.world import join_world
 from xsagpt.study.results import Run
+from xsagpt.system.console import UserError
+from xsagpt.system.files import read_json, write_json
+from xsagpt.training.resolve import settle
 from xsagpt.training.run import open_run
 from xsagpt.training.scoring import evaluate
 from xsagpt.verdict import folder, judging, protocol, side_runs
 from xsagpt.verdict.options import Request
-from xsagpt.world import join_world
 
 ROUNDING = 1e-3  # more than a compiled and an eager network differ by
 SCORES = ("val_loss", "new_tokens_loss", "val_accuracy")

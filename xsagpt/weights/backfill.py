@@ -12,13 +12,13 @@ from dataclasses import asdict, fields
 from pathlib import Path
 from types import ModuleType
 
-from xsagpt.arguments import read_model_arguments
 from xsagpt.checks import fingerprint
-from xsagpt.console import UserError
-from xsagpt.files import file_digest, read_json, write_json
 from xsagpt.runs import identity
 from xsagpt.runs.upgrade import upgraded
-from xsagpt.tokenizer import vocab_size
+from xsagpt.settings.arguments import read_model_arguments
+from xsagpt.system.console import UserError
+from xsagpt.system.files import file_digest, read_json, write_json
+from xsagpt.tokens.tokenizer import vocab_size
 
 
 def execute(path: Path) -> ModuleType:

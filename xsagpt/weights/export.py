@@ -15,15 +15,15 @@ from typing import Any
 
 from safetensors.torch import save_file
 
-from xsagpt import tokenizer_files
-from xsagpt.arguments import read_model_arguments
-from xsagpt.console import UserError, table
-from xsagpt.files import write_atomic, write_json
-from xsagpt.initial import unsaved
+from xsagpt.net.initial import unsaved
 from xsagpt.runs import identity
 from xsagpt.runs.checkpoint import weights
+from xsagpt.settings.arguments import read_model_arguments
 from xsagpt.source import paths
-from xsagpt.tokenizer import Tokenizer, byte_spelling
+from xsagpt.system.console import UserError, table
+from xsagpt.system.files import write_atomic, write_json
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import Tokenizer, byte_spelling
 from xsagpt.weights import exported_code
 from xsagpt.weights.load import EXPORT_FORMAT, SavedModel
 

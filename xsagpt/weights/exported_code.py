@@ -7,10 +7,10 @@ import sys
 from collections.abc import Iterable
 from pathlib import Path
 
-from xsagpt.console import UserError
 from xsagpt.model import ATTENTION, GPTConfig
-from xsagpt.modes import copy_name
+from xsagpt.net.modes import copy_name
 from xsagpt.source import code, tree
+from xsagpt.system.console import UserError
 
 MODELING = "modeling_xsagpt.py"
 
@@ -74,5 +74,5 @@ def files_for(config: GPTConfig) -> tree.Files:
         kept[copy], flat[copy] = module.__source__, ast.unparse(hidden).encode() + b"\n"
     fetching = "\n\nif False:  # transformers 5.0 to 5.9 copy only what this very file imports\n"
     fetching += "".join(f"    from .{Path(name).stem} import __doc__\n" for name in flat)
-    flat[MODELING] = side_by_side(code.RUNNING[MODELING]) + fetching.encode()
+    flat[MODELING] = side_by_side(code.RUNNING[f"weights/{MODELING}"]) + fetching.encode()
     return flat | {f"code/{name}": source for name, source in kept.items()}

@@ -5,7 +5,7 @@ from typing import Any
 from safetensors.torch import load_file
 from torch import Tensor
 
-from xsagpt import tokenizer_files
+from xsagpt.tokens import tokenizer_files
 from xsagpt.weights.llama import OPTIONAL, refuse_unusable
 
 # OpenAI's models, as their config.json has them.

@@ -9,18 +9,19 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
-from xsagpt import CODE_VARIABLE, CURRENT, tokenizer_files
-from xsagpt.arguments import convert
-from xsagpt.console import UserError, notice
-from xsagpt.files import read_json
-from xsagpt.initial import unsaved
+from xsagpt import CODE_VARIABLE, CURRENT
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.plugins import network_for, plugin_of
+from xsagpt.net.initial import unsaved
 from xsagpt.runs import checkpoint, identity
 from xsagpt.runs.record import read_config
 from xsagpt.runs.upgrade import upgraded
+from xsagpt.settings.arguments import convert
+from xsagpt.settings.plugins import network_for, plugin_of
 from xsagpt.source import paths
-from xsagpt.tokenizer import Tokenizer
+from xsagpt.system.console import UserError, notice
+from xsagpt.system.files import read_json
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights import gpt2, llama
 from xsagpt.weights.nanogpt import read_nanogpt
 from xsagpt.weights.saved import Folder

@@ -8,8 +8,8 @@ from urllib.parse import quote
 import torch
 from torch import Tensor
 
-from xsagpt.console import UserError
 from xsagpt.model import GPTConfig
+from xsagpt.system.console import UserError
 from xsagpt.weights.gpt2 import CLASSIC, MASKS
 
 

@@ -8,10 +8,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from xsagpt import tokenizer_files
-from xsagpt.console import UserError
-from xsagpt.tokenizer import Tokenizer
-from xsagpt.tokenizer_files import Name, Roles
+from xsagpt.system.console import UserError
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import Tokenizer
+from xsagpt.tokens.tokenizer_files import Name, Roles
 
 INDEX = "model.safetensors.index.json"
 

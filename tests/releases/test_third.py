@@ -15,10 +15,10 @@ from tests import runs
 from tests.runs import column, snapshot
 from xsagpt import train as trainer
 from xsagpt.checks import fingerprint
-from xsagpt.console import UserError
 from xsagpt.model import ATTENTION, GPT, GPTConfig
 from xsagpt.runs import identity
 from xsagpt.runs.record import read_config
+from xsagpt.system.console import UserError
 
 STORED = runs.ROOT / "tests/stored"
 CURVES = json.loads((STORED / "curves-3.json").read_text())

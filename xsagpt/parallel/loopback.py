@@ -9,7 +9,7 @@ import socket
 from contextlib import suppress
 from pathlib import Path
 
-from xsagpt.console import notice
+from xsagpt.system.console import notice
 
 ROUTES = Path("/proc/net/route")
 LOOPBACK_REMEDY = (

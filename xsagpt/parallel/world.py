@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from xsagpt import device as devices
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
-from xsagpt.loopback import LOOPBACK_REMEDY, avoid_loopback
+from xsagpt.parallel.loopback import LOOPBACK_REMEDY, avoid_loopback
+from xsagpt.system import device as devices
+from xsagpt.system.console import UserError
 
 T = TypeVar("T")
 PATIENCE = 1800.0  # seconds for what takes one rank long: reading data, compiling, saving

@@ -4,17 +4,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from xsagpt import tokenizer_files
 from xsagpt.configurator import LONGEST_WARMUP, Settings
-from xsagpt.console import SettingError, UserError, notice
-from xsagpt.plugins import build_settings
 from xsagpt.runs import outcome
 from xsagpt.runs.checkpoint import list_checkpoints
 from xsagpt.runs.record import NETWORK, OWN_INIT, read_record
+from xsagpt.settings.plugins import build_settings
 from xsagpt.source import paths
+from xsagpt.system.console import SettingError, UserError, notice
 from xsagpt.tasks.alphabet import with_alphabet
 from xsagpt.tasks.choose import task_of
-from xsagpt.tokenizer import identify
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import identify
 
 
 def with_own_tokenizer(given: dict[str, Any], folder: Path, own: str) -> dict[str, Any]:
@@ -72,7 +72,7 @@ def settle(given: dict[str, Any], look: bool = True) -> Settings:
         left_out = {name: value for name, value in fixed.items() if name not in given}
         given = paths.located(left_out, folder) | given
     elif init not in OWN_INIT:
-        from xsagpt.inherit import inherit  # with the readers of other models' formats
+        from xsagpt.training.inherit import inherit  # with the readers of other models' formats
 
         given, origin = inherit(given)
     if record:

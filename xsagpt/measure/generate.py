@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from xsagpt.checks.check import decoding_fault
-from xsagpt.console import UserError
 from xsagpt.model import GPT, LayerCache
+from xsagpt.system.console import UserError
 
 can_decode: WeakSet[GPT] = WeakSet()  # the models that have been tried
 

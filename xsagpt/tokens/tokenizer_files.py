@@ -13,8 +13,8 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from xsagpt.console import UserError
-from xsagpt.files import digest, write_atomic
+from xsagpt.system.console import UserError
+from xsagpt.system.files import digest, write_atomic
 
 FILE = "tokenizer.json"
 MISSING = "missing"  # in place of a digest, for a model that came without the file

@@ -14,10 +14,10 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import xsagpt
-from xsagpt.console import SettingError
 from xsagpt.model import ATTENTION, Architecture
-from xsagpt.modes import FILE
-from xsagpt.part import Declaration, options_of
+from xsagpt.net.modes import FILE
+from xsagpt.net.part import Declaration, options_of
+from xsagpt.system.console import SettingError
 
 PRESETS = xsagpt.TOP / "config"
 

@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from xsagpt.console import UserError
-from xsagpt.files import check_writable, read_json
+from xsagpt.system.console import UserError
+from xsagpt.system.files import check_writable, read_json
 
 SUFFIXES = {"json": [".json"], "outputs": [".json"], "plot": [".png", ".pdf", ".svg", ".jpg"]}
 # The JSON files of runs, sweeps and models.

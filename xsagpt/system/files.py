@@ -8,7 +8,7 @@ from typing import Any
 
 import xxhash
 
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 
 
 def cache_root(setting: str | None = None) -> Path:

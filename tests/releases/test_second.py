@@ -16,8 +16,8 @@ from tests.runs import column, snapshot, train
 from tests.sweeps import comparisons, in_process, no_plots  # noqa: F401
 from xsagpt import sweep
 from xsagpt import train as trainer
-from xsagpt.console import UserError
 from xsagpt.model import ATTENTION, GPT
+from xsagpt.system.console import UserError
 from xsagpt.translation import translate
 
 STORED = runs.ROOT / "tests/stored"

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from xsagpt.console import UserError
+from xsagpt.system.console import UserError
 
 
 def choose_device(wanted: str) -> torch.device:

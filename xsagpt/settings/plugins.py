@@ -12,10 +12,10 @@ from functools import cache
 from typing import Any, get_type_hints
 
 import xsagpt
-from xsagpt.arguments import build, merge
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT, GPTConfig
-from xsagpt.task import Task
+from xsagpt.settings.arguments import build, merge
+from xsagpt.tasks.task import Task
 
 OWN_NAMES = {field.name for kind in (Settings, GPTConfig) for field in fields(kind)}
 

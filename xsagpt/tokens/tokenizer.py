@@ -17,10 +17,10 @@ import numpy as np
 import tiktoken
 from tiktoken_ext.openai_public import r50k_pat_str
 
-from xsagpt import tokenizer_files
-from xsagpt.console import SettingError, UserError
-from xsagpt.files import cache_root, write_atomic
-from xsagpt.tokenizer_files import Roles
+from xsagpt.system.console import SettingError, UserError
+from xsagpt.system.files import cache_root, write_atomic
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer_files import Roles
 
 # The last id is end-of-text.
 VOCAB_SIZES = {"gpt2": 50257, "gpt2-4k": 4096, "python-1k": 1024, "bytes": 257}

@@ -3,12 +3,12 @@
 from dataclasses import fields
 from typing import Any
 
-from xsagpt import tokenizer_files
-from xsagpt.arguments import gather_options
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError, notice
 from xsagpt.runs.record import NETWORK
-from xsagpt.tokenizer import identify
+from xsagpt.settings.arguments import gather_options
+from xsagpt.system.console import UserError, notice
+from xsagpt.tokens import tokenizer_files
+from xsagpt.tokens.tokenizer import identify
 from xsagpt.weights.growing import starts_as_identity
 from xsagpt.weights.load import SavedModel
 from xsagpt.weights.saved import fit_to_model

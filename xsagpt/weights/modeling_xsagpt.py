@@ -8,8 +8,8 @@ from torch import Tensor
 from transformers import GenerationMixin, PretrainedConfig, PreTrainedModel
 from transformers.modeling_outputs import CausalLMOutput
 
-from .initial import unsaved
-from .model import ATTENTION, GPT, GPTConfig, LayerCache
+from ..model import ATTENTION, GPT, GPTConfig, LayerCache
+from ..net.initial import unsaved
 
 Memory = dict[int, tuple[Tensor, list[LayerCache]]]  # length -> (its rows, their cache)
 # Arguments that would change the result, and that the network has no way to follow.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NoReturn
 
-from xsagpt.console import SettingError, UserError
+from xsagpt.system.console import SettingError, UserError
 
 
 def run(

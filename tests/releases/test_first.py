@@ -16,11 +16,11 @@ from tests.sweeps import in_process, no_plots  # noqa: F401
 from xsagpt import sweep
 from xsagpt.checks import fingerprint
 from xsagpt.configurator import Settings
-from xsagpt.console import UserError
 from xsagpt.eval import report
-from xsagpt.files import file_digest
 from xsagpt.model import ATTENTION, GPT, GPTConfig
 from xsagpt.runs import upgrade
+from xsagpt.system.console import UserError
+from xsagpt.system.files import file_digest
 from xsagpt.weights import backfill
 
 STORED = runs.ROOT / "tests/stored"

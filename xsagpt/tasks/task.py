@@ -9,7 +9,7 @@ from torch import Tensor
 
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT
-from xsagpt.world import World
+from xsagpt.parallel.world import World
 
 S = TypeVar("S", bound=Settings)
 SKIPPED = -1  # a target that counts for nothing

@@ -1,0 +1,1 @@
+"""What model.py imports. It needs only torch, and each run and export carries a copy."""

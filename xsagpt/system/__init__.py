@@ -1,0 +1,1 @@
+"""What talks to the terminal, the disk and the device."""
