@@ -9,49 +9,35 @@ from xsagpt.source.syntax import imports_in
 ROOT = Path(__file__).parent.parent
 # From the top down. A name may import those in later lines, and no other in its own line.
 LAYERS = """
-    __main__ sweep bench sample eval data modeling_xsagpt
+    __main__ sweep bench sample eval data ideas
     verdict
-    benchmark measure
-    study legacy.backfill
+    benchmark
+    measure
+    study
     translation
     train
     training
     tasks
-    resolve
     weights
     runs
-    legacy
-    source kernels corpus generate
-    checks world
-    arguments configurator
-    networks
-    task ideas
-    model
-    assembly initial loss
-    modes
-    mixer
-    inputs
-    ops
-    blocked ranges
-    portable
-    cache captured numerics rules
-    cli device loopback overwriting plots tokenizer
-    tokenizer_files
-    files
-    console pinned
+    corpus source kernels checks
+    settings optim
+    parallel
+    configurator
+    model tokens
+    net system
 """
 LEVEL = {name: n for n, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 FOLDERS = ("xsagpt", "data", "eval", "ideas", "translation")
 
 
 def layer_of(module):
-    parts = module.split(".")[1:]
-    return next((name for name in (".".join(parts[:2]), *parts[:1]) if name in LEVEL), None)
+    name = module.split(".")[1]
+    return name if name in LEVEL else None
 
 
 def upward_imports(module, source):
     tree = ast.parse(source)
-    tree.body = [n for n in tree.body if not ast.unparse(n).startswith("if TYPE_CHECKING")]
     own = layer_of(module)
     assert own, f"{module} is in no layer"
     names = [name for name in imports_in(tree, module.rpartition(".")[0]) if "xsagpt." in name]
@@ -76,4 +62,8 @@ def test_packages_import_only_downwards():
 def test_an_upward_import_is_seen_wherever_it_stands():
     source = "from xsagpt import files\ndef f():\n    from xsagpt.training import costs\n"
     assert upward_imports("xsagpt.runs.record", source) == ["training"]
-    assert upward_imports("xsagpt.net.rules", "from .cache import LayerCache") == ["cache"]
+    assert upward_imports("xsagpt.net.rules", "from ..model import GPT") == ["model"]
+
+
+def test_no_module_lies_loose():
+    assert {file.name for file in ROOT.glob("xsagpt/*.py")} == {"__init__.py", "__main__.py"}

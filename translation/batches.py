@@ -13,10 +13,10 @@ import xxhash
 from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from xsagpt.corpus.batches import Batch, Batches, Position
 from xsagpt.corpus.sources import HubName
 from xsagpt.system.console import UserError, progress
 from xsagpt.system.files import cache_root, digest, read_json, sync, write_atomic, write_json
-from xsagpt.tasks.task import Batch, Batches, Position
 from xsagpt.tokens.tokenizer import vocab_size
 
 from .model import END, PAD, START

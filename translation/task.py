@@ -7,13 +7,14 @@ from typing import ClassVar
 import numpy as np
 import xxhash
 
+from xsagpt.corpus.batches import Position
 from xsagpt.corpus.index import RULES
 from xsagpt.corpus.sources import HubName
 from xsagpt.parallel.world import World
 from xsagpt.system.console import UserError
 from xsagpt.system.files import write_atomic
 from xsagpt.tasks.held_out import PARTS
-from xsagpt.tasks.task import SKIPPED, Position, Row, Score, Task
+from xsagpt.tasks.task import SKIPPED, Row, Score, Task
 from xsagpt.tasks.text import TEXT_SETTINGS
 from xsagpt.tokens.tokenizer import learned_size
 

@@ -10,8 +10,8 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import numpy as np
 import xxhash
 
+from xsagpt.corpus.batches import Batch, Batches, Position
 from xsagpt.corpus.shards import Corpus
-from xsagpt.tasks.task import Batch, Batches, Position
 
 AHEAD = 4  # batches
 AHEAD_SECONDS = 60  # of training: a request that stalls is given up after 30, and made again

@@ -111,9 +111,9 @@ class Modes(MutableMapping[str, Any]):
     def classes_in(self, name: str) -> list[Any]:
         """One for each part that the idea changes."""
         if name in self.built_in:
-            for file in (self.shipped.get(name), Path("ideas", f"{name}.py")):
-                if file and file.is_file():
-                    raise ValueError(f"{name} is one of model.py's, and also {file}: rename that")
+            for path in (self.shipped.get(name), Path("ideas", f"{name}.py")):
+                if path and path.is_file():
+                    raise ValueError(f"{name} is one of model.py's, and also {path}: rename that")
         if name in self.classes:
             return [self.classes[name]]
         file = file_in(name)

@@ -15,7 +15,6 @@ import xsagpt
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.settings.arguments import build, merge
-from xsagpt.tasks.task import Task
 
 OWN_NAMES = {field.name for kind in (Settings, GPTConfig) for field in fields(kind)}
 
@@ -23,7 +22,7 @@ OWN_NAMES = {field.name for kind in (Settings, GPTConfig) for field in fields(ki
 @dataclass
 class Plugin:
     settings: type[Settings]  # a subclass, with further fields and its own `config_class`
-    task: type[Task]
+    task: Any  # a subclass of Task
     network: type[GPT]
     stand_in: type[GPT]  # the same layers, called with plain rows of tokens: for the checks
 

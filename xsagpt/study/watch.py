@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from xsagpt.configurator import Settings
+from xsagpt.corpus.batches import Batch
 from xsagpt.system.console import UserError
-from xsagpt.tasks.task import Batch
 from xsagpt.training.run import Run
 
 VARIABLE = "XSAGPT_WATCH"  # set for a worker whose loop is to be watched

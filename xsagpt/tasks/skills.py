@@ -11,10 +11,11 @@ from numpy.random import Generator
 from torch import Tensor
 
 from xsagpt.configurator import Settings
+from xsagpt.corpus.batches import Batch, Batches, Position
 from xsagpt.corpus.sources import HubName
 from xsagpt.model import GPT
 from xsagpt.parallel.world import World
-from xsagpt.tasks.task import SKIPPED, Batch, Batches, Position, Row, Score, Task
+from xsagpt.tasks.task import SKIPPED, Row, Score, Task
 from xsagpt.tasks.text import TEXT_SETTINGS
 from xsagpt.tokens import tokenizer_files
 from xsagpt.tokens.tokenizer import vocab_size

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from xsagpt.configurator import Settings
+from xsagpt.corpus.batches import Batches, Position
 from xsagpt.model import GPT
 from xsagpt.parallel.world import World
 
@@ -15,32 +16,6 @@ S = TypeVar("S", bound=Settings)
 SKIPPED = -1  # a target that counts for nothing
 Row = dict[str, Any]  # of metrics.jsonl
 Measure = Callable[[GPT, Tensor, Tensor], Tensor]  # (model, inputs, targets) -> a mean over targets
-
-
-class Position(NamedTuple):
-    shard: int = 0
-    row: int = 0  # examples of that shard already used
-
-
-class Batch(NamedTuple):
-    tokens: np.ndarray  # a row for each example of the global batch
-    hash: str
-    position: Position  # where the next batch starts
-    epoch: int  # from 0
-
-
-class Batches:
-    """One for each step. They follow from the data, the seed and the step alone."""
-
-    def __next__(self) -> Batch:
-        raise NotImplementedError
-
-    def ready(self, timeout: float | None = None) -> bool:
-        """Wait for the next one, if it is made in the background."""
-        return True
-
-    def close(self) -> None:
-        """Stop any such work."""
 
 
 class Score(Protocol):

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from xsagpt.configurator import Settings
+from xsagpt.corpus.batches import Position
 from xsagpt.corpus.index import RULES, Index
 from xsagpt.corpus.loader import Loader
 from xsagpt.corpus.nodes import open_index_together
@@ -14,7 +15,7 @@ from xsagpt.corpus.token_files import has_header
 from xsagpt.parallel.world import World
 from xsagpt.system.console import UserError
 from xsagpt.tasks.held_out import Validation
-from xsagpt.tasks.task import Position, Row, Score, Task
+from xsagpt.tasks.task import Row, Score, Task
 from xsagpt.tokens import tokenizer_files
 from xsagpt.tokens.tokenizer import learned_size
 

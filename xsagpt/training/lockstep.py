@@ -15,9 +15,9 @@ import torch
 from torch import Tensor
 
 from xsagpt.configurator import Settings
+from xsagpt.corpus.batches import Batch, Batches
 from xsagpt.parallel.world import World
 from xsagpt.system.console import UserError
-from xsagpt.tasks.task import Batch, Batches
 from xsagpt.training.stopping import Stop
 
 

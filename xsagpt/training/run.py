@@ -11,6 +11,7 @@ from torch import nn
 
 from xsagpt.checks.check import check_before_training
 from xsagpt.configurator import Settings
+from xsagpt.corpus.batches import Position
 from xsagpt.model import GPT
 from xsagpt.parallel.world import World
 from xsagpt.runs import checkpoint, outcome
@@ -22,7 +23,7 @@ from xsagpt.runs.saving import Saver
 from xsagpt.settings.plugins import network_for
 from xsagpt.system.console import UserError
 from xsagpt.tasks.choose import open_data, task_of
-from xsagpt.tasks.task import Position, Task
+from xsagpt.tasks.task import Task
 from xsagpt.training import memory
 from xsagpt.training.check_optimizer import check_optimizer
 from xsagpt.training.compile import backends_for, parallelise, warm_up
