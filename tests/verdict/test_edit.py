@@ -85,6 +85,15 @@ def test_a_preset_may_not_change_the_tokens(clone):
     refused("the edit makes val_fraction=None, and commit .* has 0.2")
 
 
+@pytest.mark.slow
+def test_an_edited_idea_counts_only_where_it_is_used(clone, monkeypatch):
+    monkeypatch.setattr(xsagpt.verdict.commits, "as_in", lambda old, _: old / "ideas/gate.py")
+    change("ideas/gate.py", "\nclass ", "\nEARLIER = 1\n\n\nclass ")
+    git("commit", "-am", "another gate")
+    refused("no difference .* does not use the edit in ideas/gate.py")
+    assert command.main(["gate", *FLAGS, "--against=HEAD", "--dry_run"]) == 0
+
+
 def twice(step, run, parts, tokens, *rest):
     step(parts, tokens, *rest)
     return step(parts, tokens, *rest)

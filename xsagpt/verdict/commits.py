@@ -5,9 +5,9 @@ import io
 import subprocess
 import tarfile
 from pathlib import Path
+from types import ModuleType
 
 import xsagpt
-from xsagpt.model import ATTENTION
 from xsagpt.net.modes import copy_name
 from xsagpt.source import code, syntax, tree
 from xsagpt.source.tree import Files
@@ -51,11 +51,11 @@ def as_in(clone: Path, name: str) -> Path:
     return old if old.is_file() else path
 
 
-def with_ideas(clone: Path) -> Files:
-    """The code in `clone`, with its versions of the ideas that this process has loaded."""
+def with_ideas(clone: Path, ideas: dict[str, ModuleType]) -> Files:
+    """The code in `clone`, with its versions of these ideas' files."""
     files = {name: text for name, text in tree.read(clone).items() if not name.startswith(DRIVING)}
     files |= {name: text for name, text in code.RUNNING.items() if name.startswith(DRIVING)}
-    for typed, module in ATTENTION.files_loaded().items():
+    for typed, module in ideas.items():
         files[f"{copy_name(typed)}.py"] = as_in(clone, str(module.__file__)).read_bytes()
     return files
 
@@ -75,7 +75,7 @@ def edited(old: Files, new: Files) -> list[str]:
 
 
 def refuse_unfit(old: Files, new: Files, name: str) -> None:
-    if "training/scoring.py" not in old:
+    if not all(any(file.startswith(part) for file in old) for part in FIXED):
         raise UserError(f"{name} is too old to be trained from here. Give a later commit.")
     if fixed := [file for file in edited(old, new) if file.startswith(FIXED)]:
         raise UserError(

@@ -12,21 +12,20 @@ from pathlib import Path
 from xsagpt.model import ATTENTION
 from xsagpt.net.modes import copy_name
 from xsagpt.source import code, syntax, tree
-from xsagpt.study import rule, snapshot
+from xsagpt.study import rule
 from xsagpt.study.pairing import CHOOSE_BATCHES, pair_up
 from xsagpt.study.report import Report
 from xsagpt.study.results import Run
 from xsagpt.system.console import UserError
 from xsagpt.system.files import digest
 from xsagpt.training.stopping import caught_signals
-from xsagpt.verdict import commits, folder, judging, side, side_runs
+from xsagpt.verdict import commits, folder, judging, protocol, side, side_runs
 from xsagpt.verdict.options import Request
 from xsagpt.verdict.protocol import AXIS, OF_ONE_TEXT, Plan
 from xsagpt.verdict.side import Answer, Order
 
 # An edited preset or default may not change these.
 SAME = {*CHOOSE_BATCHES, *OF_ONE_TEXT, "max_iters", "final_eval_tokens", "init_from"} - {"data"}
-SIDE = "from xsagpt import cli; from xsagpt.verdict import side; cli.run(side.main)"
 
 
 class Edit:
@@ -35,11 +34,12 @@ class Edit:
         self.place, clone = place, place / "clone"
         self.name = request.names[1]
         commits.unpack(request.commit, clone)
-        old, new = commits.with_ideas(clone), snapshot.running()
+        used = ATTENTION.files_of(protocol.plan(request).cells[0].settings)
+        old, new = commits.with_ideas(clone, used), code.RUNNING | code.copies(used)
         commits.refuse_unfit(old, new, self.name)
         tree.write(old | {"COMMIT": request.commit.encode()}, place)
 
-        ideas = {f"{copy_name(typed)}.py": typed for typed in ATTENTION.files_loaded()}
+        ideas = {f"{copy_name(typed)}.py": typed for typed in used}
         changed = commits.edited(old, new)
         self.files = [name for name in changed if name not in ideas]
         self.diff = commits.diff(old, new, self.files)
@@ -62,7 +62,7 @@ class Edit:
     def by_the_commit(self, order: Order) -> Answer:
         order = order._replace(request=order.request._replace(**self.at_commit))  # type: ignore[arg-type]
         (path := self.place / "order").write_bytes(pickle.dumps(order))
-        command = [sys.executable, "-P", "-c", SIDE, str(path)]
+        command = [sys.executable, "-P", "-m", side.__name__, str(path)]
         with subprocess.Popen(command, env=tree.environment(self.place)) as process:
             before = {
                 n: signal.signal(n, lambda n, _: process.send_signal(n)) for n in caught_signals()

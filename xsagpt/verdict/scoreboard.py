@@ -33,10 +33,10 @@ def draw(lines: list[Line], path: Path) -> None:
                 if found := line[key]:
                     style = {"fmt": marker, "color": COLOURS.get(line["outcome"], "grey")}
                     ax.errorbar(found["margin"], number + offset, xerr=found["half_width"], **style)
-        names = [f"{number}. {line['tried']}: {line['outcome']}" for number, line in rows]
+        names = [plots.fitted(f"{n}. {line['tried']}: {line['outcome']}", 36) for n, line in rows]
         ax.set_yticks([number for number, _ in rows], names)
         ax.set_ylim(rows[-1][0] + 0.5, rows[0][0] - 0.5)
-        ax.set_xlabel("loss minus its baseline's, with a 95% interval (left is better)")
+        ax.set_xlabel("loss minus its baseline's (95% interval)")
 
 
 def main(argv: Sequence[str]) -> None:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from xsagpt.parallel.world import join_world
 from xsagpt.study.results import Run
+from xsagpt.system import cli
 from xsagpt.system.console import UserError
 from xsagpt.system.files import read_json, write_json
 from xsagpt.training.resolve import settle
@@ -94,3 +95,9 @@ def main(argv: Sequence[str]) -> None:
     except (UserError, ValueError, judging.Stopped) as error:
         answer = error
     path.write_bytes(pickle.dumps(answer))
+
+
+if __name__ == "__main__":
+    from xsagpt.verdict import side  # so that pickle names its classes as the other process does
+
+    cli.run(side.main)
