@@ -65,8 +65,8 @@ def conclude(plan: Plan, report: Report, again: Comparison | None) -> int:
     report.leading = [c]
     if not c.withheld:
         onward.write_arms(plan, c)
-        closing = [track_record(plan), again and f"On fresh seeds: {page.answer(again)}"]
-        report.closing = "\n".join(filter(None, [*closing, onward.next_steps(plan, outcome)]))
+        fresh = [f"On fresh seeds: {page.answer(again)}"] if again else []
+        report.closing = "\n".join([track_record(plan), *fresh, onward.next_steps(plan, outcome)])
     report.write(path.parent, f"{c.arm} against {c.baseline}")
     found: dict[str, Any] = {"seeds": len(c.pairs), "notes": c.notes}
     if not c.withheld:

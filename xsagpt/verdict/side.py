@@ -7,6 +7,7 @@ this module is run from a copy of the commit, and reads its order from a file.
 import pickle
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -46,8 +47,8 @@ def scored_again(run: Run, given: dict[str, Any]) -> dict[str, Any]:
     if (kept := read_json(path)).get("launch_id") != run.record["launch_id"]:
         s = replace(settle(given), eval_only=True, compile=False)
         with join_world(s) as world, open_run(s, world, "") as opened:
-            model, task = opened.parts.model, opened.task
-            row = task.evaluate(lambda x, **how: evaluate(model, x, s, world, **how), finished=True)
+            score = partial(evaluate, opened.parts.model, s=s, world=world)
+            row = opened.task.evaluate(score, finished=True)
         write_json(path, kept := {"launch_id": run.record["launch_id"], "row": row})
     return kept["row"]
 
