@@ -165,8 +165,9 @@ def test_the_variant_in_the_docs_needs_one_file(tmp_path):
     """In a copy of the project it is trained, cached, probed and exported."""
     ignored = shutil.ignore_patterns(".*", "out", "__pycache__", "*.bin")
     clone = shutil.copytree(runs.ROOT, tmp_path / "clone", ignore=ignored)
-    idea = (clone / "docs/new-variant.md").read_text().split("```python\n")[1].split("```")[0]
-    (clone / "ideas/alibi.py").write_text(idea)
+    blocks = (clone / "docs/new-variant.md").read_text().split("```")
+    (idea,) = (block for block in blocks if "class Alibi(" in block)
+    (clone / "ideas/alibi.py").write_text(idea.removeprefix("python\n"))
     tests = ["tests"]
     env = {name: value for name, value in os.environ.items() if not name.startswith("PYTEST")}
     said = runs.execute(
