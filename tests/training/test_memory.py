@@ -96,9 +96,11 @@ def test_the_presets_fit_the_cards_that_the_docs_name(size, monkeypatch):
     for mode in ("sa", "xsa", "diff", "local"):
         own = read_arguments(Settings, [f"{mode}_{size}"], "")
         one = Settings(**own | {"batch_size": 1}).resolved()
-        blocks = block_bytes(one.model_config(50_257), one, "cuda", torch.bfloat16)  # traced once
+        blocks, _ = block_bytes(one.model_config(50_257), one, "cuda", torch.bfloat16)  # once
         monkeypatch.setattr(
-            memory, "block_bytes", lambda _, s, *__, each=blocks: [s.batch_size * b for b in each]
+            memory,
+            "block_bytes",
+            lambda _, s, *__, each=blocks: ([s.batch_size * b for b in each], 0),
         )
         flags = [read_arguments(Settings, re.findall(r"--[\w=]+", cell), "") for cell in cells]
         for more, (cards, card) in zip(flags, machines, strict=True):

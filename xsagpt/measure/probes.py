@@ -11,7 +11,7 @@ from torch import Tensor
 
 from xsagpt.model import GPT, Attention, Inputs
 from xsagpt.net.numerics import wide
-from xsagpt.net.portable import Tile, block_rows, portable, tile_logits, tile_weights, tiles
+from xsagpt.net.portable import Tile, portable, tile_logits, tile_rows, tile_weights, tiles
 from xsagpt.net.rules import Rules
 from xsagpt.system.console import progress
 
@@ -29,7 +29,7 @@ class Map(NamedTuple):
         shares = q.new_ones(q.shape[:3])
         if rules.kept_share is not None:
             shares = rules.kept_share(portable(q, k, k, rules, 0)[1])
-        for tile in tiles(q, k.size(2), rules.mask, block_rows(q)):
+        for tile in tiles(q, k.size(2), rules.mask, tile_rows(q.device.type)):
             logits = tile_logits(q, k, tile)
             weights, _ = tile_weights(logits, tile, rules)
             yield tile, logits, weights * shares[:, :, tile.rows, None]

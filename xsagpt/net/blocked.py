@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .numerics import wide
-from .portable import block_rows
+from .portable import tile_rows
 
 # Of custom operators, which torch.compile calls without unrolling their loops.
 _LIBRARY = re.sub(r"\W", "_", __name__)
@@ -23,7 +23,7 @@ def causal_in_blocks(q: Tensor, k: Tensor, v: Tensor, p: float, *gaussian: Tenso
 def causal_blocks(q: Tensor, k: Tensor, gaussian: list[Tensor]) -> Iterator[tuple[Any, ...]]:
     """For each block of queries: its rows, the keys it sees, its logits (B, H, rows, keys) and,
     given a Gaussian's centre and width, the (j - centre) / width that went into them."""
-    T, S, size = q.size(2), k.size(2), block_rows(q)
+    T, S, size = q.size(2), k.size(2), tile_rows(q.device.type)
     j, distance = torch.arange(S, device=q.device, dtype=q.dtype), None
     future = torch.full((size, size), -math.inf, device=q.device).triu(1)
     for start in range(0, T, size):

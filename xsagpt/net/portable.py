@@ -23,8 +23,8 @@ class Tile(NamedTuple):
     indices: tuple[Tensor, Tensor, Tensor, Tensor]  # b, h, i, j, broadcasting to (B, H, rows, keys)
 
 
-def block_rows(q: Tensor) -> int:
-    return 256 if q.is_cuda else 64
+def tile_rows(device: str) -> int:
+    return 256 if device == "cuda" else 64
 
 
 def tiles(q: Tensor, S: int, mask: Mask, size: int) -> Iterator[Tile]:
@@ -106,7 +106,7 @@ def portable(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> tuple[T
 
 def portable_tiles(q: Tensor, S: int, mask: Mask, p: float) -> Iterator[Tile]:
     """With dropout their shapes ignore the documents, or a sequence would move others' draws."""
-    return tiles(q, S, mask._replace(document_starts=None) if p else mask, block_rows(q))
+    return tiles(q, S, mask._replace(document_starts=None) if p else mask, tile_rows(q.device.type))
 
 
 def dropped(weights: Tensor, p: float, seed: int) -> Tensor:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -17,6 +17,7 @@ from xsagpt.kernels.choose import flex_refusal, one_logit
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.net import ops
 from xsagpt.net.inputs import Backend
+from xsagpt.net.portable import tile_rows
 from xsagpt.net.rules import Rules
 from xsagpt.settings.plugins import plugin_of, stand_in_for
 from xsagpt.system import device as devices
@@ -38,12 +39,18 @@ def size(tensors: Storages) -> int:
     return sum(tensor.nbytes() for tensor in tensors)
 
 
+class Bytes(NamedTuple):
+    kept: list[int]  # by each block, for its backward pass
+    tiles: int  # that the portable path holds while it runs
+
+
 class Ledger(TorchDispatchMode):
     """Notes what autograd saves, and what each tensor was computed from."""
 
     def __init__(self) -> None:
         super().__init__()
         self.weights: Storages = set()
+        self.tiles = 0  # bytes
         self.read: list[UntypedStorage] = []  # by any operator
         self.saved: list[UntypedStorage] = []
         self.sources: dict[UntypedStorage, list[UntypedStorage]] = {}  # of cheap operators' results
@@ -116,6 +123,8 @@ def keeping(ledger: Ledger, s: Settings, device: str) -> Backend:
         in_flex = device == "cuda" and s.compile and not flex_refusal(rules, q, p, s.deterministic)
         if not (rules.are_plain() or in_flex):  # the portable path
             q, k, v = q.float(), k.float(), v.float()
+            logits = q.shape[:2].numel() * min(q.size(2), tile_rows(device)) * k.size(2)
+            ledger.tiles = 4 * 4 * logits  # a tile's logits, its weights, and the gradient of each
         B, H, T, _ = q.shape  # the kernels lay y out as q is, so joining its heads copies nothing
         y = v.new_empty(B, T, H, v.size(3)).requires_grad_().transpose(1, 2)
         ledger.read = storages([q, k, v, y])
@@ -141,8 +150,8 @@ def hollow(config: GPTConfig, backend: Backend | None) -> Iterator[GPT]:
         yield model
 
 
-def block_bytes(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype) -> list[int]:
-    """For each block, on one micro-batch. Weights that autocast has copied are left out."""
+def block_bytes(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype) -> Bytes:
+    """On one micro-batch. Weights that autocast has copied are left out."""
     ledger, sizes = Ledger(), []
     ours = not plugin_of(config)  # a plug-in's network has its own back end, and is not compiled
     compiled = ours and device == "cuda" and s.compile
@@ -165,7 +174,7 @@ def block_bytes(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype)
                 model.hidden(torch.zeros(s.batch_size, config.block_size, dtype=torch.long))
         except (RuntimeError, TypeError) as error:
             raise Untraceable(f"{type(error).__name__}: {error}".splitlines()[0][:150]) from None
-    return sizes
+    return Bytes(sizes, ledger.tiles)
 
 
 def depends_on_values(config: GPTConfig) -> bool:

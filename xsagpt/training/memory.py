@@ -13,7 +13,7 @@ from xsagpt.optim import BATCH_NUMBERS
 from xsagpt.parallel.world import World
 from xsagpt.system import device as devices
 from xsagpt.system.console import UserError, notice
-from xsagpt.training.activations import Untraceable, block_bytes, skeleton
+from xsagpt.training.activations import Bytes, Untraceable, block_bytes, skeleton
 from xsagpt.training.groups import kinds_of
 from xsagpt.training.scoring import WIDE_TOKENS, rows_at_a_time
 
@@ -31,7 +31,7 @@ def tables(model: GPT) -> list[Tensor]:
     return list(dict.fromkeys([*embeddings, model.lm_head.weight]))
 
 
-def kept_by_blocks(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype) -> list[int]:
+def kept_by_blocks(config: GPTConfig, s: Settings, device: str, dtype: torch.dtype) -> Bytes:
     try:
         return block_bytes(config, s, device, dtype)
     except Untraceable as reason:
@@ -41,7 +41,7 @@ def kept_by_blocks(config: GPTConfig, s: Settings, device: str, dtype: torch.dty
     heads, hidden = s.n_head * s.head_size, s.mlp_width or 4 * s.n_embd
     channels = 2 * s.n_embd + 6 * heads + (4 if s.mlp == "swiglu" else 2) * hidden
     a_token = 2 * 4 * s.n_embd + dtype.itemsize * channels  # the norms' inputs are float32
-    return [s.batch_size * s.block_size * a_token] * s.n_layer
+    return Bytes([s.batch_size * s.block_size * a_token] * s.n_layer, 0)
 
 
 def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> dict[str, float]:
@@ -72,7 +72,7 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
     scoring = vocab * (scored * dtype.itemsize + widened * 8)
 
     # Of one micro-batch.
-    blocks, stream = kept_by_blocks(config, s, device, dtype), 4 * tokens * width
+    (blocks, tiles), stream = kept_by_blocks(config, s, device, dtype), 4 * tokens * width
     kept = s.n_layer * stream + max(blocks) if s.activation_checkpointing else sum(blocks)
     kept += (4 if s.bigram_rows else 3) * stream  # before the first block and after the last
     if dtype != torch.float32 and not (sharded or s.activation_checkpointing):
@@ -90,7 +90,9 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
 
     moments = {
         "head": moment(gradients * early, kept, gathered + in_head),
-        "last block": moment(gradients * early, kept + max(blocks) / 2, gathered + head.nbytes),
+        "last block": moment(
+            gradients * early, kept + max(blocks) / 2, gathered + head.nbytes + tiles
+        ),
         "tables": moment(gradients, 4 * stream, gathered + in_tables + head.nbytes * s.tie_head),
         "muon": moment(gradients, 0, min(by_muon, 4 * BATCH_NUMBERS) * 3),
         "evaluation": moment(gradients * early, max(blocks) / 2, gathered + scoring),
