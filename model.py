@@ -1,6 +1,8 @@
 """The network, standard attention, and the variants of three papers: xsa, diff and local.
 
-Other ideas are in ideas/, one to a file. docs/new-variant.md shows how to write your own.
+Coming from nanoGPT, read GPT.forward, GPT.hidden, Block, MLP and Attention.mix_tokens. Every part
+gets `inputs` beside x: the tokens, RoPE's angles, the mask and the cache (xsagpt/net/inputs.py).
+An idea subclasses one part. More are in ideas/, and docs/new-variant.md shows how to write one.
 
 Shapes: B batch, T new positions, S all positions so far (S = T without a cache), C n_embd,
 H heads, D head_dim, V vocabulary.
@@ -396,7 +398,7 @@ class LocalAttention(Attention):
         return centre, n * share(self.local_width, hidden) + 0.1
 
 
-# What attn_mode can name: these classes, each file in ideas/, and any file by its path.
+# What attn_mode and idea can name: these classes, each file in ideas/, and any file by its path.
 ATTENTION = Modes(
     __name__,
     {
@@ -490,6 +492,7 @@ class GPT(Layer, metaclass=Network):
     drawn: tuple[str, ...] = ()  # buffers that an idea drew at random, and did not ask to be saved
 
     def __init__(self, config: GPTConfig, *_: Any, **__: Any) -> None:
+        """Call it as GPT(config, seed). `Network` takes the seed, and draws the weights."""
         super().__init__(config)
         self.backends: list[Backend] = [attention] * config.n_layer
         C = config.n_embd

@@ -1,4 +1,4 @@
-"""Pre-train GPTs with different attention mechanisms, and find out which is better."""
+"""Pre-train GPTs, and find out whether a change to one helps."""
 
 import os
 from pathlib import Path

@@ -79,7 +79,7 @@ def test_no_file_in_a_runs_folder_is_run_unasked():
     ("text", "mode", "message"),
     [
         ("", "lost.py", "cannot read .*lost.py: No such file"),
-        ("", "alibi", "not one of.*Did you mean alibi.py"),
+        ("", "mine", "not one of.*Did you mean mine.py"),
         ("x = 1\nclass A(:\n", "mine.py", "mine.py, line 2: SyntaxError"),
         ("class A(Attention): ...", "mine.py", "mine.py, line 1: NameError.*Attention"),
         ("x = 1", "mine.py", "mine.py holds no idea"),

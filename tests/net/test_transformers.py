@@ -12,7 +12,7 @@ from transformers.models.qwen3_next import modeling_qwen3_next as qwen3_next
 from tests.models import lively, tokens
 from xsagpt.benchmark.peers import neox_model
 from xsagpt.configurator import Settings
-from xsagpt.model import ATTENTION, rope_angles
+from xsagpt.model import ATTENTION
 
 
 def test_sa_is_gpt_neox():
@@ -43,7 +43,8 @@ def test_sa_is_gpt_neox():
 
 
 def test_diff_is_diffllama():
-    ours = lively(torch.float32, attn_mode="diff", n_embd=48, n_head=6).transformer.h[1].attn
+    model = lively(torch.float32, attn_mode="diff", n_embd=48, n_head=6)
+    ours, inputs = model.transformer.h[1].attn, model.inputs_for(tokens(2, 20), None, {})
     config = transformers.DiffLlamaConfig(
         hidden_size=48,
         num_attention_heads=6,
@@ -60,7 +61,7 @@ def test_diff_is_diffllama():
     rotary = diffllama.DiffLlamaRotaryEmbedding(config)(x, positions[None])
     causal = torch.full((1, 1, 20, 20), -torch.inf).triu(1)
     expected = theirs(x, rotary, causal)[0]
-    assert_close(ours(x, rope_angles(ours.config, positions).float()), expected, atol=1e-4, rtol=0)
+    assert_close(ours(x, inputs), expected, atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(("length", "head_dim"), [(1, 8), (50, 8), (150, 64)])

@@ -279,17 +279,3 @@ def find_idle(config: GPTConfig, network: type[GPT], strength: float) -> list[st
     if working := [p for p in parts(config) if p not in [*nowhere, *(a.part for a in told)]]:
         notices += never_learn(config, network, working)
     return notices
-
-
-def ignores_key_shift(config: GPTConfig) -> bool:
-    """As a mixer with keys of its own may. If that cannot be told, the model check says why."""
-
-    @torch.no_grad()
-    def logits(key_shift: bool) -> Tensor:
-        model = miniature(replace(config, key_shift=key_shift), strength=0.1).eval()
-        with seeded(0), torch.compiler.set_stance("force_eager"):
-            return model(random_tokens(model.config, 2)[:, :-1])[0]
-
-    with suppress(Exception):  # the user's code, which may raise anything
-        return logits(True).equal(logits(False))
-    return False

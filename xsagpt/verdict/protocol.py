@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
-from xsagpt.checks.effects import ignores_key_shift
 from xsagpt.checks.miniature import VOCABULARY
 from xsagpt.configurator import Settings
 from xsagpt.corpus.sources import locate
@@ -22,6 +21,7 @@ from xsagpt.system.console import SettingError
 from xsagpt.system.files import digest
 from xsagpt.tasks.alphabet import holds_ids
 from xsagpt.training import costs
+from xsagpt.verdict.key_shift import ignores_key_shift
 from xsagpt.verdict.options import Request, read_arm, with_options
 
 AXIS = "attn_mode"  # of its sweeps, whose labels are the two arms as they were typed
