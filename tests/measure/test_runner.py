@@ -16,6 +16,7 @@ from xsagpt.system.console import UserError
 modes = pytest.mark.parametrize("mode", ATTENTION)
 
 
+@pytest.mark.slow
 def test_one_clear_message(monkeypatch):
     train()
     with pytest.raises(UserError, match="no task piqaa. Did you mean piqa"):

@@ -172,6 +172,7 @@ def test_a_dry_run_touches_nothing(capsys, monkeypatch, own_cache):
     assert [path.name for path in Path().iterdir()] == ["corpus.jsonl"]
 
 
+@pytest.mark.slow
 def test_a_run_that_cannot_fit_is_refused():
     with pytest.raises(UserError, match=r"needs about [\d.]+ GB.*parallel=fsdp"):
         train.main(["xsa_2p7b", "--n_embd=25600", "--device=cpu", "--n_layer=200"])

@@ -28,6 +28,7 @@ def plain_pair(seeds=(1,), **xsa):
         train(f"out/xsa{seed}", seed=seed, attn_mode="xsa", **xsa)
 
 
+@pytest.mark.slow
 def test_the_report_hides_nothing(in_process):
     arms = {
         "base": {},
@@ -94,6 +95,7 @@ def test_arms_that_read_different_numbers_of_tokens_get_no_verdict(in_process):
     assert verdict().startswith("no verdict: the arms read 1,536 tokens against 768")
 
 
+@pytest.mark.slow
 def test_a_difference_that_nobody_asked_for_gives_no_verdict(in_process):
     plain_pair((1, 2), learning_rate=0.02)
     assert "also differ in learning_rate (0.02 against 0.01)" in verdict()

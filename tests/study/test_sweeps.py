@@ -46,6 +46,7 @@ def test_a_sweep_is_interrupted_and_continued_and_survives_bad_cells():
     runs.assert_same_run("out/arm=b,seed=1337", train("alone", max_iters=300))
 
 
+@pytest.mark.slow
 def test_adding_seeds_and_reporting(in_process, capsys):
     assert run_sweep(PAIR | {"n_sink": [0, 1], "seed": [1]}, eval_interval=2) == 0
     assert comparisons()[0]["difference"]["half_width"] is None

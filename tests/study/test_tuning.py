@@ -35,6 +35,7 @@ RATES = {"learning_rate": [0.01, 0.02, 0.04]}
 TUNE = {"tune": RATES, "tune_seeds": [1000001]}  # one seed, to halve the runs
 
 
+@pytest.mark.slow
 def test_each_arm_is_judged_at_its_own_best(simulate, monkeypatch):
     trained, grid = simulate(bowl), PAIR | {"seed": [1, 2]}
     assert run_sweep(grid, **TUNE, **SMALL) == 0

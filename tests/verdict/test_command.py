@@ -21,6 +21,7 @@ from xsagpt.verdict import command
 pytestmark = pytest.mark.usefixtures("in_process", "untimed")
 
 
+@pytest.mark.slow
 def test_the_next_idea_reuses_the_baseline(simulate, capsys):
     trained = simulate(bowl)
     assert judge("gate") == 0
@@ -60,6 +61,7 @@ def test_a_verdicts_page_and_json_stand_alone_and_agree(simulate):
     assert re.search(r"non-embedding parameters +\| 4,608 +\| 4,624 +\| \+0.3%", text)
 
 
+@pytest.mark.slow
 def test_a_verdicts_runs_are_one_group_in_wandb(simulate):
     groups = set()
     trained = simulate(lambda s: groups.add(os.environ["WANDB_RUN_GROUP"]) or bowl(s))

@@ -95,6 +95,7 @@ def test_a_winner_is_confirmed_kept_and_stacked_on(simulate, drawn, capsys, monk
     assert arms("gate") == ("gate", "sa") and len(ledger.read("out/verdict")) == 3
 
 
+@pytest.mark.slow
 def test_going_back_to_earlier_code_trains_nothing(simulate, monkeypatch):
     trained = simulate(lambda s: 3.0)
     said = judge("sa,mlp_width=24")

@@ -51,6 +51,7 @@ def trained(monkeypatch, in_process):
     return folders
 
 
+@pytest.mark.slow
 def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys, monkeypatch):
     monkeypatch.setattr(figures, "draw", DRAW)
     assert command.main(["gate", *WHOLE, "--json=v.json"]) == 0
@@ -274,6 +275,7 @@ def test_more_hours_buy_length_then_seeds_then_size(paces):
         fitted(0.001)
 
 
+@pytest.mark.slow
 def test_a_dry_run_says_the_hours_and_writes_nothing(paces, capsys):
     assert command.main(["gate", "--dry_run", "--hours=0.3"]) == 0
     last = capsys.readouterr().out.splitlines()[-1]

@@ -37,6 +37,7 @@ def test_gpt2_gives_transformers_logits(gpt2):
         assert_close(ours(idx)[0], theirs(idx).logits, atol=1e-6, rtol=0)
 
 
+@pytest.mark.slow
 def test_gpt2_starts_a_run(gpt2, vocabulary, capsys):
     Path("a.txt").write_text("The quick brown fox jumps over the lazy dog. " * 300)
     unset = ["--n_layer=12", "--n_head=12", "--n_embd=768", "--tokenizer=None", "--dataset=a.txt"]

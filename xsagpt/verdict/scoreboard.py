@@ -3,6 +3,7 @@
 xsagpt ledger [OUT_DIR]      # by default out/verdict
 """
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -42,7 +43,7 @@ def draw(lines: list[Line], path: Path) -> None:
 def main(argv: Sequence[str]) -> None:
     if {"-h", "--help"} & set(argv):
         print(__doc__)
-        return
+        sys.exit(0)
     if len(argv) > 1:
         raise UserError("ledger takes one folder: the out_dir of the verdicts")
     out_dir = argv[0].removeprefix("--out_dir=") if argv else Options.out_dir
