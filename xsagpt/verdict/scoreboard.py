@@ -1,6 +1,6 @@
 """Every verdict so far, as a table and a plot.
 
-xsagpt ledger [OUT_DIR]      # by default out/verdict
+python -m xsagpt ledger [OUT_DIR]      # by default out/verdict
 """
 
 import sys
