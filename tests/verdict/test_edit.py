@@ -21,6 +21,7 @@ from xsagpt.study.results import Run
 from xsagpt.system.console import SettingError, UserError
 from xsagpt.system.files import read_json
 from xsagpt.verdict import baseline, command, side
+from xsagpt.verdict.commits import unused_additions
 from xsagpt.verdict.options import read_command
 
 FLAGS = runs.flags(**SMALL | {"max_iters": 3}, final_eval_tokens=64, block_size=8)
@@ -162,3 +163,9 @@ def test_an_edit_of_the_step_gets_a_verdict_and_its_baseline_is_kept(clone):
     dry = [sys.executable, "-m", "xsagpt", "verdict", "xsa", *FLAGS, "--dry_run"]
     listed = subprocess.run(dry, env=os.environ | {"PYTHONPATH": "clone"}, capture_output=True)
     assert listed.stdout.count(b"| finished") == 2
+
+
+def test_a_new_file_is_part_of_the_edit_only_if_the_edit_names_it():
+    old = {"train.py": b""}
+    new = {"train.py": b"import extra", "extra.py": b"x = 1", "squared.py": b"y = 2"}
+    assert unused_additions(old, new, list(new)) == {"squared.py"}

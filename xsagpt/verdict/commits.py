@@ -74,6 +74,16 @@ def edited(old: Files, new: Files) -> list[str]:
     return [n for n in names if not n.endswith(".md") and meaning(old, n) != meaning(new, n)]
 
 
+def unused_additions(old: Files, new: Files, changed: list[str]) -> set[str]:
+    """New files that no changed file names, such as another idea saved in the clone."""
+
+    def is_named(name: str) -> bool:
+        others = (new.get(other, b"") for other in changed if other != name)
+        return any(Path(name).stem.encode() in text for text in others)
+
+    return {name for name in changed if name not in old and not is_named(name)}
+
+
 def refuse_unfit(old: Files, new: Files, name: str) -> None:
     if not all(any(file.startswith(part) for file in old) for part in FIXED):
         raise UserError(f"{name} is too old to be trained from here. Give a later commit.")

@@ -41,7 +41,8 @@ class Edit:
 
         ideas = {f"{copy_name(typed)}.py": typed for typed in used}
         changed = commits.edited(old, new)
-        self.files = [name for name in changed if name not in ideas]
+        spare = commits.unused_additions(old, new, changed)
+        self.files = [name for name in changed if name not in ideas and name not in spare]
         self.diff = commits.diff(old, new, self.files)
         for name in ideas.keys() & changed:  # a user's file need not lie among the code
             if not any(code.RUNNING.get(file) == new[name] for file in self.files):
