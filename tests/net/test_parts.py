@@ -294,3 +294,11 @@ def test_a_file_may_hold_a_class_for_each_part():
     one, apart = lively(idea="both.py"), lively(attn_mode="gate", idea="leaky+unet")
     assert one(tokens(1, 9))[0].equal(apart(tokens(1, 9))[0])
     assert "leaky" not in list(ATTENTION) and "value_embeddings" in list(ATTENTION)
+
+
+def test_a_muon_idea_is_not_ignored_when_its_file_has_a_schedule_too():
+    Path("both.py").write_text(
+        "".join((runs.ROOT / f"ideas/{name}.py").read_text() for name in ("cautious", "sqrt_decay"))
+    )
+    with pytest.raises(SettingError, match="both.py changes Muon, which is not in use"):
+        train(idea="both.py")

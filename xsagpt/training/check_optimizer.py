@@ -16,10 +16,10 @@ from xsagpt.training.groups import Combined, kinds_of, make_optimizer
 
 def check_optimizer(s: Settings) -> None:
     kinds = ("muon", "adamw", "schedule")
-    ideas = {name: i.part_kind for name, i in ATTENTION.classes_of(s) if i.part_kind in kinds}
+    ideas = [(name, i.part_kind) for name, i in ATTENTION.classes_of(s) if i.part_kind in kinds]
     if s.eval_only:
         return
-    for name, kind in ideas.items():
+    for name, kind in ideas:
         if kind == "muon" and s.optimizer != "muon":
             raise SettingError(f"{name} changes Muon, which is not in use: give --optimizer=muon")
         if kind == "schedule" and not s.decay_lr:
@@ -31,7 +31,7 @@ def check_optimizer(s: Settings) -> None:
     except Exception as error:  # the user's code, which may raise anything
         fault = f"fails on a small copy ({describe(error)})"
     if fault:
-        raise Unsound(f"the optimiser with {'+'.join(ideas)} {fault}.")
+        raise Unsound(f"the optimiser with {'+'.join(dict(ideas))} {fault}.")
 
 
 def take_step(model: GPT, optimizer: Combined) -> None:
