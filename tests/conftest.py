@@ -65,6 +65,8 @@ def isolated(tmp_path, monkeypatch, shared, request):
     if "own_cache" not in request.fixturenames:
         (tmp_path / "cache").symlink_to(shared / "cache")
     shutil.copy(shared / "corpus.jsonl", tmp_path)
+    # Undoing `setitem` on a shipped idea would leave its class in the table, cut off from its file.
+    monkeypatch.setattr(ATTENTION, "classes", dict(ATTENTION.classes))
     torch.manual_seed(0)
 
 
