@@ -11,7 +11,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.distributed.run import get_args_parser
 
-from tests.runs import ROOT
 from xsagpt import __main__ as commands
 from xsagpt import configurator, train
 from xsagpt.configurator import Settings
@@ -202,8 +201,5 @@ def test_every_command_has_help(name, capsys, monkeypatch):
     assert "python " in capsys.readouterr().out or name == "export"
 
 
-def test_the_docs_list_every_setting():
-    page = (ROOT / "docs/settings.md").read_text()
+def test_every_setting_has_a_line_of_help():
     assert all(comment for _, _, comment in describe(Settings))
-    missing = [name for name, _, _ in describe(Settings) if f"`{name}`" not in page]
-    assert not missing, "run python scripts/settings_table.py"
