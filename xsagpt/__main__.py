@@ -36,7 +36,7 @@ def main() -> NoReturn:
     name = sys.argv[1] if len(sys.argv) > 1 else "--help"
     if name in COMMANDS:
         run(importlib.import_module(COMMANDS[name][0]).main, sys.argv[2:])
-    if name not in ("-h", "--help", "--version"):
+    if name not in ("-h", "--help", "--help=all", "--version"):
         sys.exit(f"error: {name} is not a command. The commands: {', '.join(COMMANDS)}")
     listing = "".join(f"\n  {command:<15}{summary}" for command, (_, summary) in COMMANDS.items())
     print(xsagpt.__version__ if name == "--version" else f"{__doc__}\n{listing}")

@@ -141,7 +141,7 @@ def test_a_stack_splits_into_what_was_joined(parts):
 
 def test_help_lists_an_ideas_options(capsys):
     with pytest.raises(SystemExit):
-        trainer.main(["--attn_mode=alibi.py", "--help"])
+        trainer.main(["--attn_mode=alibi.py", "--help=all"])
     said = " ".join(capsys.readouterr().out.split())
     assert "--flattest=8.0 alibi.py: the last head's slope" in said and "--farthest=16 shaw" in said
 

@@ -198,7 +198,22 @@ def test_every_command_has_help(name, capsys, monkeypatch):
     with pytest.raises(SystemExit) as stop:
         commands.main()
     assert stop.value.code == 0
-    assert "python " in capsys.readouterr().out or name == "export"
+    said = capsys.readouterr().out
+    assert "python " in said or name == "export"
+    assert len(said.splitlines()) <= 40 and max(map(len, said.splitlines())) <= 100
+
+
+@pytest.mark.parametrize("name", ["train", "sweep", "bench", "prepare", "translation"])
+def test_one_more_flag_gives_every_setting(name, capsys, monkeypatch):
+    said = {}
+    for flag in ("--help", "--help=all"):
+        monkeypatch.setattr("sys.argv", ["xsagpt", name, flag])
+        with pytest.raises(SystemExit):
+            commands.main()
+        said[flag] = capsys.readouterr().out
+    assert "--help=all" in said["--help"] and "--beta2=" not in said["--help"]
+    assert all(f"  --{setting}=" in said["--help=all"] for setting in vars(Settings()))
+    assert "--farthest=16" in said["--help=all"]  # an idea's
 
 
 def test_every_setting_has_a_line_of_help():

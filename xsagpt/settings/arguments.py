@@ -7,6 +7,7 @@ import json
 import math
 import re
 import sys
+import textwrap
 import types
 from collections.abc import Collection, Sequence
 from contextlib import suppress
@@ -14,6 +15,7 @@ from pathlib import Path
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import xsagpt
+from xsagpt.configurator import Settings
 from xsagpt.model import ATTENTION, Architecture
 from xsagpt.net.modes import FILE
 from xsagpt.net.part import Declaration, options_of
@@ -30,6 +32,14 @@ Layer = tuple[str, dict[str, Any]]  # (where they come from, assignments)
 
 # Two ways to say one thing: the later file or flag replaces the other.
 ALTERNATIVES = [{"tokens_per_step", "gradient_accumulation_steps"}, {"eval_tokens", "eval_iters"}]
+
+
+# The settings that --help shows.
+COMMONEST = (
+    *("n_layer", "n_head", "n_embd", "block_size", "attn_mode", "idea", "dataset", "tokenizer"),
+    *("batch_size", "tokens_per_step", "max_iters", "learning_rate", "seed"),
+    *("out_dir", "init_from", "device", "compile", "dry_run"),
+)
 
 
 BOOLEANS = {"true": True, "yes": True, "1": True, "false": False, "no": False, "0": False}
@@ -160,13 +170,31 @@ def split_arguments(argv: Sequence[str], kinds: dict[str, Any]) -> tuple[list[st
 
 
 def show_help(cls: type, argv: Sequence[str], usage: str | None) -> None:
-    if {"-h", "--help"} & set(argv):
-        print(f"{usage}\nSettings, with their defaults:")
-        for name, default, comment in describe(cls):
-            print(f"  {f'--{name}={default}':<38} {comment}")
-        if issubclass(cls, Architecture) or hasattr(cls, "against"):
+    """--help fits a screen: it has a command's own settings, or else the commonest of train.py's,
+    and any that `usage` shows. --help=all has every one, and the options of ideas."""
+    everything = "--help=all" in argv
+    if not (everything or {"-h", "--help"} & set(argv)):
+        return
+    trains = issubclass(cls, Settings)
+    left_out = set(vars(Settings())) if trains and not everything else set()
+    if cls is Settings:
+        left_out -= set(COMMONEST)
+    settings = describe(cls)
+    print((usage or "").rstrip(), *["\nSettings, with their defaults:"] * bool(settings), sep="\n")
+    for name, default, comment in settings:
+        if name not in left_out or f"--{name}=" in (usage or ""):
+            show_flag(name, default, comment)
+    if trains or hasattr(cls, "against"):
+        if everything:
             show_options([word.rpartition("=")[2] for word in argv if ".py" in word])
-        sys.exit(0)
+        else:
+            print(f"--help=all adds {'the rest of the settings, and ' * trains}ideas' options.")
+    sys.exit(0)
+
+
+def show_flag(name: str, default: Any, comment: str) -> None:
+    line = f"  {f'--{name}={default}':<24} {comment}"
+    print(textwrap.fill(line, 100, subsequent_indent=" " * 27, break_on_hyphens=False))
 
 
 def show_options(words: list[str]) -> None:
@@ -180,8 +208,7 @@ def show_options(words: list[str]) -> None:
                 text = (
                     source.decode(errors="replace") if source else inspect.getsource(option.owner)
                 )
-                comment = comments_in(text).get(name, "")
-                print(f"  {f'--{name}={option.default}':<38} {idea}: {comment}")
+                show_flag(name, option.default, f"{idea}: {comments_in(text).get(name, '')}")
 
 
 def declared_options(*joined: str | None) -> dict[str, Declaration]:
