@@ -26,7 +26,7 @@ from xsagpt.corpus.index import pin_revision
 from xsagpt.measure.runner import Runner, keep_with_run, print_rows
 from xsagpt.study import arms as sweeps
 from xsagpt.system import cli
-from xsagpt.system.console import UserError, progress, table
+from xsagpt.system.console import UserError, progress, table, waiting
 from xsagpt.system.files import digest, save_json
 from xsagpt.translation.model import END, PAD, START
 from xsagpt.translation.pairs import Bitext, Pair
@@ -145,6 +145,7 @@ def measure(
     return result
 
 
+@waiting("resampling")
 def bootstrap(results: dict[str, Result], pairs: list[Pair], metric: BLEU) -> None:
     """Adds sacreBLEU's interval to each result, and its paired test against the first."""
     systems = [(label, result["hypotheses"]) for label, result in results.items()]

@@ -152,7 +152,8 @@ def main(argv: Sequence[str]) -> None:
             return result
         for bits in progress([0, *sorted({*s.bits}, reverse=True)], "widths"):
             with quantised(model, bits) if bits else nullcontext():
-                losses = [model(row[:, :-1], row[:, 1:])[1].item() for row in rows.split(1)]
+                each = progress(rows.split(1), "scoring")
+                losses = [model(row[:, :-1], row[:, 1:])[1].item() for row in each]
                 own = result[str(bits or FULL)] = {"loss": losses}
                 if score_task:
                     own["task"] = score_task(model, source)

@@ -24,7 +24,7 @@ from xsagpt.study.pairing import pair_up
 from xsagpt.study.report import Report
 from xsagpt.study.results import Run, read_runs
 from xsagpt.system import cli
-from xsagpt.system.console import SettingError, UserError
+from xsagpt.system.console import SettingError, UserError, waiting
 from xsagpt.system.files import check_writable
 from xsagpt.system.overwriting import check_outputs
 from xsagpt.verdict import folder as verdicts
@@ -79,8 +79,10 @@ def main(argv: Sequence[str]) -> None:
     root, folder = Path(names[0]).expanduser(), Path(s.out or names[0]).expanduser()
     check_writable(folder / "report.md")
     check_outputs(names, s)
-    report = read(root, s)
-    with redirect_stdout(StringIO()) as drawn:  # printed last: a closed pipe must cost no file
+    with waiting("reading the runs"):
+        report = read(root, s)
+    # What it says is printed last: a closed pipe must cost no file.
+    with waiting("writing the report"), redirect_stdout(StringIO()) as drawn:
         report.write(folder, root.resolve().name, s.json)
     files = f"{drawn.getvalue()}report: {folder / 'report.md'}"
     print(*filter(None, [files, report.notes(), report.paragraph()]), sep="\n\n")

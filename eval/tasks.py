@@ -23,7 +23,7 @@ from xsagpt.measure.runner import Options, Runner, keep_with_run, require
 from xsagpt.model import GPT
 from xsagpt.study.arms import Arms, footnote, with_interval
 from xsagpt.system import cli
-from xsagpt.system.console import table
+from xsagpt.system.console import table, waiting
 from xsagpt.system.overwriting import check_outputs
 from xsagpt.weights.load import SavedModel
 
@@ -105,9 +105,10 @@ def main(argv: Sequence[str]) -> None:
     run = Runner(TaskOptions, argv, __doc__, sweeps=True)
     s, arms = run.s, run.arms
     require("lm_eval", "eval")
-    from lm_eval.utils import handle_non_serializable
+    with waiting("importing lm-eval"):
+        from lm_eval.utils import handle_non_serializable
 
-    from xsagpt.measure import harness
+        from xsagpt.measure import harness
 
     manager, tasks = harness.load_tasks(list(dict.fromkeys(s.tasks)), s.task_data)
     check_outputs([], SimpleNamespace(json=s.json, dataset=harness.data_files(tasks)))

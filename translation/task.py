@@ -11,7 +11,7 @@ from xsagpt.corpus.batches import Position
 from xsagpt.corpus.index import RULES
 from xsagpt.corpus.sources import HubName
 from xsagpt.parallel.world import World
-from xsagpt.system.console import UserError
+from xsagpt.system.console import UserError, waiting
 from xsagpt.system.files import write_atomic
 from xsagpt.tasks.held_out import PARTS
 from xsagpt.tasks.task import SKIPPED, Row, Score, Task
@@ -98,6 +98,7 @@ class Translation(Task[TranslationSettings]):
     def batches(self, step: int, position: Position) -> PairLoader:
         return PairLoader(Split(self.data.folder / "train"), self.s, step)
 
+    @waiting("scoring the validation split")
     def evaluate(self, score: Score, finished: bool, known: Row | None = None) -> Row:
         """On the whole validation split, each time."""
         losses = [score(part) for part in self.parts]

@@ -1,11 +1,9 @@
 """What a run prints and logs, with wandb or without."""
 
 import os
-import pty
+import re
 import sys
-import termios
 import threading
-from contextlib import redirect_stderr
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -14,15 +12,22 @@ import pytest
 
 from tests.launches import crash_in_step
 from tests.runs import assert_same_run, rows, saved_steps, train
+from tests.terminal import Terminal
 from xsagpt.training import wandb_log
 
 
-def test_a_terminal_gets_a_bar():
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 100))
-    with open(theirs, "w") as terminal, redirect_stderr(terminal):
-        train()
-    assert "| 6/6, loss " in os.read(ours, 10**5).decode()
+def test_a_terminal_gets_a_bar_and_is_told_of_each_wait():
+    with Terminal() as terminal:
+        train(model_check=True)
+    assert re.search(r"\| 6/6 in [\d:]+, loss .* left", terminal.shown)
+    for wait in ("checking the network", "tokenising", "evaluation", "saving", "trained weights"):
+        assert wait in terminal.shown
+
+
+def test_a_log_gets_only_plain_lines(capsys):
+    train()
+    said = "".join(capsys.readouterr())
+    assert "step 1/6: loss" in said and not set(said) & set("\r\x1b")
 
 
 def test_a_run_says_when_it_repeats_its_data(capsys):

@@ -18,7 +18,7 @@ from xsagpt.checks.miniature import VOCABULARY, NoMiniature, in_float64, miniatu
 from xsagpt.configurator import Settings
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.settings.plugins import stand_in_for
-from xsagpt.system.console import UserError, notice
+from xsagpt.system.console import UserError, notice, waiting
 
 # Of the noise on the weights. Strong noise can make a weight under a root or a logarithm negative.
 STRENGTHS = (1.0, 0.1, 1e-3, 1e-5)
@@ -120,6 +120,7 @@ def findings_on(config: GPTConfig, idle_parts: bool) -> list[str]:
     return found
 
 
+@waiting("checking the network")
 def check_model(config: GPTConfig, idle_parts: bool = True) -> list[str]:
     """Raises Unsound, or returns what the user should be told. Looking for `idle_parts`, which
     have no effect, is of use only before training."""
@@ -148,6 +149,7 @@ def in_weights(config: GPTConfig, fill: Fill, float64: bool, rounding: float) ->
             getattr(network, "leaks_in_weights", leaks.in_trained)(model, rounding)
 
 
+@waiting("checking the trained weights for leaks")
 def check_trained(config: GPTConfig, fill: Fill) -> str:
     """Training can open a leak that no noise did. `fill` gives a network the trained weights.
     Returns what is wrong with them, or an Unchecked; empty if they pass."""

@@ -9,9 +9,11 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import xxhash
+from tqdm import tqdm
 
 from xsagpt.corpus.batches import Batch, Batches, Position
 from xsagpt.corpus.shards import Corpus
+from xsagpt.system.console import CLOCK, bar
 
 AHEAD = 4  # batches
 AHEAD_SECONDS = 60  # of training: a request that stalls is given up after 30, and made again
@@ -74,10 +76,21 @@ class Loader(Batches):
         self.corpus, self.source = corpus, batches(corpus, start)
         self.thread = ThreadPoolExecutor(1)
         self.coming = deque(self.thread.submit(next, self.source) for _ in range(AHEAD))
+        self.late: tqdm[None] | None = None  # shown while the run waits for a batch
 
     def ready(self, timeout: float | None = None) -> bool:
         """Wait for a batch. Raises what stopped the thread, once its batches are used up."""
-        return any(future.result() for future in wait([self.coming[0]], timeout).done)
+        done = wait([self.coming[0]], timeout).done
+        if done:
+            self.stop_waiting()
+        elif timeout and self.late is None:
+            self.late = bar(CLOCK, desc="reading and tokenising the text")
+        return any(future.result() for future in done)
+
+    def stop_waiting(self) -> None:
+        if self.late is not None:
+            self.late.close()
+        self.late = None
 
     def __next__(self) -> Batch:
         batch = self.coming[0].result()
@@ -86,6 +99,7 @@ class Loader(Batches):
         return batch
 
     def close(self) -> None:
+        self.stop_waiting()
         self.corpus.close()
         self.thread.shutdown(cancel_futures=True)
         self.source.close()

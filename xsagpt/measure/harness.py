@@ -26,7 +26,7 @@ from xsagpt.measure.generate import generate
 from xsagpt.measure.scoring import loglikelihoods
 from xsagpt.model import GPT
 from xsagpt.settings.arguments import nearest
-from xsagpt.system.console import UserError, notice, progress
+from xsagpt.system.console import UserError, notice, progress, waiting
 from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights.load import SavedModel
 
@@ -176,6 +176,7 @@ def check_answers(task: Any) -> None:
                 )
 
 
+@waiting("loading the tasks")
 def load_tasks(names: list[str], task_data: str | None) -> tuple[Any, list[Any]]:
     """(lm-eval's task manager, the tasks and groups with their data loaded)"""
     quiet_datasets()

@@ -15,7 +15,7 @@ import torch
 
 from xsagpt.measure.faithfulness import Case, sentences, words
 from xsagpt.measure.runner import require
-from xsagpt.system.console import UserError, notice
+from xsagpt.system.console import UserError, notice, waiting
 
 PASSAGES, PASSAGE_WORDS = 3, 80  # at most, shown to an entailment model with each claim
 LEAST_SHARE = 0.1  # of the claim's words, by weight, that a further passage must add
@@ -68,6 +68,7 @@ def claims(case: Case) -> list[tuple[str, str]]:
 class Entailment:
     """A classifier that runs here. An output is as good as its least supported sentence."""
 
+    @waiting("loading the judge")
     def __init__(self, name: str, device: torch.device, dtype: torch.dtype) -> None:
         require("transformers", "hf")
         import transformers

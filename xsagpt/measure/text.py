@@ -13,7 +13,7 @@ from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.overlap import HeldText, exact
 from xsagpt.corpus.shards import Corpus
 from xsagpt.corpus.stored import run_corpus
-from xsagpt.system.console import UserError, notice, progress
+from xsagpt.system.console import UserError, notice, progress, waiting
 from xsagpt.system.files import digest
 from xsagpt.weights.load import SavedModel
 
@@ -52,6 +52,7 @@ def check_unseen(scored: Corpus, run: SavedModel) -> None:
                 )
 
 
+@waiting("reading the held-out text")
 def read_text(
     sources: Iterable[SavedModel], dataset: str | None, length: int, read: Reader, **how: Any
 ) -> dict[SavedModel, torch.Tensor]:

@@ -15,7 +15,7 @@ from xsagpt.model import GPT
 from xsagpt.parallel.shards import own
 from xsagpt.parallel.world import World
 from xsagpt.runs import optimizer_state, storage
-from xsagpt.system.console import Diverged, UserError, notice
+from xsagpt.system.console import Diverged, UserError, notice, waiting
 from xsagpt.system.files import digest, file_digest, read_json, sync, write_json
 from xsagpt.tokens import tokenizer_files
 
@@ -92,6 +92,7 @@ def find_damage(folder: Path, part: str, rank: int, size: int) -> str | None:
     return None
 
 
+@waiting("verifying the checkpoint")
 def newest_whole(run: Path, part: str = "", world: World | None = None) -> Path | None:
     """None if the run has no checkpoint. If it has only damaged ones, that is an error."""
     world = world or World(torch.device("cpu"), torch.float32)
@@ -127,6 +128,7 @@ def kinds_in(folder: Path) -> dict[str, str]:
     return kinds
 
 
+@waiting("loading a checkpoint")
 def load(folder: Path, model: GPT, optimizer: torch.optim.Optimizer | None = None) -> Progress:
     """In place and a tensor at a time, so that resuming needs no more memory than training."""
     manifest, tensors = read_manifest(folder), weights(model)
@@ -174,6 +176,7 @@ def is_milestone(folder: Path) -> bool:
         return False
 
 
+@waiting("saving a checkpoint")
 def save(model: GPT, optimizer: Any, progress: Progress, s: Settings, world: World) -> Path:
     """Collective. Older checkpoints are deleted only once this one is whole on the disk."""
     run = Path(s.out_dir)

@@ -271,7 +271,7 @@ def side_by_side(cells: list[Cell], job: Job) -> int:
 
     handlers = {number: signal.signal(number, forward) for number in caught_signals()}
     print(f"{len(cells)} cell(s) to train, {len(free)} at a time; each has a log.txt", flush=True)
-    with StatusLine(len(cells)) as line:
+    with StatusLine(cells) as line:
         while running or (waiting and not received):
             if job.stop.seen() and not received:
                 forward(signal.SIGUSR1, None)

@@ -1,14 +1,22 @@
 """What reaches the user: errors, notices, tables and progress bars."""
 
+import io
 import os
 import re
+import shutil
 import sys
-from collections.abc import Iterable, Sequence
-from typing import TypeVar
+import time
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from contextlib import contextmanager
+from functools import cache
+from threading import Thread
+from typing import Any, TypeVar
+from weakref import WeakSet
 
 from tqdm import tqdm
 
 T = TypeVar("T")
+CLOCK = "{desc} {elapsed}"  # the shape of a bar for work that cannot be counted
 
 
 class UserError(Exception):
@@ -54,9 +62,67 @@ def table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in cells)
 
 
+def on_terminal() -> bool:
+    """Under torchrun the processes share it, and only the first draws on it."""
+    return sys.stderr.isatty() and os.environ.get("RANK", "0") == "0"
+
+
+def bar(shape: str, items: Iterable[T] | None = None, **options: Any) -> "tqdm[T]":
+    """A line on a terminal, redrawn every second. Elsewhere it is disabled. `shape` is tqdm's
+    bar_format, and `options` are tqdm's. While it is open, print only through tqdm.write."""
+    columns, rows = shutil.get_terminal_size()  # tqdm alone shows nothing where the size is unset
+    options = {"leave": False, "ncols": columns - 1, "nrows": rows} | options
+    line = tqdm(items, bar_format=shape, disable=not on_terminal(), **options)
+    if not line.disable:
+        with tqdm.get_lock():
+            ticking().add(line)
+    return line
+
+
+@cache
+def ticking() -> "WeakSet[tqdm[Any]]":
+    """The bars that a thread redraws, so that their clocks run while one slow item is worked on."""
+    bars: WeakSet[tqdm[Any]] = WeakSet()
+
+    def redraw() -> None:
+        with tqdm.get_lock():
+            for line in bars:
+                line.refresh()
+
+    def tick() -> None:
+        while True:
+            time.sleep(1)
+            redraw()
+
+    Thread(target=tick, daemon=True).start()
+    return bars
+
+
+@contextmanager
+def waiting(label: str) -> Iterator[None]:
+    """For work that cannot be counted: a terminal shows what it is, and how long it has taken.
+    It can also decorate a function."""
+    with bar(CLOCK, desc=label):
+        yield
+
+
+class PlainLines(io.StringIO):
+    """Takes what tqdm draws, and logs it without the carriage returns."""
+
+    def write(self, text: str) -> int:
+        if text.strip():
+            print(text.strip(), file=sys.stderr, flush=True)
+        return len(text)
+
+
 def progress(items: Iterable[T], label: str, total: int | None = None) -> "tqdm[T]":
-    """A bar on a terminal; in a log, a line each half minute."""
-    live = sys.stderr.isatty()
-    return tqdm(
-        items, label, total, leave=False, delay=0 if live else 30, mininterval=0.1 if live else 30
-    )
+    """A bar with the time left on a terminal; in a log, a plain line each half minute."""
+    if total is None and not isinstance(items, Sized):
+        drawn = logged = "{desc}: {n_fmt} in {elapsed}"
+    else:
+        drawn = "{l_bar}{bar}| {n_fmt}/{total_fmt} in {elapsed}, {remaining} left"
+        logged = "{desc}: {n_fmt}/{total_fmt} in {elapsed}, {remaining} left"
+    if sys.stderr.isatty():
+        return bar(drawn, items, desc=label, total=total)
+    slowly: dict[str, Any] = {"delay": 30, "mininterval": 30, "miniters": 1, "position": 0}
+    return tqdm(items, label, total, leave=False, file=PlainLines(), bar_format=logged, **slowly)

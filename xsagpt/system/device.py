@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 
-from xsagpt.system.console import UserError
+from xsagpt.system.console import UserError, waiting
 
 
 def choose_device(wanted: str) -> torch.device:
@@ -93,6 +93,7 @@ def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 @cache
+@waiting("trying the compiler")
 def can_compile(device: torch.device) -> bool:
     """Not on MPS, whose compiler is a prototype. Elsewhere, one that does not work is an error."""
     if device.type == "mps":

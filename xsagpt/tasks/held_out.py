@@ -24,7 +24,7 @@ from xsagpt.corpus.splits import split_in
 from xsagpt.corpus.worker import texts
 from xsagpt.parallel.world import World
 from xsagpt.runs.record import read_record
-from xsagpt.system.console import UserError, notice
+from xsagpt.system.console import UserError, notice, waiting
 from xsagpt.system.files import cache_root
 from xsagpt.tasks.alphabet import with_alphabet
 from xsagpt.tasks.copying import loss_on_new_tokens
@@ -170,6 +170,7 @@ def scored_before(s: Settings) -> list[str]:
 class Validation:
     """Reads all its text before training begins, so that a mistake costs no run."""
 
+    @waiting("tokenising the held-out text")
     def __init__(self, corpus: Corpus, s: Settings, world: World) -> None:
         tokens = s.final_eval_tokens or s.eval_tokens or 0
         self.regular = world.together(lambda: corpus.validation(s.eval_tokens or 0))
@@ -217,6 +218,7 @@ class Validation:
         row: Row = {"copying_loss": loss - new, "new_tokens_loss": new}
         return row | {"new_tokens_parts": [round(each, 6) for each in losses]}
 
+    @waiting("the last evaluation")
     def last(self, score: Score, known: Row | None) -> Row:
         row = dict(known or {})
         if not known:

@@ -12,7 +12,7 @@ from typing import Any
 from tqdm import tqdm
 
 from xsagpt.configurator import Settings
-from xsagpt.system.console import notice
+from xsagpt.system.console import bar, notice
 from xsagpt.tasks.task import Row
 
 
@@ -70,10 +70,8 @@ class Metrics:
 
             self.wandb = WandbLog(s, record)
         self.file = path.open("a", buffering=1)
-        shape = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt}{postfix}"
-        self.bar = tqdm(
-            total=s.max_iters, initial=step, bar_format=shape, disable=not sys.stderr.isatty()
-        )
+        shape = "{percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} in {elapsed}{postfix}"
+        self.bar: tqdm[None] = bar(shape, total=s.max_iters, initial=step, leave=True)
         self.pace = 0.0  # seconds a step, smoothed
         self.pass_to_mention = 2
 

@@ -20,7 +20,7 @@ from xsagpt.runs import identity
 from xsagpt.runs.checkpoint import weights
 from xsagpt.settings.arguments import read_model_arguments
 from xsagpt.source import paths
-from xsagpt.system.console import UserError, table
+from xsagpt.system.console import UserError, table, waiting
 from xsagpt.system.files import write_atomic, write_json
 from xsagpt.tokens import tokenizer_files
 from xsagpt.tokens.tokenizer import Tokenizer, byte_spelling
@@ -123,6 +123,7 @@ tokenizer = AutoTokenizer.from_pretrained("{name}", trust_remote_code=True)
 """
 
 
+@waiting("exporting")
 def export(source: SavedModel, target: Path) -> None:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not an empty folder. Nothing was changed.")

@@ -18,7 +18,7 @@ from xsagpt.runs.upgrade import upgraded
 from xsagpt.settings.arguments import convert
 from xsagpt.settings.plugins import network_for, plugin_of
 from xsagpt.source import paths
-from xsagpt.system.console import UserError, notice
+from xsagpt.system.console import UserError, notice, waiting
 from xsagpt.system.files import read_json
 from xsagpt.tokens import tokenizer_files
 from xsagpt.tokens.tokenizer import Tokenizer
@@ -223,6 +223,7 @@ class SavedModel:
                 raise UserError(f"{self.name} lacks {name} of shape {list(target.shape)}")
             target.copy_(source)
 
+    @waiting("loading the model")
     def build(self) -> GPT:
         model = network_for(self.config)(self.config, self.record.get("settings", {}).get("seed"))
         if not self.checkpoint:
