@@ -18,7 +18,7 @@ from xsagpt.training import wandb_log
 
 def test_a_terminal_gets_a_bar_and_is_told_of_each_wait():
     with Terminal() as terminal:
-        train(model_check=True)
+        train(norm_eps=2e-5)  # which no other test has, so that the check is not remembered
     assert re.search(r"\| 6/6 in [\d:]+, loss .* left", terminal.shown)
     for wait in ("checking the network", "tokenising", "evaluation", "saving", "trained weights"):
         assert wait in terminal.shown
