@@ -5,6 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 from scripts import gpu_check
@@ -37,3 +38,15 @@ def test_gpu_check_does_not_pass_without_a_gpu():
     hidden = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
     done = subprocess.run(command, env=hidden, capture_output=True, text=True)
     assert done.returncode == 1 and "device=cuda is not available" in done.stderr
+
+
+def test_one_thread_gives_the_others_back_even_after_an_error():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        with pytest.raises(KeyError), devices.one_thread():
+            inside = torch.get_num_threads()
+            raise KeyError
+        assert (inside, torch.get_num_threads()) == (1, 3)
+    finally:
+        torch.set_num_threads(before)

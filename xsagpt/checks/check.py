@@ -19,6 +19,7 @@ from xsagpt.configurator import Settings
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.settings.plugins import stand_in_for
 from xsagpt.system.console import UserError, notice, waiting
+from xsagpt.system.device import one_thread
 
 # Of the noise on the weights. Strong noise can make a weight under a root or a logarithm negative.
 STRENGTHS = (1.0, 0.1, 1e-3, 1e-5)
@@ -92,6 +93,7 @@ def check_loss_and_cache(config: GPTConfig, strength: float) -> list[str]:
     return notices
 
 
+@one_thread()
 def decoding_fault(config: GPTConfig) -> str | None:
     """How this network's logits from the cache differ from those of the whole sequence."""
     for strength in STRENGTHS:
@@ -121,6 +123,7 @@ def findings_on(config: GPTConfig, idle_parts: bool) -> list[str]:
 
 
 @waiting("checking the network")
+@one_thread()
 def check_model(config: GPTConfig, idle_parts: bool = True) -> list[str]:
     """Raises Unsound, or returns what the user should be told. Looking for `idle_parts`, which
     have no effect, is of use only before training."""

@@ -99,7 +99,8 @@ def checked(s: Settings) -> tuple[str, str]:
     def check() -> tuple[str, str]:
         try:
             findings = check_model(config)
-            check_optimizer(s)
+            with devices.one_thread():
+                check_optimizer(s)
         except Unsound as error:
             return str(error), ""
         for finding in findings:

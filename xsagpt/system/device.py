@@ -85,6 +85,20 @@ def deterministic(wanted: bool) -> Iterator[None]:
         torch.backends.cuda.enable_cudnn_sdp(cudnn_attention)
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """For work on tiny tensors, where threads only wait for each other, the more so on a busy
+    machine. It can also decorate a function."""
+    if (threads := torch.get_num_threads()) == 1:
+        yield
+        return
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
 def send(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """From the CPU to the device. A plain copy would first wait for all of a GPU's queued work."""
     if device.type == "cuda":
