@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN = .venv/bin
-INSTALL = $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+INSTALL = $(BIN)/pip install --disable-pip-version-check --constraint constraints.txt
 
 # These count only on make's command line, and reach the program as they were typed.
 # Exported, they would be expanded: DATA='cost$5' would lose its end.
@@ -12,9 +12,7 @@ flag = $(if $(call typed,$2),--$1=$(call quoted,$2))
 .PHONY: demo verdict ledger test test-all gpu-check rehearse can-rehearse lint
 
 demo: .venv/has-base
-	$(BIN)/python sweep.py config/study/demo_shifted.py
-	$(BIN)/python sample.py out/demo_shifted/attn_mode=xsa,seed=2 --start="def " --max_new_tokens=120 --temperature=0.6
-	$(BIN)/python eval/report.py out/demo_shifted
+	$(BIN)/python scripts/demo.py $(call typed,ARGS)
 
 # make verdict MODE=gate [DATA=my_text/] [ARGS="--hours=8"]
 # make verdict ARGS=--against=HEAD
@@ -63,6 +61,6 @@ $(BIN)/pip:
 .venv-cuda/has-base: pyproject.toml constraints.txt | can-rehearse
 	$(PYTHON) -m venv .venv-cuda
 	grep -v '^torch==' constraints.txt > .venv-cuda/constraints.txt
-	.venv-cuda/bin/pip install --quiet --disable-pip-version-check \
+	.venv-cuda/bin/pip install --disable-pip-version-check \
 		--constraint .venv-cuda/constraints.txt --upgrade torch --editable .
 	@touch $@

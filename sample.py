@@ -1,6 +1,6 @@
 """Text from a trained model.
 
-python sample.py out/demo --start="def " --temperature=0.8 --top_k=50 --seed=1
+python sample.py out/first --start="def " --temperature=0.8 --top_k=50 --seed=1
 """
 
 from collections.abc import Sequence
