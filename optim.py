@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from xsagpt.net.part import Option, Part  # noqa: F401 (ideas import Option from here)
+from xsagpt.parallel.dealing import shared_map
 from xsagpt.parallel.shards import keep_own_rows, own, own_rows, stack_whole, whole
 
 NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)  # x -> a x + b x^3 + c x^5 on each singular value
@@ -126,27 +127,29 @@ class Muon(Optimizer):
     but matrices of one shape go together, so a step takes few matmuls and few collectives."""
 
     part_kind = "muon"
+    process_group: Any = None  # the ranks that share the orthogonalising; None: this one does all
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
         for group in self.param_groups:
-            for weights in alike([p for p in group["params"] if p.grad is not None]):
-                ahead = stack_whole(
-                    self.momenta(weights), like=weights[0]
-                )  # (N, ..., rows, columns)
-                updates = self.orthogonalise(ahead.flatten(0, -3)).reshape(ahead.shape)
-                updates = updates.to(weights[0].dtype).contiguous()
-                # As large as AdamW's updates, so that one learning rate serves both.
-                step_size = group["lr"] * (0.2 * math.sqrt(max(ahead.shape[-2:])))
-                if self.has_hooks():
-                    for p, update in zip(weights, updates, strict=True):
-                        self.move(p, update, step_size, group)
-                    continue
-                shards = [own(p) for p in weights]  # `move`, for all of them at once
-                if group["weight_decay"]:
-                    torch._foreach_mul_(shards, 1 - group["lr"] * group["weight_decay"])
-                rows = own_rows(weights[0])
-                torch._foreach_add_(shards, updates[:, rows].unbind(), alpha=-step_size)
+            batches = list(alike([p for p in group["params"] if p.grad is not None]))
+            shapes = [(len(weights), *weights[0].shape) for weights in batches]
+            momenta = (stack_whole(self.momenta(weights), like=weights[0]) for weights in batches)
+            orthogonal = shared_map(self.orthogonalise, momenta, shapes, self.process_group)
+            for weights, updates in zip(batches, orthogonal, strict=True):
+                self.move_all(weights, updates.to(weights[0].dtype).contiguous(), group)
+
+    def move_all(self, weights: list[Tensor], updates: Tensor, group: Group) -> None:
+        # As large as AdamW's updates, so that one learning rate serves both.
+        step_size = group["lr"] * (0.2 * math.sqrt(max(updates.shape[-2:])))
+        if self.has_hooks():
+            for p, update in zip(weights, updates, strict=True):
+                self.move(p, update, step_size, group)
+            return
+        shards, rows = [own(p) for p in weights], own_rows(weights[0])  # `move`, for all at once
+        if group["weight_decay"]:
+            torch._foreach_mul_(shards, 1 - group["lr"] * group["weight_decay"])
+        torch._foreach_add_(shards, updates[:, rows].unbind(), alpha=-step_size)
 
     def momenta(self, weights: list[Any]) -> Tensor:
         """Nesterov's, of this rank's rows, stacked and in bfloat16."""

@@ -104,7 +104,7 @@ class ManySlots(torch.optim.Optimizer):
 
 
 def train_with_many_slots(**settings):
-    def make_optimizer(model, s, kinds):
+    def make_optimizer(model, s, kinds, process_group):
         return Combined([ManySlots(model.parameters(), {})], Schedule(s), kinds)
 
     launching.make_optimizer = make_optimizer

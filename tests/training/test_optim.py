@@ -100,14 +100,14 @@ with join_world(s) as world:
 
 
 @pytest.mark.slow
-def test_fsdp_gathers_bfloat16_and_muon_makes_one_collective_a_shape():
+def test_fsdp_gathers_bfloat16_and_muon_makes_two_collectives_a_shape():
     given = {"optimizer": "muon", "dtype": "bfloat16", "n_layer": 3, "n_embd": 15, "head_dim": 6}
     given |= {"attn_mode": "xsa+sink_logit", "qk_norm": True, "bias": True}
     Path("count.py").write_text(COUNT)
     *torchrun, _ = runs.command("train.py", 2)
     runs.execute([*torchrun, "count.py", *runs.flags(**given, parallel="fsdp")])
     found = json.loads(Path("found.json").read_text())
-    assert (found["collectives"], found["gathered"]) == (4, "torch.bfloat16")
+    assert (found["collectives"], found["gathered"]) == (8, "torch.bfloat16")
     s = Settings(**runs.TINY | given).resolved()
     world, batch = World(torch.device("cpu"), torch.bfloat16), torch.arange(8 * 17).view(8, 17)
     parts = build(s, world)

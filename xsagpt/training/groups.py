@@ -85,8 +85,11 @@ def kinds_of(model: GPT, s: Settings) -> dict[str, str]:
     return kinds
 
 
-def make_optimizer(model: GPT, s: Settings, kinds: dict[str, str]) -> Combined:
-    """A group's learning rate is the schedule's times its `lr_scale`."""
+def make_optimizer(
+    model: GPT, s: Settings, kinds: dict[str, str], process_group: Any = None
+) -> Combined:
+    """A group's learning rate is the schedule's times its `lr_scale`. The ranks of
+    `process_group` must take every step together."""
     narrower = s.lr_width / s.n_embd if s.lr_width else 1.0
     # To move its output alike at any width, a matrix needs AdamW's rate to go as 1 / width. Muon's
     # updates are orthogonal, and so spread over more directions: its rate goes as 1 / sqrt(width).
@@ -104,6 +107,8 @@ def make_optimizer(model: GPT, s: Settings, kinds: dict[str, str]) -> Combined:
             groups[kind] = {"params": params, "lr_scale": scale, "weight_decay": decay}
     parts = []
     if hidden := groups.pop("hidden", None):
-        parts.append(class_for(Muon, s, ATTENTION)([hidden], s))
+        muon = class_for(Muon, s, ATTENTION)([hidden], s)
+        muon.process_group = process_group
+        parts.append(muon)
     parts.append(class_for(AdamW, s, ATTENTION)(list(groups.values()), s))
     return Combined(parts, class_for(Schedule, s, ATTENTION)(s), kinds)

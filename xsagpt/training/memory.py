@@ -60,6 +60,7 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
         by_muon = sum(p.nbytes for name, p in model.named_parameters() if kinds[name] == "hidden")
     state = (3 * weights - by_muon) / shards
     gradients = weights / shards
+    dealt = by_muon / 2 / processes if processes > 1 else 0  # a rank's matrices, in bfloat16
     in_tables, head = sum(p.nbytes for p in tables(model)), model.lm_head.weight
     tokens, (vocab, width) = s.batch_size * s.block_size, head.shape
     logits = min(tokens, head_rows(device, vocab)) * vocab  # that exist at a time
@@ -94,7 +95,7 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
             gradients * early, kept + max(blocks) / 2, gathered + head.nbytes + tiles
         ),
         "tables": moment(gradients, 4 * stream, gathered + in_tables + head.nbytes * s.tie_head),
-        "muon": moment(gradients, 0, min(by_muon, 4 * BATCH_NUMBERS) * 3),
+        "muon": moment(gradients, 0, dealt + min(by_muon, 4 * BATCH_NUMBERS) * 3),
         "evaluation": moment(gradients * early, max(blocks) / 2, gathered + scoring),
         "sharding": {"weights, gradients and optimiser": weights + gradients, "activations": 0},
     }

@@ -64,7 +64,8 @@ def build(
     net = parallelise(model, s, world)
     scaler = torch.amp.GradScaler(world.device.type, enabled=world.dtype == torch.float16)
     kinds = kinds_of(model, s) | (checkpoint.kinds_in(resumed) if resumed else {})
-    return Parts(model, net, make_optimizer(model, s, kinds), scaler)
+    everyone = torch.distributed.group.WORLD if world.size > 1 else None
+    return Parts(model, net, make_optimizer(model, s, kinds, everyone), scaler)
 
 
 def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Progress]:
