@@ -25,6 +25,7 @@ from torch import Tensor, nn
 
 from xsagpt.configurator import Settings
 from xsagpt.parallel.shards import whole
+from xsagpt.parallel.unused import drop_unused_gradients
 from xsagpt.parallel.world import World, join_world
 from xsagpt.runs.saving import Saver
 from xsagpt.settings.arguments import read_arguments
@@ -80,6 +81,7 @@ def train_step(
             micro_loss = micro_loss * weight
             scaler.scale(micro_loss).backward()  # the scaler does nothing unless in float16
         own_loss += micro_loss.detach()
+    drop_unused_gradients(model, world)  # under FSDP, of experts that got no token
     scaler.unscale_(optimizer)
     gradients = [p.grad for p in model.parameters() if p.grad is not None]
     norm = whole(nn.utils.get_total_norm(gradients))  # under FSDP, over all the shards

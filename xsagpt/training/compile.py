@@ -20,6 +20,7 @@ from xsagpt.kernels.choose import choose_backends
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.net.inputs import Backend, Inputs
 from xsagpt.net.loss import HEADS, Head
+from xsagpt.parallel.unused import drop_unused_gradients, watch_use
 from xsagpt.parallel.world import World
 from xsagpt.system import device as devices
 from xsagpt.system.console import UserError
@@ -77,6 +78,7 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
                 f"FSDP in torch {torch.__version__} cannot do that: upgrade, or use parallel=ddp."
             )
         net.set_reduce_scatter_unused_params(True)
+        watch_use(model)
     return net
 
 
@@ -192,6 +194,7 @@ def warm_up(net: nn.Module, s: Settings, world: World) -> None:
         with world.autocast():
             loss = net(inputs, targets)[1]
         loss.backward()
+        drop_unused_gradients(net, world)
         clear_gradients(net)
     if isinstance(net, DistributedDataParallel) and dist.get_backend() == "nccl":
         # NCCL's watchdog holds the first buckets until it next looks, which it does every 0.1 s.
