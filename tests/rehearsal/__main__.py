@@ -4,6 +4,7 @@ make rehearse                                                 # the project's ow
 make rehearse ARGS="--only=shaw"                              # those with this in their name
 make rehearse ARGS="config/xsa_2p7b.py --attn_mode=mine"      # your run: train.py's arguments
 make rehearse ARGS="config/sa_124m.py --card=t4 --cards=1"
+make rehearse ARGS="--nanogpt=CHECKOUT"                       # a step's counts beside nanoGPT's
 """
 
 import argparse
@@ -21,7 +22,7 @@ from tempfile import TemporaryDirectory
 
 from tests import hub
 from tests.rehearsal import card
-from tests.rehearsal.cases import Case, cases
+from tests.rehearsal.cases import Case, beside_nanogpt, cases
 from tests.rehearsal.play import Result, play
 from xsagpt.configurator import Settings
 from xsagpt.corpus.sources import ALIASES, stdlib_files
@@ -51,7 +52,12 @@ def parse(argv):
     add("--only", nargs="+", help="parts of the names of cases")
     add("--jobs", type=int, default=min(8, len(os.sched_getaffinity(0))), help="cases at a time")
     add("--kernels", type=Path, help="a folder that keeps the compiled kernels for the next time")
+    add("--nanogpt", type=Path, help="a checkout of nanoGPT, to count its step and ours at 124M")
     options, arguments = parser.parse_known_args(argv)
+    if options.nanogpt and not (options.nanogpt.expanduser() / "model.py").is_file():
+        parser.error(f"--nanogpt={options.nanogpt} holds no model.py")
+    if options.nanogpt and arguments:
+        parser.error("--nanogpt has its own runs: leave out train.py's arguments")
     if min(options.cards, options.jobs) < 1:
         parser.error("--cards and --jobs must be at least 1")
     if not arguments and any(word.startswith("--card") for word in argv):
@@ -107,26 +113,31 @@ def outcome(case, result):
 
 def row(case, result):
     where = [case.name, f"{case.ranks} x {case.card}"]
-    if not result.estimate:  # it stopped on the way
-        return [*where, *[""] * 6, round(result.seconds), outcome(case, result)]
-    sizes = [f"{size / 1e9:.1f}" for size in (result.peak, result.estimate)]
-    counts = [result.graph_breaks, result.reads, result.collectives, round(result.seconds)]
-    return [*where, result.batch_size, *sizes, *counts, outcome(case, result)]
+    end = [round(result.seconds), outcome(case, result)]
+    if not result.batch_size:  # it stopped on the way
+        return [*where, *[""] * 8, *end]
+    *counts, allocated = result.counts
+    peak, estimate = (
+        f"{size / 1e9:.1f}" if size else "" for size in (result.peak, result.estimate)
+    )
+    run = [result.batch_size, peak, estimate, result.graph_breaks]
+    return [*where, *run, *counts, f"{allocated / 1e9:.1f}", *end]
 
 
 def main(argv):
     options, arguments = parse(argv)
+    known = beside_nanogpt(options.nanogpt) if options.nanogpt else cases()
     if arguments:
         chosen = [Case("your run", options.card, options.cards, arguments)]
     else:
         parts = options.only or [""]
-        chosen = list({c.name: c for part in parts for c in cases() if part in c.name}.values())
+        chosen = list({c.name: c for part in parts for c in known if part in c.name}.values())
     if not chosen:
-        raise UserError(f"no case matches. The cases: {'; '.join(case.name for case in cases())}")
+        raise UserError(f"no case matches. The cases: {'; '.join(case.name for case in known)}")
     settings = list(map(settings_of, chosen))
 
     kernel_failed = 0
-    if not (arguments or options.only):
+    if not (arguments or options.only or options.nanogpt):
         command = [sys.executable, "-m", "tests.rehearsal.kernel"]
         kernel_failed = subprocess.call(command, env=os.environ | {"TRITON_INTERPRET": "1"})
 
@@ -150,8 +161,8 @@ def main(argv):
             each = partial(run, scratch=scratch, hub_url=serve_fineweb(), users_own=bool(arguments))
             results = list(pool.map(each, chosen, folders))
 
-    header = ["run", "on", "batch_size", "peak GB", "estimate", "graph breaks", "reads a step"]
-    header += ["collectives a step", "CPU s", "result"]
+    header = ["run", "on", "batch_size", "peak GB", "estimate", "graph breaks"]
+    header += ["launches a step", "waits", "collectives", "GB allocated", "CPU s", "result"]
     print("\n" + table(header, map(row, chosen, results)))
     return int(kernel_failed or "FAILED" in map(outcome, chosen, results))
 

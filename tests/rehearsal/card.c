@@ -12,7 +12,7 @@
 
 struct {
   long capability, bytes, shared_bytes, processors, held_back;  // what kind of card this is
-  long reads, collectives;                                      // what it has been asked for
+  long launches, waits, collectives;                            // what it has been asked for
   long answer;                                                  // what a bool is read as
 } card;
 
@@ -24,6 +24,10 @@ static int new_handle(void *handle) {
   *(long *)handle = __sync_add_and_fetch(&next, 64);
   return 0;
 }
+
+// card.py makes these the bodies of the functions that start work on the card, or wait for it.
+long launch(void) { __sync_add_and_fetch(&card.launches, 1); return 0; }
+long wait_for_card(void) { __sync_add_and_fetch(&card.waits, 1); return 0; }
 
 // The device
 
@@ -194,8 +198,8 @@ static const void *last_broadcast;
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
   if (kind == cudaMemcpyHostToDevice && bytes <= sizeof last_sent) memcpy(last_sent, from, bytes);
+  if (kind == cudaMemcpyDeviceToDevice) launch();
   if (kind != cudaMemcpyDeviceToHost) return 0;
-  card.reads++;
   if (from == last_broadcast && bytes <= sizeof last_sent) {
     memcpy(to, last_sent, bytes);
     last_broadcast = 0;

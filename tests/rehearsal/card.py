@@ -11,6 +11,10 @@ import torch
 from xsagpt.system.console import UserError
 
 HELD_BACK = 1_500_000_000  # bytes that a real card gives to CUDA's context and to NCCL
+COUNTED = {  # a function of card.c -> the names of those that it counts
+    "launch": r"Launch(Cooperative)?Kernel|Memset|^cublas\w*([Gg]em[mv]|[Dd]ot|LtMatmul$)",
+    "wait_for_card": r"(Device|Ctx|Stream|Event)Synchronize",
+}
 
 
 class Card(NamedTuple):
@@ -31,7 +35,7 @@ CARDS = {
 class State(ctypes.Structure):
     """`card` in card.c."""
 
-    names = "capability bytes shared_bytes processors held_back reads collectives answer"
+    names = "capability bytes shared_bytes processors held_back launches waits collectives answer"
     _fields_ = tuple((name, ctypes.c_long) for name in names.split())
 
 
@@ -42,6 +46,15 @@ def insert(card: Card) -> State:
     state.bytes, state.held_back = card.mebibytes << 20, HELD_BACK
     state.shared_bytes = card.shared_bytes
     return state
+
+
+def stub(name: str) -> str:
+    """A function that succeeds and does nothing, but may be counted."""
+    body = "return 0;"
+    for counter, names in COUNTED.items():
+        if re.search(names, name):
+            body = f"long {counter}(void); return {counter}();"
+    return f"__attribute__((weak)) long {name}() {{ {body} }}\n"
 
 
 def build(folder: Path) -> dict[str, str]:
@@ -57,10 +70,7 @@ def build(folder: Path) -> dict[str, str]:
     names += re.findall(r"\bcu[A-Z]\w+", (cuda / "include/cuda.h").read_text())  # the driver's
 
     rest, library = folder / "rest.c", folder / "libcuda.so.1"
-    stubs = (
-        f"__attribute__((weak)) long {name}() {{ return 0; }}\n" for name in sorted(set(names))
-    )
-    rest.write_text("".join(stubs))
+    rest.write_text("".join(map(stub, sorted(set(names)))))
     headers = [f"-I{cuda}/include", f"-I{packages}/triton/backends/nvidia/include"]
     sources = [Path(__file__).with_suffix(".c"), rest]
     options = ["-shared", "-fPIC", f"-Wl,-soname,{library.name}", "-o", library]

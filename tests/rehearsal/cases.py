@@ -11,6 +11,7 @@ class Case(NamedTuple):
     ranks: int
     arguments: list[str]  # for train.py
     must_fail_with: str = ""  # words of the error, if a mistake was planted
+    nanogpt: str = ""  # a checkout, whose step is taken in place of train.py
 
 
 def case(name, card, ranks, arguments, must_fail_with=""):
@@ -39,7 +40,7 @@ def cases():
             f"sa_124m --attn_mode=forget --deterministic=True --activation_checkpointing=True "
             f"--batch_size=16 {two_micro_steps}",
         ),
-        case("the demo", "t4", 1, "study/verdict_shifted base/shifted --attn_mode=xsa"),
+        case("a verdict's run", "t4", 1, "study/verdict_shifted base/shifted --attn_mode=xsa"),
         case("the verdict, local", "t4", 1, "study/verdict_shifted base/shifted --attn_mode=local"),
     ]
     # Each mode in a third of 1p4b's layers. All have the same shapes, and so share many kernels.
@@ -53,6 +54,16 @@ def cases():
         case("ideas: two", "h100", 1, f"{shape} {two_micro_steps} --idea=leaky+second_target"),
     ]
     return chosen + modes + ideas + planted()
+
+
+def beside_nanogpt(checkout):
+    """At the shape that docs/performance.md times: eight micro-steps of 16 sequences."""
+    shape = "--dataset=stdlib --tokens_per_step=131072 --larger_batch_size=None"
+    return [
+        case("nanoGPT", "h100", 1, f"sa_124m {shape}")._replace(nanogpt=str(checkout)),
+        case("sa_124m", "h100", 1, f"sa_124m {shape}"),
+        case("sa_124m, modern", "h100", 1, f"sa_124m base/modern {shape}"),
+    ]
 
 
 def planted():

@@ -5,6 +5,7 @@ import json
 import os
 import sys
 import traceback
+from contextlib import contextmanager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from torch._inductor.codecache import PyCodeCache
 
 from tests.rehearsal import card, stand_ins
 from xsagpt import train
+from xsagpt.benchmark import peers
 from xsagpt.configurator import Settings
 from xsagpt.kernels import choose
 from xsagpt.runs.checkpoint import list_checkpoints, step_of
@@ -29,10 +31,22 @@ class Result:
     peak_in: str = ""  # the part of train.py that reached it
     estimate: float = 0
     graph_breaks: int = 0
-    reads: int = 0  # in a step
-    collectives: int = 0
+    counts: list[int] = field(default_factory=list)  # of one step: see `counted`
     seconds: float = 0  # of CPU time
     faults: list[str] = field(default_factory=list)
+
+
+@contextmanager
+def counted(state, result):
+    """Launches, waits for the card, collectives, and bytes asked of torch's allocator."""
+
+    def so_far():
+        allocated = torch.cuda.memory_stats()["allocated_bytes.all.allocated"]
+        return state.launches, state.waits, state.collectives, allocated
+
+    before = so_far()
+    yield
+    result.counts = [new - old for old, new in zip(before, so_far(), strict=True)]
 
 
 def watch_steps(state, result):
@@ -40,11 +54,10 @@ def watch_steps(state, result):
     train_step, steps = train.train_step, []
 
     def step(parts, tokens, number, s, world, *rest):
-        reads, collectives = state.reads, state.collectives
         graphs = counters["stats"]["unique_graphs"]
-        row = train_step(parts, tokens, number, s, world, *rest)
-        if number == 1:  # the first step of a launch also lays out DDP's buckets
-            result.reads, result.collectives = state.reads - reads, state.collectives - collectives
+        # The first step of a launch also lays out DDP's buckets.
+        with counted(state, result) if number == 1 else nullcontext():
+            row = train_step(parts, tokens, number, s, world, *rest)
         if number > 0 and counters["stats"]["unique_graphs"] > graphs:
             result.faults.append(
                 f"step {number + 1} compiled again. TORCH_LOGS=recompiles says why."
@@ -103,6 +116,16 @@ def launch_twice(arguments, folder):
         torch.cuda.empty_cache()
 
 
+def step_nanogpt(case, state, result):
+    """The step that bench.py times."""
+    s = Settings(**read_arguments(Settings, [*case.arguments, "--device=cuda"], None)).resolved()
+    step = peers.nanogpt(s, case.nanogpt)
+    step()  # it compiles
+    with counted(state, result):
+        step()
+    result.batch_size, result.peak = s.batch_size, torch.cuda.max_memory_allocated()
+
+
 def rehearse(case, folder, result):
     state = card.insert(card.CARDS[case.card])
     stand_ins.no_cudnn()
@@ -115,6 +138,9 @@ def rehearse(case, folder, result):
     stand_ins.hollow_checkpoints()
     if case.ranks > 1:
         stand_ins.first_of(case.ranks)
+    if case.nanogpt:
+        step_nanogpt(case, state, result)
+        return
     watch_fallbacks(result)
     steps = watch_steps(state, result)
     watch_peak(result)
