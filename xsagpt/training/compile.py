@@ -23,7 +23,7 @@ from xsagpt.net.loss import HEADS, Head
 from xsagpt.parallel.unused import drop_unused_gradients, watch_use
 from xsagpt.parallel.world import World
 from xsagpt.system import device as devices
-from xsagpt.system.console import UserError
+from xsagpt.system.console import UserError, waiting
 from xsagpt.tasks.choose import task_of
 from xsagpt.training.activations import depends_on_values
 
@@ -42,6 +42,7 @@ def ready_compiler(s: Settings, world: World) -> bool:
     return True
 
 
+@waiting("choosing the attention kernels")
 def backends_for(config: GPTConfig, s: Settings, world: World) -> list[Backend] | None:
     """For the network's constructor. None leaves it its own."""
     if not task_of(s).fixed_shapes:
@@ -185,6 +186,7 @@ def evaluating(model: GPT) -> Iterator[None]:
             reshard()
 
 
+@waiting("compiling")
 def warm_up(net: nn.Module, s: Settings, world: World) -> None:
     """One pass that trains nothing. It keeps compiling out of the timings, and lets DDP settle its
     buckets, whose first layout would sum a resumed run's first gradients in another order."""

@@ -21,7 +21,7 @@ from xsagpt.runs.record import OWN_INIT, Record
 from xsagpt.runs.resume import check_steps_left
 from xsagpt.runs.saving import Saver
 from xsagpt.settings.plugins import network_for
-from xsagpt.system.console import UserError
+from xsagpt.system.console import UserError, waiting
 from xsagpt.tasks.choose import open_data, task_of
 from xsagpt.tasks.task import Task
 from xsagpt.training import memory
@@ -68,6 +68,7 @@ def build(
     return Parts(model, net, make_optimizer(model, s, kinds, everyone), scaler)
 
 
+@waiting("building the model")
 def restore(resumed: Path | None, s: Settings, world: World) -> tuple[Parts, Progress]:
     """From the run's own checkpoint, else from the weights of init_from, else from the seed."""
     if resumed is None and s.init_from in OWN_INIT:

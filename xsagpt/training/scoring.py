@@ -13,7 +13,7 @@ from xsagpt.model import GPT
 from xsagpt.net.loss import head_rows
 from xsagpt.net.numerics import wide
 from xsagpt.parallel.world import World
-from xsagpt.system.console import Diverged
+from xsagpt.system.console import Diverged, progress
 from xsagpt.tasks.choose import task_of
 from xsagpt.tasks.task import SKIPPED, Measure
 from xsagpt.training.compile import batch_stance, evaluating
@@ -51,7 +51,7 @@ def evaluate(
     size = rows_at_a_time(s, world.device.type, model.config.vocab_size)
     total = torch.zeros((), device=world.device)
     with evaluating(model), world.autocast():
-        for start in range(0, len(tokens), size * world.size):
+        for start in progress(range(0, len(tokens), size * world.size), "evaluating"):
             if ranks:
                 ranks.stop_if_overdue()
             first = start + world.rank * size
