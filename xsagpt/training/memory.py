@@ -65,8 +65,9 @@ def estimate(s: Settings, device: str, dtype: torch.dtype, processes: int) -> di
     tokens, (vocab, width) = s.batch_size * s.block_size, head.shape
     logits = min(tokens, head_rows(device, vocab)) * vocab  # that exist at a time
     in_head = 1.5 * head.nbytes
-    if not is_plain(model):  # autograd also holds the logits in float32, and second gradients
-        in_head += 2 * head.nbytes + (4 + dtype.itemsize) * logits
+    if not is_plain(model):  # autograd holds second gradients, and two more copies of the logits
+        widest = dtype.itemsize if s.compile else 4  # compiled, none is stored in float32
+        in_head += 2 * head.nbytes + (widest + dtype.itemsize) * logits
     # An evaluation holds more of them, and two float32 copies: of a piece, or with a cap, of all.
     scored = rows_at_a_time(s, device, config.vocab_size) * s.block_size
     widened = scored if s.logit_cap else min(scored, WIDE_TOKENS)
