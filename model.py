@@ -569,6 +569,10 @@ class GPT(Layer, metaclass=Network):
         previous, table = inputs.earlier("bigrams", tokens, 1), self.transformer.bigrams
         return table((1_000_003 * previous + tokens) % table.num_embeddings)  # a hash
 
+    def add_bigrams(self, x: Tensor, share: Tensor, bigrams: Tensor) -> Tensor:
+        """Before each block. A method, so that a GPU can compile it into one pass over x."""
+        return x + share * bigrams
+
     def hidden(
         self,
         idx: Tensor,
@@ -579,10 +583,10 @@ class GPT(Layer, metaclass=Network):
         inputs = self.inputs_for(idx, cache[0] if cache else None, {} if shared is None else shared)
         x = self.embed(idx, inputs)
         if self.config.bigram_rows:
-            bigrams = self.bigram_vectors(inputs)
+            bigrams, shares = self.bigram_vectors(inputs), self.bigram_shares.unbind()
         for i, block in enumerate(self.transformer.h):
             if self.config.bigram_rows:
-                x = x + self.bigram_shares[i] * bigrams
+                x = self.add_bigrams(x, shares[i], bigrams)
             x = block(x, inputs.for_layer(cache[i] if cache else None, self.backends[i]))
         x = self.transformer.ln_f(x, inputs)
         for layer in cache or ():

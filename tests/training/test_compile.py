@@ -16,7 +16,7 @@ from xsagpt.configurator import Settings
 from xsagpt.model import ATTENTION, Attention
 from xsagpt.parallel.world import World
 from xsagpt.system import device as devices
-from xsagpt.training.compile import backends_for, parallelise
+from xsagpt.training.compile import backends_for, compile_between_blocks, parallelise
 
 CPU = torch.device("cpu")
 WHOLE_GRAPH = {"sa", "xsa", "diff", "local", "diff2", "gate", "sink_logit", "conv", "shared_keys"}
@@ -49,6 +49,22 @@ def test_compiling_changes_nothing_and_layers_share_their_graphs(variant, monkey
     assert graphs == kinds + 1 or (portable and graphs <= 5 * kinds + 1)  # and one for the head
     gradients()
     assert counter.frame_count == graphs
+
+
+@pytest.mark.slow
+def test_what_only_a_gpu_compiles_changes_nothing_and_layers_share_its_graphs(monkeypatch):
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend=counter, fullgraph=True))
+    settings = {"n_layer": 3, "bigram_rows": 2, "n_sink": 1, "document_mask": True}
+    plain, compiled = (lively(**settings, idea="smear").train() for _ in range(2))
+    compile_between_blocks(compiled)
+    found = []
+    for model in (plain, compiled):
+        losses = [model(idx, idx)[1] for idx in tokens(2, 2, 12)]
+        found.append([*losses, *torch.autograd.grad(sum(losses), list(model.parameters()))])
+    assert_close(*found, rtol=1e-9, atol=1e-12)
+    assert sum(len(traced.graph.nodes) > 0 for traced in counter.graphs) == 4
 
 
 class Centred(Attention):

@@ -114,16 +114,16 @@ class Head:
             buffer = self.buffer = x.new_empty(rows, len(weight))
         w, total = weight.to(x.dtype), wide(x.new_zeros(()))
         dx, dw = torch.empty_like(x), total.new_zeros(w.shape)
+        all_counted, targets = targets[:, None] >= 0, targets[:, None].clamp_min(0)
+        each_row = torch.arange(rows, device=x.device)[:, None]
         for i in range(0, len(x), rows):
-            xs, ts = x[i : i + rows], targets[i : i + rows, None]
+            xs, ts, counted = (t[i : i + rows] for t in (x, targets, all_counted))
             logits = torch.mm(xs, w.T, out=buffer[: len(xs)])
             logits[:, vocab:] = -math.inf
-            counted, ts = ts >= 0, ts.clamp_min(0)
             log_p = (logits.gather(1, ts) - self.softmax_in_place(logits, counted)) * counted
             total -= log_p.sum()
             # Now the gradient, p - one-hot. On a CPU, scatter_ would copy all of a bfloat16 buffer.
-            each_row = torch.arange(len(xs), device=x.device)[:, None]
-            logits[each_row, ts] = log_p.expm1().to(x.dtype)
+            logits[each_row[: len(xs)], ts] = log_p.expm1().to(x.dtype)
             torch.mm(logits, w, out=dx[i : i + rows])
             if dw.dtype == x.dtype:
                 dw.addmm_(logits.T, xs)

@@ -52,14 +52,13 @@ def backends_for(config: GPTConfig, s: Settings, world: World) -> list[Backend] 
 
 def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     """What a training step calls. Parameters keep their names on `model` in every layout."""
-    compiled, compile_static = ready_compiler(s, world), partial(torch.compile, dynamic=False)
+    compiled = ready_compiler(s, world)
     # As in a mixture of experts: each batch has other shapes, and may leave some weights unused.
     varies = (compiled or world.size > 1) and depends_on_values(model.config)
     if compiled:
-        HEADS[model] = Head(compile_static)
+        HEADS[model] = Head(partial(torch.compile, dynamic=False))
     if compiled and world.device.type == "cuda":  # where each of their small kernels costs a launch
-        for module, method in (model, "embed"), (model.transformer.ln_f, "forward"):
-            setattr(module, method, compile_static(getattr(module, method)))
+        compile_between_blocks(model)
     for block in model.transformer.h:
         if compiled:  # blocks of one kind share a graph, so start-up does not grow with depth
             block.forward = torch.compile(block.forward, dynamic=None if varies else False)
@@ -81,6 +80,13 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
         net.set_reduce_scatter_unused_params(True)
         watch_use(model)
     return net
+
+
+def compile_between_blocks(model: GPT) -> None:
+    for method in ("embed", "bigram_vectors", "add_bigrams"):
+        setattr(model, method, torch.compile(getattr(model, method), dynamic=False))
+    last_norm = model.transformer.ln_f
+    last_norm.forward = torch.compile(last_norm.forward, dynamic=False)
 
 
 def recomputed(
