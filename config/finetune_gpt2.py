@@ -11,7 +11,7 @@ block_size = 512
 batch_size = 2
 tokens_per_step = 1024
 
-learning_rate = 5e-5
+learning_rate = 3e-5  # low, so that a small file is not learned by heart
 dropout = 0.1  # as GPT-2 was trained
 
 eval_interval = 25
