@@ -12,17 +12,16 @@ from pathlib import Path
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from xsagpt import sample
-from xsagpt.eval import report
+import sample
+from eval import report
 from xsagpt.settings.arguments import read_layers
 from xsagpt.study.sweeps import Sweep, SweepSettings
 from xsagpt.system import cli
 from xsagpt.system.files import read_json
 
 STUDY = "study/demo_recipes"
-PROMPT = (
-    "class Reader:\n    def __init__(self, name):\n        self"  # in mid-line: it goes on as code
-)
+# It ends in mid-statement, or so small a model would often wander off into a long docstring.
+PROMPT = "class Reader:\n    def __init__(self, name):\n        self"
 SAMPLING = ["--max_new_tokens=200", "--temperature=0.8", "--top_k=10"]
 LINES, COLUMNS = 12, 76  # of the sample, at most
 

@@ -72,7 +72,7 @@ def bar(shape: str, items: Iterable[T] | None = None, **options: Any) -> "tqdm[T
     bar_format, and `options` are tqdm's. While it is open, print only through tqdm.write."""
     columns, rows = shutil.get_terminal_size()  # tqdm alone shows nothing where the size is unset
     options = {"leave": False, "ncols": columns - 1, "nrows": rows} | options
-    line = tqdm(items, bar_format=shape, disable=not on_terminal(), **options)
+    line: Any = tqdm(items, bar_format=shape, disable=not on_terminal(), **options)
     if not line.disable:
         with tqdm.get_lock():
             ticking().add(line)
