@@ -13,11 +13,14 @@ from typing import Any
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
 
-from scripts.known_answers import mark, score
+from scripts.known_answers import SAME, mark, score
 from xsagpt.study import plots
+from xsagpt.study.results import NEW_TOKENS, WHOLE
 from xsagpt.study.stats import Difference
 from xsagpt.system import cli
 from xsagpt.system.console import UserError, table
+from xsagpt.verdict.glance import NAMES
+from xsagpt.verdict.options import RECIPES
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 COLOURS = {"better": "C0", "can't tell": "grey", "depends": "C2", "worse": "C1"}
@@ -28,70 +31,81 @@ def kept(name: str) -> list[Row]:
     return list(json.loads((DOCS / f"results/{name}.json").read_bytes()))
 
 
-def margin(row: Row) -> str:
-    """Every published row is of several seeds."""
-    return f"{Difference(2, row['margin'], row['half_width']):+.3f}"
+def cell(row: Row, recipe: str) -> str:
+    """The deciding difference on one recipe, in bold if it has a verdict."""
+    if not (own := row["recipes"].get(recipe)):
+        return "is the baseline"
+    loss = own[own["decided_by"]]
+    said = f"{Difference(2, loss['margin'], loss['half_width']):+.3f}"
+    said = said if own["verdict"] == "can't tell" else f"**{said}**"
+    return f"{said} ({own['seeds']}{', whole loss' * (own['decided_by'] == WHOLE)})"
+
+
+def word(row: Row) -> str:
+    return f"leans {row['lean']}" if row["lean"] else row["verdict"]
 
 
 def answers(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
-        skills = ", ".join(f"{skill['arm']:.0%}" for skill in row["skills"])
         scored = mark(row["known"], row["verdict"])
-        losses = [margin(row["new_tokens_loss"]), margin(row)]
-        return [row["change"], row["known"], row["verdict"], scored, *losses, skills]
+        return [row["change"], row["known"], word(row), scored, *(cell(row, r) for r in RECIPES)]
 
-    header = ["change", "known", "verdict", "score", "new tokens", "whole loss", "recall, copy"]
-    return table(header, map(cells, rows))
+    return table(["change", "known", "verdict", "score", *RECIPES], map(cells, rows))
 
 
-def track_record(rows: list[Row]) -> str:
-    found = score(rows)
-    return (
-        f"**Track record: {found['right']} right and {found['opposite']} the wrong way round, of "
-        f"{found['cases']} changes whose effect on large models is known** ({found['seeds']} seeds "
-        'each). Always answering "better" gets 8 right. The protocol was chosen with these same '
-        "cases in view."
-    )
+def scores(rows: list[Row]) -> str:
+    def right(some: list[Row]) -> str:
+        return f"{score(some)['right']} of {len(some)}"
+
+    def cells(name: str, some: list[Row]) -> list[Any]:
+        kinds = [right([r for r in some if r["known"] == k]) for k in ("better", "worse", SAME)]
+        always = right([row | {"verdict": "better"} for row in some])
+        return [name, right(some), *kinds, score(some)["opposite"], always]
+
+    header = ["known answers", "right", "gains", "harms", SAME, "opposite", 'always "better"']
+    groups = {"in view when the protocol was chosen": False, "run once, afterwards": True}
+    body = [cells(name, [r for r in rows if r["unseen"] == groups[name]]) for name in groups]
+    leans = score(rows)["leans"]
+    said = f"Of the {leans['cases']} misses that leaned, {leans['right']} leaned the right way."
+    return f"{table(header, body)}\n\n{said}"
 
 
 def ranked(rows: list[Row]) -> list[Row]:
-    return sorted(rows, key=lambda row: row["new_tokens_loss"]["margin"])
+    return sorted(rows, key=lambda row: row["recipes"]["plain"][NEW_TOKENS]["margin"])
 
 
 def leaderboard(rows: list[Row]) -> str:
     def cells(row: Row) -> list[str]:
-        ours, theirs = row["parameters"]
-        losses = [margin(row["new_tokens_loss"]), margin(row["copying_loss"]), margin(row)]
-        state = row["decoding_state_bytes"]
-        sizes = [f"{ours / theirs:.0%}", f"{state['arm'] / state['baseline']:.0%}"]
-        return [row["mode"], row["verdict"], *losses, *sizes]
+        own = row["recipes"]["strong"]
+        sizes = own["non_embedding_parameters"], own["decoding_state_bytes"]
+        shares = [f"{ours / theirs:.0%}" for ours, theirs in sizes]
+        return [row["mode"], word(row), *(cell(row, recipe) for recipe in RECIPES), *shares]
 
-    header = ["idea", "verdict", "new tokens", "copying", "whole loss"]
-    return table([*header, "parameters", "decoding state"], map(cells, ranked(rows)))
+    header = ["idea", "verdict", *RECIPES, "parameters", "decoding state"]
+    return table(header, map(cells, ranked(rows)))
 
 
 def plot(rows: list[Row], path: Path) -> None:
-    with plots.panels(path, 2) as (left, right):
-        for y, row in enumerate(ranked(rows)):
-            for ax, loss in ((left, row["new_tokens_loss"]), (right, row)):
-                pairs = [pair for text in loss["texts"] for pair in text["by_seed"].values()]
-                style = {"color": COLOURS[row["verdict"]]}
-                ax.plot([a - b for a, b in pairs], [y - 0.25] * len(pairs), ".", ms=3, **style)
-                style |= {"fmt": "o", "label": row["verdict"]}
-                ax.errorbar(loss["margin"], y, xerr=loss["half_width"], capsize=3, **style)
-        for ax, title in ((left, "Loss on new tokens"), (right, "Whole validation loss")):
+    with plots.panels(path, 2, inches=(4.6, 1.2 + 0.22 * len(rows))) as axes:
+        for ax, recipe in zip(axes, RECIPES, strict=True):
+            for y, row in enumerate(ranked(rows)):
+                own = row["recipes"][recipe]
+                loss, style = own[NEW_TOKENS], {"color": COLOURS[own["verdict"]], "capsize": 3}
+                style |= {"fmt": "o", "label": own["verdict"]}
+                ax.errorbar(loss["margin"], y, xerr=loss["half_width"], **style)
             ax.axvline(0, color="black", lw=0.8)
             ax.locator_params(axis="x", nbins=5)
             ax.set_yticks(range(len(rows)), [row["mode"] for row in ranked(rows)])
-            ax.set(ylim=(len(rows) - 0.5, -0.6), title=title)
-            ax.set(xlabel="minus sa's (bar: 95% interval; dots: seeds)")
+            ax.set(ylim=(len(rows) - 0.5, -0.6), title=f"Against {NAMES[recipe]}")
+            ax.set(xlabel="change in the loss on new tokens (95% interval)")
 
 
 def pages() -> dict[Path, str]:
     """Each page's text, with what stands between <!-- name --> and <!-- end --> made anew."""
     blocks = {
-        "answers": answers(kept("answers")),
-        "track_record": track_record(kept("answers")),
+        "in_view": answers([row for row in kept("answers") if not row["unseen"]]),
+        "unseen": answers([row for row in kept("answers") if row["unseen"]]),
+        "track_record": scores(kept("answers")),
         "leaderboard": leaderboard(kept("leaderboard")),
     }
 

@@ -3,16 +3,15 @@
     python scripts/known_answers.py               # about two hours on two cores
     python scripts/known_answers.py --seeds=6     # it takes the verdict's flags
 
-The same command continues. With the default protocol, at any number of seeds, it writes
-docs/results/answers.json, the leaderboard, and the score that each verdict quotes. With any
-other, it only prints.
+The same command continues. With the default protocol it writes docs/results/answers.json, the
+leaderboard, and the score that each verdict quotes. With any other, it only prints.
 """
 
 import sys
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 if not __package__:  # run by path: use this clone, not an installed copy
     sys.path[0] = str(Path(__file__).resolve().parent.parent)
@@ -25,25 +24,48 @@ from xsagpt.verdict import answer, command
 ROOT = Path(__file__).resolve().parent.parent
 SAME = "no difference"
 OPPOSITE = {"better": "worse", "worse": "better"}
-# The change, how it is asked for, and its known answer. docs/results.md gives the sources.
-KNOWN = [
-    ("xsa", "xsa", "better"),
-    ("gate", "gate", "better"),
-    ("diff", "diff", "better"),
-    ("forget", "forget", "better"),
-    ("a short causal convolution", "conv", "better"),
-    ("Gated DeltaNet in three layers of four", "delta", "better"),
-    ("SwiGLU for GELU, at equal parameters", "sa,mlp=swiglu,mlp_width=171", "better"),
-    ("no value residual", "sa,value_residual=False", "worse"),
-    ("learned positions for RoPE", "sa,pos_emb=learned", "worse"),
-    ("one key and value head", "sa,n_kv_head=1", "worse"),
-    ("sink_logit", "sink_logit", SAME),
-    ("document_mask", "sa,document_mask=True", SAME),
-    ("a window of 16 tokens in every layer", "sa,window=16", "worse"),
-    ("twice the layers", "sa,n_layer=8", "better"),
-    ("a placebo", "scripts/placebo.py", SAME),
+Row = dict[str, Any]
+
+
+class Known(NamedTuple):
+    """docs/results.md gives the sources."""
+
+    change: str
+    mode: str
+    known: str
+    against: str = "sa"
+
+
+SWIGLU = "mlp=swiglu,mlp_width=85"  # as many parameters as the GELU has
+IN_VIEW = [  # when the protocol was chosen
+    Known("xsa", "xsa", "better"),
+    Known("gate", "gate", "better"),
+    Known("diff", "diff", "better"),
+    Known("forget", "forget", "better"),
+    Known("a short causal convolution", "conv", "better"),
+    Known("Gated DeltaNet in three layers of four", "delta", "better"),
+    Known("SwiGLU for GELU, at equal parameters", f"sa,{SWIGLU}", "better"),
+    Known("no value residual", "sa,value_residual=False", "worse"),
+    Known("learned positions for RoPE", "sa,pos_emb=learned", "worse"),
+    Known("one key and value head", "sa,n_kv_head=1", "worse"),
+    Known("sink_logit", "sink_logit", SAME),
+    Known("document_mask", "sa,document_mask=True", SAME),
+    Known("a window of 16 tokens in every layer", "sa,window=16", "worse"),
+    Known("twice the layers", "sa,n_layer=8", "better"),
+    Known("a placebo", "scripts/placebo.py", SAME),
 ]
-LEADERBOARD = ["xsa", "diff", "gate", "sink_logit", "forget", "conv", "delta", "mla", "local"]
+UNSEEN = [
+    Known("Muon for AdamW, both tuned", "sa", "better", "sa,optimizer=adamw"),
+    Known("cautious weight decay", "cautious", "better"),
+    Known("relu² for GELU", "sa,mlp=relu2", "better"),
+    Known("the embedding added again at each layer", "embedding_again", "better"),
+    Known("a constant learning rate after the warm-up", "scripts/changes.py:ConstantRate", "worse"),
+    Known("dropout of 0.1", "sa,dropout=0.1", "worse"),
+    Known("z-loss of 1e-4", "z_loss", SAME),
+    Known("GeGLU for SwiGLU", f"scripts/changes.py:GeGLU,{SWIGLU}", SAME, f"sa,{SWIGLU}"),
+]
+LEADERBOARD = """xsa diff local gate sink_logit forget conv delta mla leaky embedding_again unet
+    value_embeddings smear z_loss second_target moe cautious normuon sqrt_decay"""
 
 
 def mark(known: str, verdict: str) -> str:
@@ -52,40 +74,46 @@ def mark(known: str, verdict: str) -> str:
     return "opposite" if OPPOSITE.get(known) == verdict else "missed"
 
 
-def score(answers: list[dict[str, Any]]) -> dict[str, int]:
+def score(answers: list[Row]) -> dict[str, Any]:
+    """A lean is scored only where the answer has a sign, and never counts as a right verdict."""
     marks = [mark(row["known"], row["verdict"]) for row in answers]
+    leans = [row["lean"] == row["known"] for row in answers if row["lean"] and row["known"] != SAME]
     counts = {name: marks.count(name) for name in ("right", "opposite")}
-    return {"cases": len(marks), **counts, "seeds": min(row["seeds"] for row in answers)}
+    return {"cases": len(marks), **counts, "leans": {"cases": len(leans), "right": sum(leans)}}
 
 
-def judged(mode: str, argv: Sequence[str]) -> dict[str, Any]:
-    """From the verdict's --json. In these rows, `margin` is that of the whole loss."""
+def judged(mode: str, against: str, argv: Sequence[str]) -> Row:
+    """From the verdict's --json."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "verdict.json")
-        command.main([mode, "--against=idea:sa", "--confirm=False", *argv, f"--json={path}"])
+        command.main(
+            [mode, f"--against=idea:{against}", "--confirm=False", *argv, f"--json={path}"]
+        )
         said = read_json(path)
     if said.get("status") != "finished":
         raise UserError(said.get("paragraph", "a dry run gives no verdict"))
-    kept = ["verdict", "seeds", "default_protocol", "decided_by", "texts", "skills"]
-    kept += ["new_tokens_loss", "copying_loss", "decoding_state_bytes"]
-    row = {"mode": mode, "parameters": said["non_embedding_parameters"]}
-    row |= {key: said["val_loss"][key] for key in ("margin", "half_width")}
-    return row | {key: said[key] for key in kept}
+    kept = ["verdict", "lean", "seeds", "decided_by", "p", "tuned", "new_tokens_loss", "val_loss"]
+    kept += ["non_embedding_parameters", "decoding_state_bytes"]
+    recipes = {name: {key: own[key] for key in kept} for name, own in said["recipes"].items()}
+    row = {"mode": mode} | {key: said[key] for key in ("verdict", "lean", "default_protocol")}
+    return row | {"recipes": recipes}
 
 
 def main(argv: Sequence[str]) -> None:
     if {"-h", "--help"} & set(argv):
         print(__doc__)
         return
-    found = {mode: judged(mode, argv) for _, mode, _ in KNOWN}
-    answers = [{"change": change, "known": known} | found[mode] for change, mode, known in KNOWN]
+    answers: list[Row] = []
+    for case in IN_VIEW + UNSEEN:
+        about = {"change": case.change, "known": case.known, "unseen": case in UNSEEN}
+        answers.append(about | judged(case.mode, case.against, argv))
     rows = [[row["change"], row["known"], row["verdict"]] for row in answers]
     print(table(["change", "known", "verdict"], rows), score(answers), sep="\n", flush=True)
     if all(row["default_protocol"] for row in answers):
         write_json(ROOT / "docs/results/answers.json", answers)
         write_json(answer.TRACK_RECORD, score(answers))
-        found |= {mode: judged(mode, argv) for mode in LEADERBOARD if mode not in found}
-        write_json(ROOT / "docs/results/leaderboard.json", [found[mode] for mode in LEADERBOARD])
+        board = [judged(mode, "sa", argv) for mode in LEADERBOARD.split()]
+        write_json(ROOT / "docs/results/leaderboard.json", board)
 
 
 if __name__ == "__main__":

@@ -18,12 +18,13 @@ import numpy as np
 from tests.sweeps import MadeUp, differing_by
 from xsagpt.settings.arguments import build, read_arguments
 from xsagpt.study.comparison import Comparison
-from xsagpt.study.rule import decide
+from xsagpt.study.rule import decide, is_close
 from xsagpt.study.search import Search
 from xsagpt.study.tuning import Tuning
 from xsagpt.system import cli
 from xsagpt.system.console import table
-from xsagpt.verdict import ledger
+from xsagpt.verdict import glance, ledger
+from xsagpt.verdict.options import RECIPES, STAGES, TESTS
 
 NOISE = 0.005  # of one run's final loss, beyond what its seed does to every arm
 STRETCHES = 32
@@ -110,19 +111,40 @@ def share_with_a_verdict(study, seeds, studies, effect=0.0):
     return np.mean([any(c.verdict in ("better", "worse") for c in each) for each in reports])
 
 
-def any_kept(rng, ideas=50, seeds=8, effect=0.0):
-    """Whether any of so many ideas is called better, and whether any is kept. All share one
-    baseline's runs, on the first seeds and on the fresh ones. No least margin protects them."""
-    baseline = rng.normal(0, NOISE, (2, 2, 2, seeds // 2))  # (stage, part of the loss, text, seed)
+def drawn(rng):
+    """One arm's noise under one recipe: (part of the loss, text, seed)."""
+    return rng.normal(0, NOISE, (2, 2, STAGES[-1] // 2))
 
-    def judged(stage):
-        new, copying = rng.normal(0, NOISE, baseline.shape[1:]) - baseline[stage]
-        c = differing_by(*(new + effect * NOISE).tolist(), copying=copying.tolist())
-        decide([c])
-        return c
 
-    winners = [c for c in (judged(0) for _ in range(ideas)) if c.verdict == "better"]
-    return bool(winners), any(ledger.outcome(c, judged(1)) == ledger.KEPT for c in winners)
+def staged(rng, baseline, effect):
+    """One recipe's comparison, where the verdict stops. No least margin protects it."""
+    new, copying = drawn(rng) - baseline
+    for seeds in STAGES:
+        gaps = (new + effect * NOISE)[:, : seeds // 2]
+        c = differing_by(*gaps.tolist(), copying=copying[:, : seeds // 2].tolist())
+        decide([c], TESTS)
+        if not is_close(c, STAGES[-1], TESTS):
+            break
+    return c
+
+
+def in_stages(rng, effect=0.0):
+    """The word from both recipes, and the seeds that they took."""
+    lines = [staged(rng, drawn(rng), effect) for _ in RECIPES]
+    return glance.word(lines), sum(len(c.pairs) for c in lines)
+
+
+def any_kept(rng, ideas=50, effect=0.0):
+    """Whether any of so many ideas is called better, and whether any is kept. All share the
+    baselines' runs, on the first seeds and on the fresh ones."""
+    first, fresh = ([drawn(rng) for _ in RECIPES] for _ in range(2))
+    outcomes = []
+    for _ in range(ideas):
+        lines = [staged(rng, baseline, effect) for baseline in first]
+        if glance.word(lines) == "better":
+            again = staged(rng, fresh[glance.deciding(lines) is lines[1]], effect)
+            outcomes.append(ledger.outcome("better", again))
+    return bool(outcomes), ledger.KEPT in outcomes
 
 
 @dataclass
@@ -139,6 +161,8 @@ def main(argv):
         print(*rows[-1], file=sys.stderr, flush=True)
     print(table(["study", *(f"{n} seeds" for n in o.seeds)], rows))
     rng = np.random.default_rng(0)
+    false = np.mean([in_stages(rng)[0] in ("better", "worse") for _ in range(o.studies)])
+    print(f"With two recipes and seeds in stages, {false:.1%} of verdicts are false.")
     won, kept = np.mean([any_kept(rng) for _ in range(o.studies // 4)], axis=0)
     print(f"Of 50 ideas that do nothing, one wins in {won:.1%} and one is kept in {kept:.1%}.")
 

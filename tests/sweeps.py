@@ -95,13 +95,13 @@ def untimed(monkeypatch):
 
 
 def planned(*argv):
-    return protocol.plan(read_command(argv))
+    return protocol.plans(read_command(argv))[-1]
 
 
 def judge(mode, *flags):
-    """A tuned verdict on one text, with a context that is too short for the skills."""
+    """A tuned verdict on one recipe and one text."""
     small = runs.flags(**SMALL, learning_rate=0.02, final_eval_tokens=32, block_size=8)
-    own = ["--seeds=2", "--second_dataset=off", "--tune_seeds=101"]
+    own = ["--recipe=strong", "--seeds=2", "--second_dataset=off", "--tune_seeds=101"]
     return verdict.main([mode, *small, *own, *flags])
 
 

@@ -157,7 +157,7 @@ def test_an_option_is_an_axis_and_goes_to_the_arms_that_have_it(in_process):
 
 def test_a_verdicts_baseline_is_shared_whatever_the_option():
     def planned(*flags):
-        return protocol.plan(read_command(["alibi.py", *flags]))
+        return protocol.plans(read_command(["alibi.py", *flags]))[-1]
 
     plain, steeper = planned(), planned("--flattest", "2")
     assert plain.cells[0].folder == steeper.cells[0].folder

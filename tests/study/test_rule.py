@@ -16,6 +16,8 @@ from xsagpt.study.comparison import SkillScore
 from xsagpt.study.error import combine
 from xsagpt.study.rule import decide
 from xsagpt.study.stats import difference, holm
+from xsagpt.verdict import glance
+from xsagpt.verdict.options import TESTS
 
 
 def finding(*texts, **options):
@@ -126,7 +128,7 @@ def test_a_verdict_that_only_the_correction_withholds_says_so():
     assert c.verdict == "better"
     decide([c, differing_by([1, -1]), differing_by([2, -1])])
     assert (c.verdict, c.p) == ("can't tell", pytest.approx(3 * p))
-    assert f"p = {p:.2g}, but {3 * p:.2g} with the report's other comparisons" in page.answer(c)
+    assert f"p = {p:.2g}, but {3 * p:.2g} with the other tests made" in page.answer(c)
 
 
 @pytest.mark.parametrize(("seeds", "noisier"), [(2, 1), (4, 1), (6, 1), (6, 5)])
@@ -152,8 +154,18 @@ def test_the_published_losses_get_their_published_verdicts():
 
     for name in ("answers", "leaderboard"):
         for row in json.loads((runs.ROOT / f"docs/results/{name}.json").read_text()):
-            new = gaps(row["new_tokens_loss"])
-            skills = [SkillScore(**skill, arm_steps=0, baseline_steps=0) for skill in row["skills"]]
-            copying = np.subtract(gaps(row), new).tolist()
-            c = finding(*new, copying=copying, skills=skills, parameters=row["parameters"][1])
-            assert c.verdict == row["verdict"], row["mode"]
+            lines = []
+            for own in row["recipes"].values():
+                new = gaps(own["new_tokens_loss"])
+                copying = np.subtract(gaps(own["val_loss"]), new).tolist()
+                c = differing_by(
+                    *new, copying=copying, parameters=own["non_embedding_parameters"][1]
+                )
+                for key, found in c.losses.items():  # with the error from the text and from tuning
+                    if key in own:
+                        assert found.mean == pytest.approx(own[key]["margin"])
+                        found.p, found.half_width = own[key]["p"], own[key]["half_width"]
+                decide([c], TESTS)
+                assert (c.verdict, c.lean or None) == (own["verdict"], own["lean"]), row["mode"]
+                lines.append(c)
+            assert glance.word(lines) == row["verdict"]

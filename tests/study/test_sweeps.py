@@ -152,7 +152,7 @@ def test_a_bad_grid_is_refused_before_any_cell(grid, message):
     assert not Path("out").exists()
 
 
-STUDIES = {path.stem for path in PRESETS.glob("study/*_*.py")} - {"verdict_shifted"}  # a size
+STUDIES = {path.stem for path in PRESETS.glob("study/*_*.py")} - {"verdict_shifted", "verdict_size"}
 
 
 @pytest.mark.parametrize("study", sorted(STUDIES))

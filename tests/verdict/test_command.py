@@ -16,7 +16,7 @@ from tests.sweeps import bowl, drawn, edit, in_process, judge, no_plots, simulat
 from xsagpt.checks.check import Unsound
 from xsagpt.system.console import UserError
 from xsagpt.system.files import read_json
-from xsagpt.verdict import command
+from xsagpt.verdict import judging
 
 pytestmark = pytest.mark.usefixtures("in_process", "untimed")
 
@@ -26,8 +26,7 @@ def test_the_next_idea_reuses_the_baseline(simulate, capsys):
     trained = simulate(bowl)
     assert judge("gate") == 0
     said = capsys.readouterr().out
-    assert "column 'text'" in said and "\ngate is worse than sa: " in said
-    assert re.search(r"skills +\| not tested \| not tested", said) and "learned" not in said
+    assert "column 'text'" in said and "\ngate: worse (worse than the strong recipe).\n" in said
     assert json.loads((trained[-1] / "config.json").read_text())["settings"]["optimizer"] == "muon"
     trained.clear()
     assert judge("gate,window=2", "--dataset=./corpus.jsonl") == 0
@@ -54,11 +53,11 @@ def test_a_verdicts_page_and_json_stand_alone_and_agree(simulate):
     assert said["settings"]["arm"]["learning_rate"] == 0.02
 
     text = Path(said["report"]).read_text()
-    assert text.split("\n\n")[1].startswith("gate is worse than sa")
+    assert text.split("\n\n")[1].startswith("gate: worse") and "gate is worse than sa" in text
     for fact in ("corpus.jsonl; tokenizer", "1 layer(s) of width 8", "muon", "qk_norm=True"):
         assert fact in text
-    # 4 x 8 x 128 weights in attention and 8 x 8 x 8 in the MLP, and a gate of 8 for each of 2 heads
-    assert re.search(r"non-embedding parameters +\| 4,608 +\| 4,624 +\| \+0.3%", text)
+    # 4 x 8 x 64 weights in attention and 8 x 8 x 8 in the MLP, and a gate of 8 for each of 2 heads
+    assert re.search(r"non-embedding parameters +\| 2,560 +\| 2,576 +\| \+0.6%", text)
 
 
 @pytest.mark.slow
@@ -117,15 +116,15 @@ def test_a_placebo_only_rounds_and_a_leak_is_refused():
 
 @pytest.mark.slow
 def test_a_verdict_plans_once_it_has_the_lock(simulate, drawn, monkeypatch):
-    trained, turn = simulate(bowl), command.turn
+    trained, turn = simulate(bowl), judging.turn
 
     def after_another(sweep):
-        monkeypatch.setattr(command, "turn", turn)
+        monkeypatch.setattr(judging, "turn", turn)
         assert judge("gate") == 0
         trained.clear()
         return turn(sweep)
 
-    monkeypatch.setattr(command, "turn", after_another)
+    monkeypatch.setattr(judging, "turn", after_another)
     assert judge("gate,window=2") == 0
     assert trained and all("window" in folder.name for folder in trained)
 
@@ -138,9 +137,9 @@ def test_an_edited_variant_that_diverges_loses_its_report(simulate, drawn, monke
     before = page.read_text()
     edit(monkeypatch, "gate")
     simulate(lambda s: math.inf if s.attn_mode == "gate" and s.seed == 2 else bowl(s))
-    with pytest.raises(UserError, match="gate, seed 2: training diverged"):
+    with pytest.raises(UserError, match="gate, seed 2 of the strong recipe: training diverged"):
         judge("gate", "--json=v.json")
     assert not page.exists() and (page.parent / "earlier/1/report.md").read_text() == before
     said = json.loads(Path("v.json").read_text())
     assert (said["status"], said["verdict"], said["margin"]) == ("failed", None, None)
-    assert said["paragraph"].startswith("No verdict on gate: gate, seed 2: training diverged")
+    assert said["paragraph"].startswith("No verdict on gate: gate, seed 2 of the")

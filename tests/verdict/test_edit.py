@@ -26,7 +26,7 @@ from xsagpt.verdict.options import read_command
 
 FLAGS = runs.flags(**SMALL | {"max_iters": 3}, final_eval_tokens=64, block_size=8)
 FLAGS = [flag for flag in FLAGS if not flag.startswith("--learning_rate")]
-FLAGS += ["--seeds=2", "--second_dataset=off", "--jobs=1", "--json=v.json"]
+FLAGS += ["--recipe=strong", "--seeds=2", "--second_dataset=off", "--jobs=1", "--json=v.json"]
 
 
 def git(*arguments):

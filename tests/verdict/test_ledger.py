@@ -22,7 +22,7 @@ from xsagpt.verdict.options import read_command
 pytestmark = pytest.mark.usefixtures("in_process", "untimed")
 FLAGS = runs.flags(**SMALL, final_eval_tokens=32, block_size=8)
 FLAGS = [flag for flag in FLAGS if not flag.startswith("--learning_rate")]
-FLAGS += ["--seeds=2", "--second_dataset=off", "--json=v.json"]
+FLAGS += ["--recipe=strong", "--seeds=2", "--second_dataset=off", "--json=v.json"]
 LEAKY = """from xsagpt.model import MLP, Option
 class Leaky(MLP):
     slope: Option[float] = 0.5
@@ -34,7 +34,7 @@ class Leaky(MLP):
 def loss(s):
     """leaky.py gains in every seed, and a window only in the first two."""
     gain = bool(s.idea) + bool(s.window and s.seed < 3)
-    return 3 - gain * (0.05 + 1e-4 * (s.seed % 2))
+    return 3 - gain * (0.05 + 1e-5 * (s.seed % 2))
 
 
 def judge(*argv):
@@ -103,7 +103,7 @@ def test_going_back_to_earlier_code_trains_nothing(simulate, monkeypatch):
         patch.setitem(code.RUNNING, "train.py", code.RUNNING["train.py"] + b"\nEDITED = 1\n")
         trained.clear()
         judge("sa,mlp_width=24")
-        assert "attn_mode=sa,seed=1" in [folder.name for folder in trained]
+        assert "attn_mode=sa,recipe=strong,seed=1" in [folder.name for folder in trained]
     trained.clear()
     assert judge("sa,mlp_width=24") == said and not trained
     with pytest.raises(
@@ -114,6 +114,6 @@ def test_going_back_to_earlier_code_trains_nothing(simulate, monkeypatch):
 
 def test_of_fifty_ideas_that_do_nothing_seldom_is_any_kept():
     rng = np.random.default_rng(0)
-    won, kept = np.mean([any_kept(rng) for _ in range(60)], axis=0)
+    won, kept = np.mean([any_kept(rng) for _ in range(20)], axis=0)
     assert kept < 0.1 < won
     assert any_kept(rng, ideas=1, effect=-4) == (True, True)

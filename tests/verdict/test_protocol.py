@@ -23,6 +23,7 @@ from xsagpt.verdict.options import read_command
 
 WHOLE = runs.flags(n_layer=1, n_embd=8, head_dim=4, max_iters=2, tokens_per_step=32, eval_tokens=32)
 WHOLE += ["--final_eval_tokens=64", "--second_dataset=other.jsonl", "--seeds=4", "--confirm=False"]
+WHOLE += ["--recipe=strong", "--side_runs"]
 WHOLE = [flag for flag in WHOLE if not flag.startswith("--learning_rate")]
 
 
@@ -68,12 +69,12 @@ def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys, monkeypatch):
     size = said["costs"]["parameters"]  # an MLP twice as wide has 1280 weights for 768
     gained = 0.1 * math.log(2) * math.log(784 / 768) / math.log(1280 / 768)
     assert size["margin"] == pytest.approx(-0.02025 + gained)
-    line, table, record = said["paragraph"].split("\n\n")
-    assert line.startswith("gate is better than sa") and "\n" not in line
-    assert "+50.0%" in table and "from which this differs" in record
-    (on_skill,) = (folder for folder in trained if "gate,run=copy" in folder.name)
+    line, _, table, record = said["paragraph"].split("\n\n")
+    assert line == "gate: better (better than the strong recipe)."
+    assert "+50.0%" in table and "of the default protocol" in record
+    (on_skill,) = (folder for folder in trained if "gate,recipe=strong,run=copy" in folder.name)
     start = read_json(on_skill / "config.json")["settings"]["init_from"]
-    assert start.endswith("text-1/attn_mode=gate,seed=1")
+    assert start.endswith("text-1/attn_mode=gate,recipe=strong,seed=1")
     assert said["paragraph"] in Path(said["report"]).read_text()
     ((low, _), (high, _)) = drawn["verdict.png"][0].containers[0].lines[2][0].get_segments()[0]
     assert [low, high] == pytest.approx(said["interval"])
@@ -94,9 +95,11 @@ def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys, monkeypatch):
         assert all(c[key] == alone[key] for key in ("verdict", "p", "skills", "costs", "sentence"))
 
     shutil.rmtree(root / "skills")
-    shutil.rmtree(root / "text-1/attn_mode=gate,seed=1/checkpoints")
+    shutil.rmtree(root / "text-1/attn_mode=gate,recipe=strong,seed=1/checkpoints")
     assert command.main(["gate", *WHOLE, "--json=w.json"]) == 0
-    assert [run.name for run in trained if run.parent.name != "skills"] == ["attn_mode=gate,seed=1"]
+    assert [run.name for run in trained if run.parent.name != "skills"] == [
+        "attn_mode=gate,recipe=strong,seed=1"
+    ]
     assert read_json(Path("w.json"))["margin"] == said["margin"]
 
 
@@ -129,7 +132,7 @@ def test_the_options_of_a_verdict(capsys):
         (["sa"], "is the baseline.*--against=HEAD"),
         (["gat"], "gate"),
         (["sa,qk_norm=True"], "is the baseline: the recipe gives both"),
-        (["sa,tokens_per_step=4096"], "1,638,400 tokens, and the baseline 819,200.*max_iters=200"),
+        (["sa,tokens_per_step=4096"], "1,228,800 tokens, and the baseline 614,400.*max_iters=150"),
         (["gate", "--recipe=modern"], "xsagpt report FOLDER"),
         (["gate", "--model_check=False"], "a leak would look like a gain"),
         (["sa,window=2", "--window=4"], "for one arm"),
@@ -153,19 +156,6 @@ def test_the_options_of_a_verdict(capsys):
     assert not Path("out").exists()
 
 
-@pytest.mark.parametrize(
-    ("argv", "name"),
-    [
-        (["xsa"], "shifted-stdlib_prose-5dbe34af"),
-        (["gate", "--ladder"], "shifted-stdlib_prose-75badd8e"),
-        (["gate", "--learning_rate=0.02", "--second_dataset=off"], "shifted-stdlib_prose-e3f29141"),
-        (["xsa", "base/124m"], "shifted-fineweb100b-3ef61db3"),
-    ],
-)
-def test_a_verdict_looks_for_the_folder_that_release_3_gave_it(argv, name):
-    assert planned(*argv).name == name
-
-
 def test_scoring_and_length_suit_the_size(capsys, monkeypatch):
     monkeypatch.setattr(pace, "can_be_timed", lambda pair: False)
 
@@ -182,7 +172,7 @@ def test_scoring_and_length_suit_the_size(capsys, monkeypatch):
     assert sized("base/124m", warmup_iters=7).warmup_iters == 7
     assert sized(eval_tokens=2**20).final_eval_tokens == 2**20
     s = sized()
-    assert (s.max_iters, s.warmup_iters, s.final_eval_tokens) == (400, 20, 65_536)
+    assert (s.max_iters, s.warmup_iters, s.final_eval_tokens) == (300, 20, 65_536)
 
     command.main(["xsa", "--n_embd=512", "--seeds=2", "--dry_run"])
     said = capsys.readouterr()
@@ -221,8 +211,22 @@ def test_an_idea_of_another_part_is_an_arm_with_the_same_baseline():
     assert (baseline.settings.idea, baseline.folder) == (None, planned("xsa").cells[0].folder)
 
 
-def test_it_tunes_only_when_asked():
-    assert planned("gate").texts[0].tuning is None
+def test_it_tunes_when_asked_or_when_the_arms_learn_differently():
+    for argv in (
+        ["gate"],
+        ["normuon", "--tune={}"],
+        ["normuon,learning_rate=0.02"],
+        ["normuon+gate", "--against=normuon"],
+    ):
+        assert planned(*argv).texts[0].tuning is None
+    for argv in (
+        ["normuon"],
+        ["sqrt_decay"],
+        ["sa,beta2=0.99"],
+        ["sa", "--against=sa,optimizer=adamw"],
+        ["normuon,row_beta=0.9", "--against=normuon"],
+    ):
+        assert planned(*argv).texts[0].tuning.values == {"learning_rate": [0.007, 0.014, 0.028]}
     for flag, middle in (("--tune_seeds=101", 0.014), ("--learning_rate=0.02", 0.02)):
         rates = {"learning_rate": [middle / 2, middle, 2 * middle]}
         assert [sweep.tuning.values for sweep in planned("gate", flag).texts] == [rates] * 2
@@ -258,7 +262,7 @@ def paces(monkeypatch):
 @pytest.mark.slow
 def test_more_hours_buy_length_then_seeds_then_size(paces):
     def fitted(budget, *flags):
-        plan, found = hours.fitted(read_command(["gate", *flags]), budget)
+        (plan,), found = hours.fitted(read_command(["gate", "--recipe=strong", *flags]), budget)
         assert 0.3 * budget < pace.hours(plan, pace.expected_cells(plan), found) <= budget
         s = plan.cells[0].settings
         assert s.head_dim == 64
@@ -296,8 +300,10 @@ def test_the_installed_prose_is_english_and_never_repeats_a_paragraph():
 
 def test_the_track_record_is_the_score_of_the_kept_answers():
     answers = json.loads((runs.ROOT / "docs/results/answers.json").read_text())
-    assert [(row["change"], row["mode"], row["known"]) for row in answers] == known_answers.KNOWN
+    asked = [case[:3] for case in known_answers.IN_VIEW + known_answers.UNSEEN]
+    assert [(row["change"], row["mode"], row["known"]) for row in answers] == asked
     assert known_answers.score(answers) == read_json(answer.TRACK_RECORD)
     always = known_answers.score([row | {"verdict": "better"} for row in answers])
-    assert (always["right"], always["opposite"]) == (8, 4)
-    assert known_answers.score([row | {"verdict": "can't tell"} for row in answers])["right"] == 3
+    assert (always["right"], always["opposite"]) == (12, 6)
+    leaning = known_answers.score([r | {"verdict": "can't tell", "lean": "worse"} for r in answers])
+    assert (leaning["right"], leaning["leans"]) == (5, {"cases": 18, "right": 6})

@@ -45,8 +45,9 @@ class Comparison:
     # rule.py decides these.
     verdict: str = ""  # better, worse, depends or can't tell; empty if it is withheld
     reason: str = ""  # what the deciding difference alone does not show
+    lean: str = ""  # of a "can't tell": better or worse, if the difference points that way
     deciding: str = WHOLE  # which of the `losses`
-    p: float = 1.0  # of that loss, corrected for the other comparisons of its report
+    p: float = 1.0  # of that loss, corrected for the other tests that were made
 
     @property
     def name(self) -> str:

@@ -49,10 +49,10 @@ def answer(c: Comparison) -> str:
     against = c.baseline + under(c.condition)
     if c.withheld:
         return f"No verdict on {c.arm} against {against}: {c.withheld}."
-    found = c.losses[c.deciding]
+    found, lean = c.losses[c.deciding], f" It leans {c.lean}." * bool(c.lean)
     return (
         f"{ANSWERS[c.verdict].format(c.arm, against)}: its {LOSSES[c.deciding]} differs by "
-        f"{found} (95% interval, {found.seeds} seeds){f'; {c.reason}' * bool(c.reason)}."
+        f"{found} (95% interval, {found.seeds} seeds){f'; {c.reason}' * bool(c.reason)}.{lean}"
     )
 
 

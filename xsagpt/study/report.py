@@ -1,6 +1,8 @@
 """The files of a report."""
 
 import textwrap
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from xsagpt.study import description, figures, formats, page
@@ -23,7 +25,8 @@ class Report:
         """The comparisons have their verdicts."""
         self.comparisons, self.axis = comparisons, axis
         self.series = find_series(comparisons)
-        self.leading = comparisons  # those whose answers are printed
+        # The paragraphs that are printed first.
+        self.opening: Callable[[page.Spell], list[str]] = partial(page.short, comparisons)
         self.closing = ""  # a line to print below them
         self.diff = ""  # of an edit
 
@@ -33,10 +36,12 @@ class Report:
     def paragraph(self, spell: page.Spell = str) -> str:
         """What a command prints, and report.md begins with."""
         last = [*map(page.scale, self.series), self.closing]
-        return "\n\n".join(filter(None, [*page.short(self.leading, spell), *map(spell, last)]))
+        return "\n\n".join(filter(None, [*self.opening(spell), *map(spell, last)]))
 
     def markdown(self, title: str, pictures: list[str]) -> str:
         parts = [f"# {literal(title)}", self.paragraph(literal)]
+        if self.closing:  # a verdict, whose opening gives no reasons
+            parts += [literal(page.answer(c)) for c in self.comparisons]
         if notes := self.notes(literal):
             parts += ["## Notes", notes]
         if self.diff:

@@ -8,7 +8,7 @@ import math
 
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.results import NEW_TOKENS, WHOLE
-from xsagpt.study.stats import ALPHA, Difference, holm
+from xsagpt.study.stats import ALPHA, Difference, holm, t_quantile
 
 # The smallest differences that get a verdict, up to this many non-embedding parameters.
 AT_PARAMETERS = 262_144
@@ -51,7 +51,7 @@ def on_loss(c: Comparison, key: str, p: float, bar: float) -> tuple[str, str]:
     if overall:
         return "can't tell", f"that is not noise, but a model this small needs {bar:.2g}"
     if found.p < ALPHA:
-        return "can't tell", f"p = {found.p:.2g}, but {p:.2g} with the report's other comparisons"
+        return "can't tell", f"p = {found.p:.2g}, but {p:.2g} with the other tests made"
     if not found.half_width:
         return "can't tell", "the two arms have the same loss in every seed"
     gain, harm = (rounded_up(found.half_width + side * found.mean) for side in (-1, 1))
@@ -68,7 +68,7 @@ def on_losses(c: Comparison, ps: dict[str, float]) -> tuple[str, str, str]:
     if verdict in ("better", "worse") and ps[WHOLE] < SECOND_TEST:
         return WHOLE, verdict, reason
     verdict, reason = on_loss(c, NEW_TOKENS, ps[NEW_TOKENS], scaled(SMALLEST, c))
-    if {verdict, sign(c.losses[WHOLE], ps[WHOLE])} == {"better", "worse"}:
+    if {verdict, sign(c.losses[WHOLE], c.losses[WHOLE].p)} == {"better", "worse"}:
         return NEW_TOKENS, "depends", "with copying, the whole loss goes the other way"
     return NEW_TOKENS, verdict, reason
 
@@ -83,8 +83,37 @@ def on_skills(c: Comparison) -> tuple[str, str] | None:
     return "depends" if len(losers) == 2 else "worse" if "arm" in losers else "better", reason
 
 
-def decide(comparisons: list[Comparison]) -> None:
-    """Give each its verdict, with Holm's correction for how many there are."""
+def standard_error(found: Difference) -> float:
+    """The part of the error that more seeds would shrink."""
+    return math.sqrt(found.variance.get("seeds", math.inf))
+
+
+def lean(c: Comparison) -> str:
+    found = c.losses[c.deciding]
+    points = abs(found.mean) >= max(standard_error(found), scaled(SMALLEST, c) / 4)
+    return sign(found, 0.0) if points and c.verdict == "can't tell" else ""
+
+
+def is_close(c: Comparison, most: int, tests: int) -> bool:
+    """Would `most` seeds change the verdict, were a difference one standard error larger than it
+    looks? This only saves time: stopping early can make no false verdict."""
+
+    def within_reach(key: str, bar: float) -> bool:
+        found = c.losses[key]
+        error = standard_error(found)
+        needed = t_quantile(most - 1, ALPHA / tests) * error * math.sqrt(found.seeds / most)
+        return abs(found.mean) + error >= max(scaled(bar, c), needed)
+
+    if c.withheld or on_skills(c):
+        return False
+    if c.verdict != sign(c.losses[WHOLE], 0.0) and within_reach(WHOLE, LARGE):
+        return True
+    return c.verdict == "can't tell" and within_reach(c.deciding, SMALLEST)
+
+
+def decide(comparisons: list[Comparison], tests: int = 1) -> None:
+    """Give each its verdict, with Holm's correction for how many there are. Each p-value is also
+    multiplied by `tests`, to allow for others that are made of the same idea."""
     corrected = {
         key: holm(
             [1.0 if c.withheld or key not in c.losses else c.losses[key].p for c in comparisons]
@@ -93,7 +122,7 @@ def decide(comparisons: list[Comparison]) -> None:
     }
     for i, c in enumerate(comparisons):
         if not c.withheld:
-            ps = {key: each[i] for key, each in corrected.items()}
+            ps = {key: min(1.0, tests * each[i]) for key, each in corrected.items()}
             c.deciding, verdict, reason = on_losses(c, ps)
             c.verdict, c.reason = on_skills(c) or (verdict, reason)
-            c.p = ps[c.deciding]
+            c.p, c.lean = ps[c.deciding], lean(c)

@@ -70,6 +70,7 @@ def summary(c: Comparison) -> Summary:
         "baseline": c.baseline,
         "condition": c.condition,
         "verdict": c.verdict or f"no verdict: {c.withheld}",
+        "lean": c.lean or None,
         **dict.fromkeys(DECIDING),
         "seeds": len(c.pairs),
         "sentence": page.answer(c),

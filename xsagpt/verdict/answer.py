@@ -1,6 +1,7 @@
 """What a verdict leaves behind: its report, its last lines, and its --json."""
 
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -11,31 +12,44 @@ from xsagpt.study.report import Report
 from xsagpt.study.results import COPYING, NEW_TOKENS, WHOLE
 from xsagpt.study.summary import DECIDING, summary
 from xsagpt.system.files import read_json, save_json
-from xsagpt.verdict import ledger, onward
+from xsagpt.verdict import glance, ledger, onward
 from xsagpt.verdict.options import Options, Request
-from xsagpt.verdict.protocol import Plan
+from xsagpt.verdict.protocol import AXIS, RECIPE, Plan
+from xsagpt.verdict.stages import Lines
 
 Status = Literal["finished", "interrupted", "failed"]
 TRACK_RECORD = Path(__file__).with_name("track_record.json")  # scripts/known_answers.py writes it
 # These keys are there whatever the status, and null if there is no verdict.
-FIGURES = ["verdict", *DECIDING, WHOLE, NEW_TOKENS, COPYING, "texts", "skills", "costs"]
+FIGURES = [
+    "verdict",
+    "lean",
+    "recipes",
+    *DECIDING,
+    WHOLE,
+    NEW_TOKENS,
+    COPYING,
+    "texts",
+    "skills",
+    "costs",
+]
 FIGURES += ["decoding_state_bytes", "settings", "report", "outcome", "confirming"]
 
 
 def is_default_protocol(plan: Plan) -> bool:
-    """The track record is of that, on the default texts. It names its seeds."""
+    """The track record is of that, on the default texts."""
     _, files, flags, o, *_ = plan.request
-    free = ("against", "confirm", "seeds", "jobs", "out_dir", "json")
+    free = ("against", "confirm", "jobs", "out_dir", "json")
     usual = Options(**{name: getattr(o, name) for name in free})
     return not (files or flags.keys() - Settings.with_role("free") or o != usual or plan.remarks)
 
 
 def track_record(plan: Plan) -> str:
     record = read_json(TRACK_RECORD)
-    whose = "" if is_default_protocol(plan) else " of the default protocol, from which this differs"
+    whose = "" if is_default_protocol(plan) else " of the default protocol"
+    leans = record["leans"]
     return (
-        f"Track record{whose}: {record['right']} right and {record['opposite']} the wrong way "
-        f"round, of {record['cases']} known answers that were in view when it was chosen."
+        f"Track record{whose}: {record['right']} of {record['cases']} known answers right, and "
+        f"{record['opposite']} opposite; {leans['right']} of {leans['cases']} leans right."
     )
 
 
@@ -58,27 +72,39 @@ def no_verdict(request: Request, status: Status, why: str) -> None:
                 )
 
 
-def conclude(plan: Plan, report: Report, again: Comparison | None) -> int:
-    """`again` is a winner's comparison on fresh seeds. Returns the exit status."""
-    c, path = report.comparisons[-1], plan.report_folder / "report.md"
-    outcome = ledger.add(plan, ledger.outcome(c, again), c, again)["outcome"]
-    report.leading = [c]
-    if not c.withheld:
-        onward.write_arms(plan, c)
-        fresh = [f"On fresh seeds: {page.answer(again)}"] if again else []
-        report.closing = "\n".join([track_record(plan), *fresh, onward.next_steps(plan, outcome)])
-    report.write(path.parent, f"{c.arm} against {c.baseline}")
-    found: dict[str, Any] = {"seeds": len(c.pairs), "notes": c.notes}
-    if not c.withheld:
-        found = summary(c) | {"default_protocol": is_default_protocol(plan), "outcome": outcome}
-        found["confirming"] = again and summary(again)
-        runs = dict(zip(("arm", "baseline"), c.pairs[0], strict=True))
-        found["decoding_state_bytes"] = {side: r.decoding_state_bytes for side, r in runs.items()}
-        found["settings"] = {
+def figures(lines: list[Comparison]) -> dict[str, Any]:
+    """Those of the deciding recipe, and all of each recipe's under `recipes`."""
+    c = glance.deciding(lines)
+    runs = dict(zip(("arm", "baseline"), c.pairs[0], strict=True))
+    return summary(c) | {
+        "verdict": glance.word(lines),
+        "lean": glance.lean(lines) or None,
+        "recipe": c.condition[RECIPE],
+        "recipes": {each.condition[RECIPE]: summary(each) for each in lines},
+        "decoding_state_bytes": {side: run.decoding_state_bytes for side, run in runs.items()},
+        "settings": {
             side: {k: v for k, v in run.settings.items() if k not in ("seed", "out_dir")}
             for side, run in runs.items()
-        }
-    status: Status = "failed" if c.withheld else "finished"
+        },
+    }
+
+
+def conclude(plan: Plan, by_recipe: Lines, again: Comparison | None, diff: str) -> int:
+    """`again` is a winner's comparison on fresh seeds. Returns the exit status."""
+    lines, path = [sizes[-1] for sizes in by_recipe.values()], plan.report_folder / "report.md"
+    c, word = glance.deciding(lines), glance.word(lines)
+    outcome = ledger.add(plan, ledger.outcome(word, again), c, again)["outcome"]
+    report = Report([each for sizes in by_recipe.values() for each in sizes], AXIS)
+    report.opening, report.diff = partial(glance.opening, lines, again), diff
+    found: dict[str, Any] = {"seeds": len(c.pairs), "notes": c.notes}
+    if word:
+        onward.write_arms(plan, c)
+        refused = [f"On fresh seeds: {page.answer(again)}"] if again and again.withheld else []
+        report.closing = "\n".join([*refused, track_record(plan), onward.next_steps(plan, outcome)])
+        found = figures(lines) | {"default_protocol": is_default_protocol(plan), "outcome": outcome}
+        found["confirming"] = again and summary(again)
+    report.write(path.parent, f"{c.arm} against {c.baseline}")
+    status: Status = "finished" if word else "failed"
     write_json(plan.request, status, report.paragraph(), **found, report=str(path))
     print(*filter(None, [f"report: {path}", report.notes(), report.paragraph()]), sep="\n\n")
-    return int(bool(c.withheld))
+    return int(not word)

@@ -1,9 +1,9 @@
-"""Is this idea better? Train it and a baseline on two texts and two skills, and say so.
+"""Is this idea better? Try it on a plain transformer and on the strong recipe, and say so.
 
     python -m xsagpt verdict gate
     python -m xsagpt verdict my_idea.py --dataset=my_text/ --hours=8
     python -m xsagpt verdict xsa+gate --against=xsa
-    python -m xsagpt verdict xsa,xsa_gate=True --ladder
+    python -m xsagpt verdict xsa,xsa_gate=True --recipe=strong
     python -m xsagpt verdict --against=HEAD        # judges an edit of the code
 
 Config files after the mode set the size, and the recipe is laid over them. Flags win over both.
@@ -21,20 +21,17 @@ from xsagpt.corpus.index import open_index, pin_revision
 from xsagpt.corpus.shards import Corpus
 from xsagpt.settings.arguments import find_config
 from xsagpt.study import old_reports, page, snapshot
-from xsagpt.study.cell import with_peers
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.page import count
-from xsagpt.study.report import Report
 from xsagpt.study.sweeps import Sweep, cost_table
 from xsagpt.system import cli
 from xsagpt.system.console import UserError, notice
 from xsagpt.system.files import check_writable
 from xsagpt.system.overwriting import check_outputs
 from xsagpt.training import costs
-from xsagpt.verdict import answer, baseline, hours, judging, ledger, pace, protocol
+from xsagpt.verdict import answer, baseline, glance, hours, judging, ledger, pace, protocol, stages
 from xsagpt.verdict.edit import Edit, opened
-from xsagpt.verdict.judging import turn
-from xsagpt.verdict.options import Request, read_command
+from xsagpt.verdict.options import STAGES, Request, read_command
 from xsagpt.verdict.protocol import MOST_PASSES, TOKENS_PER_PARAMETER, Plan
 
 UNFINISHED = "its runs have not all finished. The same command continues."
@@ -59,30 +56,36 @@ def say_length(sweep: Sweep) -> None:
         )
 
 
-def say_hours(plan: Plan, paces: dict[str, float] | None) -> None:
+def say_hours(plans: list[Plan], paces: dict[str, float] | None) -> None:
     """Of what is still to be trained."""
-    left = [c for c in pace.expected_cells(plan) if c.status() in ("new", "started", "stale")]
-    try:
-        time = pace.hours(plan, left, paces or pace.seconds_per_flop(plan)) if left else 0.0
-    except UserError as error:  # such as device=cuda on a laptop
-        print(f"The hours are not known here: {error}")
-        return
+    runs, time, request = 0, 0.0, plans[0].request
+    for plan in plans:
+        if left := [
+            c for c in pace.expected_cells(plan) if c.status() in ("new", "started", "stale")
+        ]:
+            try:
+                paces = paces or pace.seconds_per_flop(plan)
+            except UserError as error:  # such as device=cuda on a laptop
+                print(f"The hours are not known here: {error}")
+                return
+            runs, time = runs + len(left), time + pace.hours(plan, left, paces)
+    more = f" A close answer gets up to {STAGES[-1]} seeds." * (not request.options.seeds)
     print(
-        f"With {plan.request.options.seeds} seeds, {len(left)} run(s) are left. They take about "
-        f"{time:,.2f} hours ({60 * time:,.0f} minutes) on this machine.",
+        f"With {request.seeds} seeds, {runs} run(s) are left. They take about "
+        f"{time:,.2f} hours ({60 * time:,.0f} minutes) on this machine.{more}",
         flush=True,
     )
 
 
-def dry_run(plan: Plan, paces: dict[str, float] | None) -> None:
-    if plan.texts[0].first:
+def dry_run(plans: list[Plan], paces: dict[str, float] | None) -> None:
+    for plan in plans:
         for sweep in plan.texts:
             print(f"On {sweep.settings.dataset}:\n{sweep.costs()}")
         if beside := [cell for cell in pace.expected_cells(plan) if "run" in cell.labels]:
             print(f"For the skills and the costs:\n{cost_table(beside, [])}")
-        say_hours(plan, paces)
-        if plan.request.commit:
-            print("That is for the edit. The commit takes as long again, unless it is trained.")
+    say_hours(plans, paces)
+    if plans[0].request.commit:
+        print("That is for the edit. The commit takes as long again, unless it is trained.")
 
 
 def check_json(plan: Plan) -> None:
@@ -111,46 +114,36 @@ def check_data(plan: Plan) -> None:
             )
 
 
-def compare(plan: Plan, edit: Edit | None) -> Report | None:
-    """Trains what is missing. Under torchrun, only the first process gets a report."""
-    if edit:
-        return edit.report(plan)
-    with turn(plan):
-        # Another verdict may have tuned and trained the baseline since.
-        plan.texts = [Sweep(sweep.layers) for sweep in plan.texts]
-        with_peers(plan.cells, differing_in=plan.cells[0].labels.keys())
-        judging.train(plan)
-        return judging.report(plan) if plan.texts[0].first else None
-
-
-def confirm(plan: Plan, c: Comparison, edit: Edit | None) -> Comparison | None:
-    """The same protocol on seeds that had no part in choosing the winner."""
-    o = plan.request.options
-    # By default it neither overruns --hours, nor adds runs to what an older release finished.
-    usual = not (o.hours or plan.root.name == plan.name or int(os.environ.get("WORLD_SIZE", 1)) > 1)
-    if c.verdict != "better" or not (usual if o.confirm is None else o.confirm):
+def confirm(plans: list[Plan], lines: list[Comparison], edit: Edit | None) -> Comparison | None:
+    """The deciding recipe again, on seeds that had no part in choosing the winner."""
+    o, c = plans[0].request.options, glance.deciding(lines)
+    usual = not (o.hours or int(os.environ.get("WORLD_SIZE", 1)) > 1)  # --hours is not overrun
+    if glance.word(lines) != "better" or not (usual if o.confirm is None else o.confirm):
         return None
-    print(f"{page.answer(c)}\nConfirming that on {o.seeds} fresh seeds.", flush=True)
+    print(f"{page.answer(c)}\nConfirming that on fresh seeds.", flush=True)
+    plan = plans[lines.index(c)]
     try:
-        report = compare(protocol.plan(plan.request._replace(confirming=True), plan.sizes), edit)
+        (sizes,) = stages.compare([protocol.changed(plan, confirming=True)], edit).values()
     except UserError as error:
         return Comparison(c.arm, c.baseline, {}, [], withheld=str(error).rstrip("."))
-    return report.comparisons[-1] if report else None
+    return sizes[-1]
 
 
-def judge(plan: Plan, edit: Edit | None) -> int:
+def judge(plans: list[Plan], edit: Edit | None) -> int:
+    plan = plans[0]
     request, first = plan.request, plan.texts[0].first
     unfinished = f"No verdict on {request.names[0]}: {UNFINISHED}"
     if first:
         print("{} against {}, in {}".format(*request.names, plan.root), flush=True)
         # Now, so that a command that is killed leaves nothing that reads as its verdict.
         answer.write_json(request, "interrupted", unfinished)
-        if any(cell.status() != "finished" for cell in pace.expected_cells(plan)):
+        if any(c.status() != "finished" for each in plans for c in pace.expected_cells(each)):
             old_reports.set_aside(plan.report_folder)
     try:
-        if not (report := compare(plan, edit)):
+        if not (by_recipe := stages.compare(plans, edit)):
             return 0
-        return answer.conclude(plan, report, confirm(plan, report.comparisons[-1], edit))
+        again = confirm(plans, [sizes[-1] for sizes in by_recipe.values()], edit)
+        return answer.conclude(plan, by_recipe, again, edit.diff if edit else "")
     except judging.Stopped as stop:
         if first:
             print(unfinished)
@@ -162,27 +155,30 @@ def judge(plan: Plan, edit: Edit | None) -> int:
 
 
 def run(request: Request, argv: Sequence[str], edit: Edit | None) -> int:
-    plan, paces = protocol.plan(request), None
-    if not (planning_only := plan.texts[0].settings.dry_run):
-        check_json(plan)
-        judging.check_networks(plan)
-    if edit:
-        edit.check(plan)
+    plans, paces = protocol.plans(request), None
+    planning_only, first = plans[0].texts[0].settings.dry_run, plans[0].texts[0].first
+    for plan in plans:
+        if not planning_only:
+            check_json(plan)
+            judging.check_networks(plan)
+        if edit:
+            edit.check(plan)
     if request.options.hours:
-        plan, paces = hours.fitted(plan.request, request.options.hours)
-    say_length(plan.texts[0])
-    for remark in plan.remarks:
+        plans, paces = hours.fitted(plans[0].request, request.options.hours)
+    say_length(plans[0].texts[0])
+    for remark in plans[0].remarks:
         notice(remark)
     if planning_only:
-        dry_run(plan, paces)
+        if first:
+            dry_run(plans, paces)
         return 0
-    if plan.texts[0].first:
-        check_data(plan)
+    if first:
+        check_data(plans[0])
     if not edit:
-        snapshot.share_with_job(plan.root.parent, ["xsagpt.verdict.command", *argv])
+        snapshot.share_with_job(plans[0].root.parent, ["xsagpt.verdict.command", *argv])
     if paces:
-        say_hours(plan, paces)
-    return judge(plan, edit)
+        say_hours(plans, paces)
+    return judge(plans, edit)
 
 
 def main(argv: Sequence[str]) -> int:

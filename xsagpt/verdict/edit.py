@@ -7,15 +7,16 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from xsagpt.model import ATTENTION
 from xsagpt.net.modes import copy_name
 from xsagpt.source import code, syntax, tree
-from xsagpt.study import rule
+from xsagpt.study.comparison import Comparison
 from xsagpt.study.pairing import CHOOSE_BATCHES, pair_up
-from xsagpt.study.report import Report
 from xsagpt.study.results import Run
+from xsagpt.study.sweeps import SweepOptions
 from xsagpt.system.console import UserError
 from xsagpt.system.files import digest
 from xsagpt.training.stopping import caught_signals
@@ -34,7 +35,7 @@ class Edit:
         self.place, clone = place, place / "clone"
         self.name = request.names[1]
         commits.unpack(request.commit, clone)
-        used = ATTENTION.files_of(protocol.plan(request).cells[0].settings)
+        used = ATTENTION.files_of(protocol.plans(request)[0].cells[0].settings)
         old, new = commits.with_ideas(clone, used), code.RUNNING | code.copies(used)
         commits.refuse_unfit(old, new, self.name)
         tree.write(old | {"COMMIT": request.commit.encode()}, place)
@@ -57,6 +58,9 @@ class Edit:
         ours, theirs = (digest(each) if each else "" for each in own)
         tried = f"edit of {', '.join(self.files[:3])}{', …' * (len(self.files) > 3)}"
         configs = [str(commits.as_in(clone, f)) if Path(f).is_file() else f for f in request.files]
+        if "optim.py" in self.files and request.options.tune_seeds is None:
+            tuning = replace(request.options, tune_seeds=SweepOptions.tune_seeds[:1])
+            request = request._replace(options=tuning)
         self.request = request._replace(version=ours, watched=True, tried=tried)
         self.at_commit = {"version": theirs, "watched": False, "files": configs}
 
@@ -105,7 +109,7 @@ class Edit:
                     f"undo that, or give both --{name}."
                 )
 
-    def report(self, plan: Plan) -> Report:
+    def compared(self, plan: Plan) -> list[Comparison]:
         """Trains what is missing."""
         arm, baseline = plan.request.names
         sides, answers = {baseline: self.by_the_commit, arm: side.carry_out}, dict[str, Answer]()
@@ -124,16 +128,14 @@ class Edit:
                 run.labels = run.labels | {AXIS: name}
 
         def tried(start: Run, skill: str, number: int) -> Run | None:
-            return next(iter(answers[start.labels[AXIS]].tries[skill][number:]), None)
+            return next(iter(answers[start.labels[AXIS]].tries.get(skill, [])[number:]), None)
 
         comparisons = pair_up([*answers[baseline].runs, *answers[arm].runs], AXIS, baseline)
-        if not comparisons[-1].withheld:
-            folder.add_skills(comparisons[-1], tried)
-        rule.decide(comparisons)
-        comparisons[-1].note("its steps are not timed, so nothing is said of its speed")
-        made = Report(comparisons, AXIS)
-        made.diff = self.diff
-        return made
+        c = comparisons[-1]
+        if not c.withheld and (plan.request.skills or folder.needs_skills(c)):
+            folder.add_skills(c, tried)
+        folder.decide(comparisons)
+        return comparisons
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """Reading a verdict off its folder. `xsagpt verdict` and `xsagpt report` both do it this way."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -7,9 +8,10 @@ from pathlib import Path
 from xsagpt.study import rule, step_times
 from xsagpt.study.comparison import Comparison, SkillScore
 from xsagpt.study.pairing import other_code, other_test, pair_up
-from xsagpt.study.results import Run, read_runs
+from xsagpt.study.results import COPYING, Run, read_runs
 from xsagpt.verdict import side_runs
-from xsagpt.verdict.protocol import AXIS, FRESH
+from xsagpt.verdict.options import TESTS
+from xsagpt.verdict.protocol import AXIS, FRESH, RECIPE
 
 Tried = Callable[[Run, str, int], Run | None]  # a run on text, a skill, a number -> that try
 
@@ -33,6 +35,12 @@ def try_in(root: Path, c: Comparison, start: Run, skill: str, number: int) -> Ru
     steps = side_runs.steps_of_try(number, start.steps, c.pairs[0][1].steps)
     run = Run(side_runs.folder_of(root, "skills", start.labels, f"{skill}-{steps}"), start.labels)
     return None if run.trouble else run
+
+
+def needs_skills(c: Comparison) -> bool:
+    """The loss on new tokens forgives an arm for copying badly, but only if it can learn to.
+    Up to release 0.3.0, the skills were always tested."""
+    return RECIPE not in c.condition or abs(c.losses[COPYING].mean) >= side_runs.OTHER_COPYING
 
 
 def add_skill(c: Comparison, skill: str, tried: Tried) -> None:
@@ -82,15 +90,33 @@ def add_yardsticks(c: Comparison, root: Path) -> None:
             c.yardsticks[name] = pairs
 
 
+def add_side_runs(c: Comparison, root: Path) -> None:
+    tried = partial(try_in, root, c)
+    if needs_skills(c) or all(tried(run, side_runs.SKILLS[0], 0) for run in c.pairs[0]):
+        add_skills(c, tried)
+    add_yardsticks(c, root)
+
+
+def decide(sizes: list[Comparison]) -> None:
+    """One arm under one recipe. Up to release 0.3.0, a verdict had one recipe and one look."""
+    sizes.sort(key=lambda c: int(c.condition.get("width", 0)))
+    rule.decide(sizes, TESTS if RECIPE in sizes[0].condition else 1)
+
+
 def judge(root: Path, runs: list[Run], baseline: str) -> list[Comparison]:
     """Each idea is judged alone, as its own command judges it, with its largest size last."""
-    comparisons = pair_up(runs, AXIS, baseline)
-    comparisons.sort(key=lambda c: int(c.condition.get("width", 0)))
-    step_times.attach(root, comparisons)
-    for arm in dict.fromkeys(c.arm for c in comparisons):
-        *_, largest = sizes = [c for c in comparisons if c.arm == arm]
-        if not largest.withheld:
-            add_skills(largest, partial(try_in, root, largest))
-            add_yardsticks(largest, root)
-        rule.decide(sizes)
+    lines, comparisons = defaultdict(list), []
+    for run in runs:
+        lines[run.labels[AXIS], run.labels.get(RECIPE)].append(run)
+    for (arm, recipe), own in list(lines.items()):
+        if arm != baseline:
+            seeds = {run.labels["seed"] for run in own}  # another idea may have needed more
+            others = [run for run in lines[baseline, recipe] if run.labels["seed"] in seeds]
+            sizes = pair_up([*others, *own], AXIS, baseline)
+            step_times.attach(root, sizes)
+            largest = max(sizes, key=lambda c: int(c.condition.get("width", 0)))
+            if not largest.withheld:
+                add_side_runs(largest, root)
+            decide(sizes)
+            comparisons += sizes
     return comparisons

@@ -11,17 +11,17 @@ from xsagpt.verdict import pace, protocol
 from xsagpt.verdict.options import Request
 from xsagpt.verdict.protocol import Plan
 
-WIDTHS = (96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
+WIDTHS = (64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 LENGTHS = (1 / 8, 1 / 4, 1 / 2, 1, 2)  # times the steps that the size has anyway
 SHAPE = {"n_embd", "n_layer", "n_head", "head_dim", "n_kv_head", "mlp_width", "tokens_per_step"}
 SHAPE |= {"batch_size", "gradient_accumulation_steps", "max_iters"}
-FEWEST_SEEDS, MOST_SEEDS = 4, 32
+FEWEST_SEEDS, USUAL_SEEDS, MOST_SEEDS = 4, 8, 32
 Sizes = dict[str, Any]
 
 
 def levels(request: Request) -> list[Sizes]:
     """From the cheapest up. What the user has set stays, and no text is read too often."""
-    o, s = request.options, protocol.plan(request).cells[0].settings
+    o, s = request.options, protocol.plans(request)[0].cells[0].settings
     if "max_iters" in request.flags or o.ladder or o.widths:
         return [{}]
     found: list[Sizes] = []
@@ -42,8 +42,8 @@ def levels(request: Request) -> list[Sizes]:
     return found[:usual] + list(filter(has_text, found[usual:]))
 
 
-def with_seeds(request: Request, sizes: Sizes, seeds: int) -> Plan:
-    return protocol.plan(request._replace(options=replace(request.options, seeds=seeds)), sizes)
+def with_seeds(request: Request, sizes: Sizes, seeds: int) -> list[Plan]:
+    return protocol.plans(request._replace(options=replace(request.options, seeds=seeds)), sizes)
 
 
 def choose(request: Request, budget: float) -> tuple[Sizes, int, dict[str, float]]:
@@ -53,37 +53,37 @@ def choose(request: Request, budget: float) -> tuple[Sizes, int, dict[str, float
     usual = every.index({})
 
     def hours(level: int, seeds: int) -> float:
-        plan = with_seeds(request, every[level], seeds)
-        return pace.hours(plan, pace.expected_cells(plan), paces)
+        plans = with_seeds(request, every[level], seeds)
+        return sum(pace.hours(plan, pace.expected_cells(plan), paces) for plan in plans)
 
     def needed(level: int) -> int:
         """The usual length matters more than the usual seeds, and they more than a larger size."""
-        return o.seeds if request.seeds_given or level > usual else FEWEST_SEEDS
+        return o.seeds or (USUAL_SEEDS if level > usual else FEWEST_SEEDS)
 
     # Larger sizes use a machine better, so each is timed before the next is ruled out.
     level, timed = 0, usual
-    paces = pace.seconds_per_flop(with_seeds(request, {}, o.seeds))
+    paces = pace.seconds_per_flop(protocol.plans(request)[-1])
     while True:
         while level + 1 < len(every) and hours(level + 1, needed(level + 1)) <= budget:
             level += 1
         if "n_embd" not in every[level] or level == timed:
             break
-        paces, timed = pace.seconds_per_flop(with_seeds(request, every[level], o.seeds)), level
+        paces, timed = pace.seconds_per_flop(protocol.plans(request, every[level])[-1]), level
     while level and hours(level, needed(level)) > budget:
         level -= 1
     if (least := hours(level, seeds := needed(level))) > budget:
         raise SettingError(f"hours={budget:g} is too little: the smallest plan takes {least:.2g}")
-    while not request.seeds_given and seeds < MOST_SEEDS and hours(level, seeds + 2) <= budget:
+    while not o.seeds and seeds < MOST_SEEDS and hours(level, seeds + 2) <= budget:
         seeds += 2
     return every[level], seeds, paces
 
 
-def fitted(request: Request, budget: float) -> tuple[Plan, dict[str, float]]:
-    """The plan, and the paces behind it. The choice is kept, so that the same command continues."""
+def fitted(request: Request, budget: float) -> tuple[list[Plan], dict[str, float]]:
+    """The plans, and the paces behind them. The choice is kept, so the same command continues."""
     if int(os.environ.get("WORLD_SIZE", 1)) > 1:
         raise SettingError("--hours plans for one run on each GPU. Start it without torchrun.")
-    o, usual = request.options, protocol.plan(request)
-    asked = [usual.name, request.mode, o.against, budget, request.seeds_given and o.seeds]
+    o, usual = request.options, protocol.plans(request)[0]
+    asked = [usual.name, request.mode, o.against, budget, o.seeds, o.recipe, o.side_runs]
     path = Path(o.out_dir, "hours", f"{digest(asked)[:12]}.json")
     if not (kept := read_json(path)):
         print(f"Timing a step, to plan for {budget:g} hour(s).", flush=True)

@@ -15,16 +15,16 @@ from xsagpt.study.grid import KINDS
 from xsagpt.system.console import UserError
 from xsagpt.system.files import digest, write_atomic
 from xsagpt.verdict.options import Request, read_arm
-from xsagpt.verdict.protocol import Plan
+from xsagpt.verdict.protocol import RECIPE, Plan
 
 Line = dict[str, Any]
 KEPT, UNCONFIRMED, REFUTED, FAILED = "kept", "better, to be confirmed", "not confirmed", "failed"
 
 
-def outcome(c: Comparison, again: Comparison | None) -> str:
-    """`again` is on seeds that had no part in `c`. Each gives a false win once in forty at most."""
-    if c.verdict != "better":
-        return c.verdict or FAILED
+def outcome(verdict: str, again: Comparison | None) -> str:
+    """`again` is on seeds that had no part in the verdict. Each gives a false win once in forty."""
+    if verdict != "better":
+        return verdict or FAILED
     return UNCONFIRMED if again is None else KEPT if again.verdict == "better" else REFUTED
 
 
@@ -42,12 +42,12 @@ def read(out_dir: str) -> list[Line]:
 
 
 def setup_of(request: Request) -> str:
-    """Winners stack only under one size and one text, so that a quick trial changes no baseline."""
+    """Winners stack only under one size, text and recipe: a quick trial changes no baseline."""
     ignored = {*Settings.with_role("free"), "learning_rate"}
     flags = {k: v for k, v in request.flags.items() if k in KINDS and k not in ignored}
     flags["dataset"] = flags.get("dataset") and locate_weights(flags["dataset"])
     files = list(map(locate_weights, request.files))
-    return digest([files, flags, request.options.second_dataset])[:12]
+    return digest([files, flags, request.options.second_dataset, request.options.recipe])[:12]
 
 
 def ideas_digest(arm: str) -> str:
@@ -65,7 +65,8 @@ def add(
         if not (c and c.verdict):
             return None
         loss = c.losses[c.deciding]
-        return {"margin": loss.mean, "half_width": loss.half_width, "seeds": loss.seeds}
+        found = {"margin": loss.mean, "half_width": loss.half_width, "seeds": loss.seeds}
+        return found | {"recipe": c.condition[RECIPE]}
 
     request, o = plan.request, plan.request.options
     arm, baseline = request.names
@@ -75,7 +76,7 @@ def add(
         "setup": setup_of(request),
         "ideas": ideas_digest(request.mode),
     }
-    asked = [request.mode, o.against, request.commit, o.seeds, o.widths, o.tune_seeds]
+    asked = [request.mode, o.against, request.commit, o.seeds, o.widths, o.tune_seeds, o.recipe]
     line["id"] = digest([*asked, plan.root.name, line["ideas"], ideas_digest(o.against)])[:12]
     line |= {"outcome": result, "first": figures(c), "confirming": figures(again)}
     line |= {"date": time.strftime("%Y-%m-%d %H:%M"), "report": str(plan.report_folder)}

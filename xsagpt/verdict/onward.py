@@ -1,6 +1,8 @@
 """The way on from a verdict: each arm as a config file for a larger size, and the next command."""
 
 import shlex
+import shutil
+import sys
 from pathlib import Path
 
 import xsagpt
@@ -10,7 +12,7 @@ from xsagpt.study.results import ROLES, Run
 from xsagpt.system.files import read_json, write_atomic
 from xsagpt.translation.settings import TranslationSettings
 from xsagpt.verdict import ledger
-from xsagpt.verdict.options import Options, read_arm
+from xsagpt.verdict.options import read_arm
 from xsagpt.verdict.protocol import Plan
 
 # A larger size has its own values of these, and of the settings declared Free or Indirect.
@@ -54,23 +56,19 @@ def write_arms(plan: Plan, c: Comparison) -> None:
 
 
 def next_steps(plan: Plan, outcome: str) -> str:
-    """The last line is a command."""
-    request, out_dir = plan.request, plan.request.options.out_dir
-    xsa = "xsagpt" if xsagpt.TOP == xsagpt.PACKAGE else "python -m xsagpt"
-    board = f"{xsa} ledger" + f" {shlex.quote(out_dir)}" * (out_dir != Options.out_dir)
-    said = f"All verdicts so far: {board}\n"
+    """What became of a winner, and a command."""
+    request, said = plan.request, ""
     if outcome == ledger.KEPT and request.commit:
-        said += "The edit is kept. Commit it, and the next --against=HEAD has it as its baseline.\n"
+        said = "The edit is kept. Commit it, and the next --against=HEAD has it as its baseline.\n"
     elif outcome == ledger.KEPT:
         chain = ledger.winners(request)
         is_next = bool(chain) and chain[-1]["arm"] == request.mode
-        said += f"{request.mode} is kept{', and is the next baseline' * is_next}.\n"
+        said = f"{request.mode} is kept{', and is the next baseline' * is_next}.\n"
     elif outcome == ledger.UNCONFIRMED:
-        said += "It is not kept until it wins on fresh seeds too: add --confirm to this command.\n"
+        said = "It is not kept until it wins on fresh seeds too: add --confirm to this command.\n"
     elif outcome == ledger.REFUTED:
-        said += "The win was not confirmed, so it is not kept.\n"
+        said = "The win was not confirmed, so it is not kept.\n"
+    python = "python" if shutil.which("python") == sys.executable else shlex.quote(sys.executable)
+    xsa = "xsagpt" if xsagpt.TOP == xsagpt.PACKAGE else f"{python} -m xsagpt"
     file = shlex.quote(str(Path(plan.report_folder, "arm.py").resolve()))
-    return (
-        f"{said}To train it large (baseline.py, beside arm.py, is the other arm):\n"
-        f"{xsa} train base/124m {file} --out_dir=out/arm_124m"
-    )
+    return f"{said}To train it large: {xsa} train base/124m {file} --out_dir=out/arm_124m"

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, get_type_hints
 
 from xsagpt.model import ATTENTION
@@ -11,6 +11,9 @@ from xsagpt.settings.arguments import build, declared_options, merge, show_help,
 from xsagpt.study.grid import KINDS
 from xsagpt.system.console import SettingError
 
+RECIPES = {"plain": "base/plain", "strong": "base/shifted"}
+STAGES = (4, 8, 12)  # the seeds after which a verdict looks, and stops unless the answer is close
+TESTS = len(RECIPES) * len(STAGES)  # a p-value is multiplied by this, whichever of them are made
 NOT_TAKEN = {  # flags of train.py and sweep.py, and what to do instead
     "seed": "It trains seeds 1 to N: give --seeds=N.",
     "grid": "It compares one mode with one baseline (--against). For a grid, use sweep.py.",
@@ -23,20 +26,21 @@ NOT_TAKEN = {  # flags of train.py and sweep.py, and what to do instead
 class Options:
     against: str = "sa"  # an idea, or a commit such as HEAD; if not given, any winners kept so far
     confirm: bool | None = None  # judge a winner again on fresh seeds; None: unless with --hours
-    recipe: str = "shifted"  # config/base/shifted.py, which is the only one
+    recipe: str | None = None  # the baseline, plain or strong; None: both
     second_dataset: str | None = None  # None: stdlib, or stdlib-prose beside that; off: one text
     hours: float | None = None  # choose the seeds, the length and the size to fit so many hours
-    seeds: int = 8  # choose before you look: adding more until it tells gives false verdicts
+    seeds: int | None = None  # exactly so many; None: 4, and up to 12 while the answer is close
+    side_runs: bool = False  # always test the skills, and compare at equal time and size
     ladder: bool = False  # at three sizes, which takes hours on a laptop
     widths: tuple[int, ...] | None = None  # of the ladder; None: 48, 64 and 96
-    tune: dict[str, Any] = field(default_factory=dict)  # setting: values; each arm gets its best
+    tune: dict[str, Any] | None = None  # setting: values; None: the rate, if the idea may need it
     tune_seeds: tuple[int, ...] | None = None  # tune learning_rate on these; none from 1 to `seeds`
     jobs: int | None = None  # runs at a time; None: one for each GPU, or each core
     out_dir: str = "out/verdict"  # holds a folder for each data set and recipe
     json: str | None = None  # also write the verdict to this file, for a program to read
 
     def check(self) -> None:
-        if self.seeds < 2:
+        if self.seeds is not None and self.seeds < 2:
             raise ValueError(f"seeds={self.seeds} gives no interval: it must be 2 or more")
         if self.confirm and int(os.environ.get("WORLD_SIZE", 1)) > 1:
             raise ValueError("--confirm trains one run on each GPU. Start it without torchrun.")
@@ -44,10 +48,10 @@ class Options:
             raise ValueError(f"widths={self.widths} must hold three sizes or more")
         if self.hours is not None and not self.hours > 0:
             raise ValueError(f"hours={self.hours} must be positive")
-        if self.recipe != "shifted":
+        if self.recipe not in (None, *RECIPES):
             raise ValueError(
-                f"recipe={self.recipe} is not a recipe of the verdict: leave it out. "
-                "`xsagpt report FOLDER` reads the folders of modern and paper."
+                f"recipe={self.recipe} is not plain or strong. "
+                "`xsagpt report FOLDER` reads the folders of shifted, modern and paper."
             )
 
 
@@ -56,7 +60,9 @@ class Request(NamedTuple):
     files: list[str]  # config files
     flags: dict[str, Any]  # settings of train.py
     options: Options
-    seeds_given: bool = False
+    recipe: str = "strong"  # a plan is for one recipe
+    stage: int = 0  # of STAGES
+    skills: bool = False  # train the skills too
     against_given: bool = False
     tried: str = ""  # what is new in it, for the ledger
     confirming: bool = False  # on the fresh seeds
@@ -64,6 +70,10 @@ class Request(NamedTuple):
     commit: str = ""  # the baseline's
     version: str = ""  # a digest of this arm's ideas, if the edit is in those
     watched: bool = False  # by study/watch.py
+
+    @property
+    def seeds(self) -> int:
+        return self.options.seeds or STAGES[self.stage]
 
     @property
     def names(self) -> tuple[str, str]:
@@ -118,4 +128,4 @@ def read_command(argv: Sequence[str], usage: str = "") -> Request:
     o = build(Options, {name: flags.pop(name) for name in own if name in flags})
     words = [flags.pop("attn_mode"), *words] if "attn_mode" in flags else words
     words = words or [flags.pop("idea", "")]
-    return Request(words[0], words[1:], flags, o, "seeds" in texts, "against" in texts)
+    return Request(words[0], words[1:], flags, o, against_given="against" in texts)

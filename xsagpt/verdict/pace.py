@@ -79,7 +79,7 @@ def seconds_per_flop(plan: Plan) -> dict[str, float]:
 
 
 def yardsticks(plan: Plan, pair: list[Cell]) -> list[Cell]:
-    if plan.request.commit or plan.request.confirming:  # these claim no costs
+    if plan.request.commit or plan.request.confirming or not plan.request.options.side_runs:
         return []
     return side_runs.yardsticks(pair, plan.root, can_be_timed(pair))
 
@@ -92,7 +92,8 @@ def expected_cells(plan: Plan) -> list[Cell]:
         pair = largest_pair(sweep.cells)
         cells += yardsticks(plan, pair)
     pair = largest_pair(plan.texts[0].cells)
-    for skill in side_runs.skills_for([cell.settings.block_size for cell in pair]):
+    skills = side_runs.skills_for([cell.settings.block_size for cell in pair])
+    for skill in skills if plan.request.skills else ():
         cells += [side_runs.attempt(skill, 0, cell, pair[0], plan.root) for cell in pair]
     return list({cell.folder: cell for cell in cells}.values())
 
@@ -113,4 +114,5 @@ def hours(plan: Plan, cells: list[Cell], paces: dict[str, float]) -> float:
         seconds.append(RUN_SECONDS + CROWDING * steps * flops[network] * paces[cell.labels[AXIS]])
     start = START_SECONDS + COMPILE_SECONDS * cells[0].settings.compile
     training = max(max(seconds), sum(seconds) / len(slots(plan)))
-    return (training + start * len(flops) + TIMING_SECONDS) / 3600
+    timing = TIMING_SECONDS * plan.request.options.side_runs
+    return (training + start * len(flops) + timing) / 3600

@@ -2,19 +2,27 @@
 
 import math
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, get_type_hints
 
 from xsagpt.checks.miniature import VOCABULARY
 from xsagpt.configurator import Settings
 from xsagpt.corpus.sources import locate
+from xsagpt.model import ATTENTION
 from xsagpt.runs import identity
 from xsagpt.runs.record import locate_weights
-from xsagpt.settings.arguments import PRESETS, build, find_config, merge, read_config
+from xsagpt.settings.arguments import (
+    PRESETS,
+    build,
+    declared_options,
+    find_config,
+    merge,
+    read_config,
+)
 from xsagpt.source import code, comparable, syntax
 from xsagpt.study import ladder
-from xsagpt.study.cell import Cell, with_peers
+from xsagpt.study.cell import Cell
 from xsagpt.study.grid import KINDS, folder_name
 from xsagpt.study.sweeps import Sweep, SweepOptions
 from xsagpt.system.console import SettingError
@@ -22,9 +30,10 @@ from xsagpt.system.files import digest
 from xsagpt.tasks.alphabet import holds_ids
 from xsagpt.training import costs
 from xsagpt.verdict.key_shift import ignores_key_shift
-from xsagpt.verdict.options import Request, read_arm, with_options
+from xsagpt.verdict.options import RECIPES, Request, read_arm, with_options
 
 AXIS = "attn_mode"  # of its sweeps, whose labels are the two arms as they were typed
+RECIPE = "recipe"  # another axis
 FRESH = 10_000  # the seeds that confirm a winner come after this
 WIDTHS = (48, 64, 96)
 TOKENS_PER_PARAMETER = 20  # Chinchilla's rule, here for the non-embedding parameters
@@ -34,18 +43,24 @@ OF_ONE_TEXT = (
     *("dataset", "dataset_revision", "text_column", "document_separator", "named_splits"),
     *("val_fraction", "val_datasets"),
 )
+# Arms that differ in one of these parts or settings are unlikely to share their best learning rate.
+OF_LEARNING = {
+    *("muon", "adamw", "schedule", "optimizer", "decay_lr", "decay_fraction", "lr_decay_iters"),
+    *("warmup_iters", "min_lr", "weight_decay", "beta1", "beta2", "muon_momentum", "grad_clip"),
+    *("embedding_lr_scale", "head_lr_scale", "lr_width", "tokens_per_step"),
+}
 
 
 @dataclass
 class Plan:
-    """Every idea that is tried with the same data, recipe and code has the same `root`."""
+    """For one recipe. Every idea that is tried with the same data and code has the same `root`."""
 
     request: Request
     root: Path
     texts: list[Sweep]  # the user's own comes first
     remarks: list[str]  # on where it departs from what was asked; they go into the notes
-    name: str  # of its data and recipe, with which the name of `root` begins
-    sizes: dict[str, Any] = field(default_factory=dict)  # what --hours has chosen
+    name: str  # of its data and settings, with which the name of `root` begins
+    sizes: dict[str, Any]  # what --hours has chosen
 
     @property
     def cells(self) -> list[Cell]:
@@ -57,7 +72,8 @@ class Plan:
             "arm": self.request.mode,
             "against": self.request.commit[:7] or self.request.names[1],
         }
-        return self.root / "reports" / folder_name(arms)
+        alone = {RECIPE: self.request.recipe} if self.request.options.recipe else {}
+        return self.root / "reports" / folder_name(arms | alone)
 
 
 def largest_pair(cells: list[Cell]) -> list[Cell]:
@@ -89,8 +105,8 @@ def length_for_size(given: dict[str, Any], chosen: set[str]) -> dict[str, int]:
 def shared_settings(files: list[str], flags: dict[str, Any], recipe: str) -> dict[str, Any]:
     """What both arms have."""
     own = [layer for name in files for layer in read_config(find_config(name))]
-    size = read_config(find_config("study/verdict_shifted"))
-    layers = [*size, *own, *read_config(find_config(f"base/{recipe}"))]
+    size = read_config(find_config("study/verdict_size"))
+    layers = [*size, *own, *read_config(find_config(RECIPES[recipe]))]
     of_a_sweep = [*get_type_hints(SweepOptions), "out_dir"]
     layers = [(at, {k: v for k, v in layer.items() if k not in of_a_sweep}) for at, layer in layers]
     given = merge([*layers, ("", flags)], KINDS)
@@ -130,12 +146,26 @@ def is_too_short(dataset: str, tokens: int) -> bool:
     return tokens > MOST_PASSES * sum(path.stat().st_size for path in files) / BYTES_PER_TOKEN
 
 
+def learning_of(arm: str) -> dict[str, Any]:
+    """What an arm changes in the optimiser and the schedule."""
+    own = read_arm(arm)
+    ideas = ATTENTION.classes_of(Settings(attn_mode=own["attn_mode"], idea=own.get("idea")))
+    found: dict[str, Any] = {name: own[name] for name in own.keys() & OF_LEARNING}
+    for name, idea in ideas:
+        if idea.part_kind in OF_LEARNING:
+            found[name] = [own.get(option) for option in declared_options("sa", name)]
+    return found
+
+
 def values_to_tune(request: Request, given: dict[str, Any]) -> dict[str, Any]:
-    """Nothing, unless tuning is asked for."""
-    o = request.options
+    """The learning rate, if that is asked for or if the arms learn in different ways."""
+    o, arms = request.options, (request.mode, request.options.against)
+    ours, theirs = map(learning_of, arms)
+    differ = ours != theirs or bool(ours and request.commit)
+    has_own_rate = any("learning_rate" in read_arm(arm) for arm in arms)
     asked = o.tune_seeds is not None or "learning_rate" in request.flags
-    if o.tune or not asked:
-        return o.tune
+    if o.tune is not None or not (asked or (differ and not has_own_rate)):
+        return o.tune or {}
     if given["learning_rate"] <= 0:
         raise SettingError(f"learning_rate={given['learning_rate']} must be positive")
     return {"learning_rate": [given["learning_rate"] * factor for factor in (0.5, 1, 2)]}
@@ -157,6 +187,7 @@ def axes_of(request: Request, given: dict[str, Any], fixed: set[str]) -> dict[st
         widths = sorted(o.widths or WIDTHS)
         widths = widths[-1:] if request.confirming else widths
         axes["width"] = {width: rung(width, given["block_size"]) for width in widths}
+    axes[RECIPE] = {request.recipe: {}}  # only a label: its settings lie under the user's
     axes[AXIS] = {name: read_arm(name) for name in (o.against, request.mode)}
     for arm in axes[AXIS].values():
         if "idea" in arm and given.get("idea"):  # a config file has one for both arms
@@ -188,17 +219,12 @@ def code_digest(request: Request) -> str:
     return digest([comparable.shared_code(), declared, request.version])[:8]
 
 
-def is_finished_by_an_older_release(plan: Plan) -> bool:
-    """Its runs are kept only if all are there: that release may have read other text."""
-    cells = with_peers(plan.cells, differing_in=plan.cells[0].labels.keys())
-    return cells[0].finished_by_an_older_release()
-
-
 def with_texts(request: Request, sizes: dict[str, Any]) -> Plan:
     o = request.options
-    given = shared_settings(request.files, sizes | request.flags, o.recipe)
+    under = {name: shared_settings(request.files, sizes | request.flags, name) for name in RECIPES}
+    given = under[request.recipe]
     tune, flags = values_to_tune(request, given), dict(request.flags)
-    if not o.tune:
+    if tune and not o.tune:
         flags.pop("learning_rate", None)  # it is the middle of the range instead
     axes = axes_of(request, given, {*flags, *tune})
 
@@ -207,63 +233,73 @@ def with_texts(request: Request, sizes: dict[str, Any]) -> Plan:
         left_out = OF_ONE_TEXT if dataset else ()
         shared, fixed = ({k: own[k] for k in own if k not in left_out} for own in (given, flags))
         shared["dataset"] = dataset or given["dataset"]
-        tune_seeds = SweepOptions.tune_seeds if o.tune_seeds is None else o.tune_seeds
+        tune_seeds = SweepOptions.tune_seeds[:1] if o.tune_seeds is None else o.tune_seeds
         options = {"grid": axes | {"seed": seeds}, "tune": tune, "tune_seeds": tune_seeds}
         return Sweep([("", shared), ("", fixed | options | {"out_dir": str(folder)})])
 
-    # Stored verdicts are found by this name, so what it digests must never change.
     data = locate_weights(given["dataset"])  # one spelling for a path
-    matters = {
-        name: value for name, value in given.items() if name not in Settings.with_role("free")
-    }
-    key = [matters | {"dataset": data}, repr(tune), list(axes)]
+    free = dict.fromkeys(Settings.with_role("free"))
+    matters = [each | free | {"dataset": data} for each in under.values()]
+    key = [matters, repr(o.tune or bool(tune)), list(axes)]
     name = re.sub(r"[^\w.]+", "_", Path(data).name)[:40]
-    name = f"{o.recipe}-{name}"
-    seeds = range(1 + FRESH * request.confirming, 1 + FRESH * request.confirming + o.seeds)
+    seeds = range(1 + FRESH * request.confirming, 1 + FRESH * request.confirming + request.seeds)
     alone = sweep(None, Path(o.out_dir, name), seeds[:1])
     second, remarks = second_text(request, largest_pair(alone.cells)[0].settings)
     name += f"-{digest([key, locate_weights(second)] if second else key)[:8]}"
 
-    def plan_in(root: Path) -> Plan:
-        if not second:
-            return Plan(request, root, [sweep(None, root, seeds)], remarks, name)
-        # The texts share the seeds, so that no two pairs start from the same weights.
-        texts = [
-            sweep(None, root / "text-1", seeds[::2]),
-            sweep(second, root / "text-2", seeds[1::2]),
-        ]
-        return Plan(request, root, texts, remarks, name)
-
     # Each version of the code has a folder, so that going back to it trains nothing.
     out_dir = Path(o.out_dir).expanduser()
-    root, stored = out_dir / f"{name}-{code_digest(request)}", out_dir / name
-    if not request.commit:
-        if stored.is_dir() and is_finished_by_an_older_release(old := plan_in(stored)):
-            return old
-        if identity.reusing() and not root.exists():
-            root = max(
-                out_dir.glob(f"{name}*"), key=lambda path: path.stat().st_mtime, default=root
-            )
-    return plan_in(root)
+    root = out_dir / f"{name}-{code_digest(request)}"
+    if identity.reusing() and not (request.commit or root.exists()):
+        root = max(out_dir.glob(f"{name}*"), key=lambda path: path.stat().st_mtime, default=root)
+    if not second:
+        return Plan(request, root, [sweep(None, root, seeds)], remarks, name, sizes)
+    # The texts share the seeds, so that no two pairs start from the same weights.
+    texts = [sweep(None, root / "text-1", seeds[::2]), sweep(second, root / "text-2", seeds[1::2])]
+    return Plan(request, root, texts, remarks, name, sizes)
 
 
-def plan(request: Request, sizes: dict[str, Any] | None = None) -> Plan:
-    """`sizes` are what --hours has chosen."""
-    request = with_options(request)
-    found = with_texts(request, sizes or {})
-    for cell in found.cells:
-        refuse_useless(cell.settings)
-    pair = largest_pair(found.texts[0].cells)
-    if not request.commit:
-        refuse_unfair(*pair)
-    if not request.commit and all(cell.settings.key_shift for cell in pair):
-        configs = {c.labels[AXIS]: c.settings.model_config(VOCABULARY) for c in pair}
-        if arm := next((arm for arm in configs if ignores_key_shift(configs[arm])), None):
-            found = with_texts(request, (sizes or {}) | {"key_shift": False})
-            if any(cell.settings.key_shift for cell in found.cells):
-                raise SettingError(f"{arm} does not use key_shift, so it cannot be asked for")
-            found.remarks.append(f"neither arm has key_shift, since {arm} does not use it")
-    return replace(found, sizes=sizes or {})
+def without_key_shift(plan: Plan) -> Plan:
+    """If one arm has no use for it."""
+    pair = largest_pair(plan.texts[0].cells)
+    if plan.request.commit or not all(cell.settings.key_shift for cell in pair):
+        return plan
+    configs = {cell.labels[AXIS]: cell.settings.model_config(VOCABULARY) for cell in pair}
+    if not (arm := next((arm for arm in configs if ignores_key_shift(configs[arm])), None)):
+        return plan
+    plan = with_texts(plan.request, plan.sizes | {"key_shift": False})
+    if any(cell.settings.key_shift for cell in plan.cells):
+        raise SettingError(f"{arm} does not use key_shift, so it cannot be asked for")
+    plan.remarks.append(f"neither arm has key_shift, since {arm} does not use it")
+    return plan
+
+
+def plans(request: Request, sizes: dict[str, Any] | None = None) -> list[Plan]:
+    """One for each recipe under which the arms differ. `sizes` are what --hours has chosen."""
+    request, found = with_options(request), []
+    for recipe in [request.options.recipe] if request.options.recipe else RECIPES:
+        plan = with_texts(
+            request._replace(recipe=recipe, skills=request.options.side_runs), sizes or {}
+        )
+        for cell in plan.cells:
+            refuse_useless(cell.settings)
+        baseline, arm = largest_pair(plan.texts[0].cells)
+        refuse_other_length(baseline, arm)
+        if (
+            request.commit
+            or replace(arm.settings, out_dir=str(baseline.folder)) != baseline.settings
+        ):
+            found.append(without_key_shift(plan))
+    if not found:
+        raise SettingError(
+            f"{request.mode} is the baseline: the recipe gives both arms those settings"
+        )
+    return found
+
+
+def changed(plan: Plan, **changes: Any) -> Plan:
+    """With these fields of its request changed, and its folders read anew."""
+    return replace(with_texts(plan.request._replace(**changes), plan.sizes), remarks=plan.remarks)
 
 
 def refuse_useless(s: Settings) -> None:
@@ -278,10 +314,8 @@ def refuse_useless(s: Settings) -> None:
         raise SettingError("model_check must be True: a leak would look like a gain")
 
 
-def refuse_unfair(baseline: Cell, arm: Cell) -> None:
+def refuse_other_length(baseline: Cell, arm: Cell) -> None:
     ours, theirs, name = arm.settings, baseline.settings, arm.labels[AXIS]
-    if replace(ours, out_dir=theirs.out_dir) == theirs:
-        raise SettingError(f"{name} is the baseline: the recipe gives both arms those settings")
     own, other = (s.max_iters * s.step_tokens for s in (ours, theirs))
     if own != other:
         steps, rest = divmod(other, ours.step_tokens)

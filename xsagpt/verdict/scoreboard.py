@@ -52,6 +52,11 @@ def main(argv: Sequence[str]) -> None:
     draw(lines, ledger.path_in(out_dir).with_suffix(".png"))
     rows = []
     for number, line in enumerate(lines, 1):
-        margins = margin(line["first"]), margin(line["confirming"])
+        recipe = line["first"]["recipe"] if line["first"] else ""
+        margins = recipe, margin(line["first"]), margin(line["confirming"])
         rows += [[number, line["date"], line["tried"], line["baseline"], *margins, line["outcome"]]]
-    print(table(["", "date", "tried", "against", "margin", "on fresh seeds", "outcome"], rows))
+    print(
+        table(
+            ["", "date", "tried", "against", "recipe", "margin", "on fresh seeds", "outcome"], rows
+        )
+    )

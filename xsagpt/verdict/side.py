@@ -71,18 +71,19 @@ def settled(run: Run, given: dict[str, Any]) -> Run:
 
 
 def carry_out(order: Order) -> Answer:
-    plan = protocol.plan(order.request, order.sizes)
+    plan = protocol.with_texts(order.request, order.sizes)
     settings = [vars(cell.settings) for cell in plan.cells]
     if order.others is None:
         judging.check_networks(plan)
         return Answer(plan.root, settings, [], {})
-    with judging.turn(plan):
-        plan = protocol.plan(order.request, order.sizes)  # as another verdict may have left it
-        cells = judging.train(plan, order.others)
+    with judging.turn(plan) as job:
+        plan = protocol.changed(plan)  # as another verdict may have left it
+        cells = judging.train([plan], job, order.others)
         found = {run.folder: run for run in folder.runs_on_text(plan.root)}
         runs = [settled(found[cell.folder], cell.given) for cell in cells]
         start, tries = protocol.largest_pair(cells[: len(plan.texts[0].cells)])[0], {}
-        for skill in side_runs.skills_for([start.settings.block_size]):
+        skills = side_runs.skills_for([start.settings.block_size])
+        for skill in skills if plan.request.skills else ():
             made = side_runs.finished_tries(skill, start, start, plan.root)
             tries[skill] = [settled(Run(cell.folder, cell.labels), cell.given) for cell in made]
     return Answer(plan.root, settings, runs, tries)

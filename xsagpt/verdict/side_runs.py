@@ -17,6 +17,7 @@ from xsagpt.training import costs
 from xsagpt.verdict.protocol import OF_ONE_TEXT
 
 SKILLS = ("recall", "copy")  # hops takes the baseline too long to learn
+OTHER_COPYING = 0.02  # arms whose losses from copying differ by this much are tested on the skills
 FIRST_STEPS = 50
 LATER = 5  # each further try is so many times as long
 MOST_TRIES = 3
