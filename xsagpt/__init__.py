@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from xsagpt.model import GPT
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # In a clone, model.py and the scripts sit one folder up. A wheel has them in this folder.
 PACKAGE = Path(__file__).parent
