@@ -1,7 +1,6 @@
 """Time to a loss. Curves cross as the rate decays, so each length is a finished run of its own."""
 
 import math
-import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from itertools import count, islice, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from tqdm import tqdm
 
 from xsagpt import train
 from xsagpt.benchmark.peers import random_batch
@@ -18,6 +16,7 @@ from xsagpt.benchmark.subjects import alone, open_data
 from xsagpt.configurator import Settings
 from xsagpt.corpus.loader import Position, batches
 from xsagpt.study import plots
+from xsagpt.system.console import progress
 from xsagpt.training.run import build
 
 Curve = dict[int, float]  # steps -> validation loss; the last is the run's end
@@ -53,8 +52,7 @@ class Entrant:
         with closing(open_data(s)) as corpus:
             held_out, learner = corpus.validation(s.eval_tokens or 0), self.make(s)
             with closing(batches(corpus, Position())) as stream:
-                quiet = not sys.stderr.isatty()
-                bar = tqdm(islice(stream, steps), total=steps, leave=False, disable=quiet)
+                bar = progress(islice(stream, steps), "training", steps)
                 for done, batch in enumerate(bar, 1):
                     learner.step(batch.tokens, done - 1)
                     if done % s.eval_interval == 0 or done == steps:

@@ -4,7 +4,6 @@ import multiprocessing
 import os
 import re
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -13,10 +12,9 @@ from itertools import accumulate
 from typing import Any
 
 import torch
-from tqdm import tqdm
 
 from xsagpt.system import device as devices
-from xsagpt.system.console import UserError
+from xsagpt.system.console import UserError, progress
 
 Work = Callable[[], object]
 Setup = Callable[[], Work]  # picklable; it runs in the contender's process
@@ -122,11 +120,11 @@ class Contender:
 def race(setups: dict[str, Setup], rounds: int, device: str, resident: bool) -> dict[str, Result]:
     """Only one contender runs at a time. If not `resident`, each is started anew for its turn."""
     names, results = list(setups), {name: Result() for name in setups}
-    bar = tqdm(total=len(names) * (rounds + 1), leave=False, disable=not sys.stderr.isatty())
+    bar = progress(range(len(names) * (rounds + 1)), "timing")
     with ExitStack() as stack, bar:
 
         def start(group: list[str]) -> dict[str, Contender]:
-            bar.set_description(f"starting {', '.join(group)}")
+            bar.set_description_str(f"starting {', '.join(group)}")
             new = {n: stack.enter_context(closing(Contender(n, setups[n], device))) for n in group}
             for contender in new.values():
                 contender.ask()
@@ -141,7 +139,7 @@ def race(setups: dict[str, Setup], rounds: int, device: str, resident: bool) -> 
             shift = turn % len(names)  # nobody always runs first
             for name in names[shift:] + names[:shift]:
                 contender, result = running.get(name) or start([name])[name], results[name]
-                bar.set_description(f"timing {name}")
+                bar.set_description_str(f"timing {name}")
                 result.seconds.append(contender.ask("time"))
                 if turn == rounds - 1:
                     result.peak_bytes, result.work_bytes, result.kernel = contender.ask("finish")

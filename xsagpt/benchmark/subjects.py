@@ -20,6 +20,7 @@ from xsagpt.measure.generate import generate
 from xsagpt.model import GPT
 from xsagpt.parallel.world import World
 from xsagpt.system import device as devices
+from xsagpt.system.console import waiting
 from xsagpt.tokens.tokenizer import gpt2_vocabulary
 from xsagpt.training.compile import backends_for, parallelise
 from xsagpt.training.run import build
@@ -96,6 +97,7 @@ def matmul_size(s: Settings) -> int:
     return 8192 if world.device.type == "cuda" else 256 if emulated else 2048
 
 
+@waiting("timing the loader")
 def loader_rates(s: Settings) -> dict[str, float]:
     """Tokens a second into an empty cache with one worker, and then out of that cache."""
     with tempfile.TemporaryDirectory() as folder:

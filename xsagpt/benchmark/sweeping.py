@@ -9,7 +9,7 @@ from pathlib import Path
 
 import xsagpt
 from xsagpt.benchmark.race import Result
-from xsagpt.system.console import UserError
+from xsagpt.system.console import UserError, waiting
 
 ARGUMENTS = [
     *("study/verdict", "base/modern", "--tokenizer=bytes", "--head_dim=64", "--jobs=2"),
@@ -17,6 +17,7 @@ ARGUMENTS = [
 ]
 
 
+@waiting("timing a sweep")
 def seconds_for(checkout: Path, flags: list[str]) -> float:
     with tempfile.TemporaryDirectory(prefix="xsagpt-bench-") as folder:
         command = [sys.executable, "-m", "xsagpt", "sweep", *ARGUMENTS, *flags]

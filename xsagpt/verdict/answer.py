@@ -1,6 +1,6 @@
 """What a verdict leaves behind: its report, its last lines, and its --json."""
 
-from contextlib import suppress
+from contextlib import redirect_stdout, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -11,6 +11,7 @@ from xsagpt.study.comparison import Comparison
 from xsagpt.study.report import Report
 from xsagpt.study.results import COPYING, NEW_TOKENS, WHOLE
 from xsagpt.study.summary import DECIDING, summary
+from xsagpt.system.console import waiting
 from xsagpt.system.files import read_json, save_json
 from xsagpt.verdict import glance, ledger, onward
 from xsagpt.verdict.options import Options, Request
@@ -103,7 +104,8 @@ def conclude(plan: Plan, by_recipe: Lines, again: Comparison | None, diff: str) 
         report.closing = "\n".join([*refused, track_record(plan), onward.next_steps(plan, outcome)])
         found = figures(lines) | {"default_protocol": is_default_protocol(plan), "outcome": outcome}
         found["confirming"] = again and summary(again)
-    report.write(path.parent, f"{c.arm} against {c.baseline}")
+    with waiting("writing the report"), redirect_stdout(None):  # its page names the plots
+        report.write(path.parent, f"{c.arm} against {c.baseline}")
     status: Status = "finished" if word else "failed"
     write_json(plan.request, status, report.paragraph(), **found, report=str(path))
     print(*filter(None, [f"report: {path}", report.notes(), report.paragraph()]), sep="\n\n")

@@ -12,7 +12,7 @@ from xsagpt.study import launch, old_reports, step_times, watch
 from xsagpt.study.cell import Cell, check_unchanged
 from xsagpt.study.comparison import Comparison
 from xsagpt.study.sweeps import Sweep, outdated
-from xsagpt.system.console import UserError, notice
+from xsagpt.system.console import UserError, notice, waiting
 from xsagpt.verdict import folder, pace, side_runs
 from xsagpt.verdict.protocol import AXIS, RECIPE, Plan, largest_pair
 
@@ -128,7 +128,8 @@ def compared(plan: Plan) -> list[Comparison]:
     """At each size, on the runs that the plan asks for and no others that its folders hold."""
     found = {run.folder: run for run in folder.runs_on_text(plan.root)}
     runs, o = [found[cell.folder] for cell in plan.cells], plan.request.options
-    for c in folder.judge(plan.root, runs, o.against) if o.side_runs else ():
+    judge = waiting("comparing the runs")(partial(folder.judge, plan.root, runs, o.against))
+    for c in judge() if o.side_runs else ():
         if not (c.withheld or c.step_times or plan.request.confirming):
             time_steps(plan, c)
-    return folder.judge(plan.root, runs, o.against)
+    return judge()

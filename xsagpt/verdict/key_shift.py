@@ -8,8 +8,10 @@ from torch import Tensor
 
 from xsagpt.checks.miniature import miniature, random_tokens, seeded
 from xsagpt.model import GPTConfig
+from xsagpt.system.device import one_thread
 
 
+@one_thread()
 def ignores_key_shift(config: GPTConfig) -> bool:
     """As a mixer with keys of its own may. If that cannot be told, the model check says why."""
 

@@ -25,7 +25,7 @@ from xsagpt.study import ladder
 from xsagpt.study.cell import Cell
 from xsagpt.study.grid import KINDS, folder_name
 from xsagpt.study.sweeps import Sweep, SweepOptions
-from xsagpt.system.console import SettingError
+from xsagpt.system.console import SettingError, waiting
 from xsagpt.system.files import digest
 from xsagpt.tasks.alphabet import holds_ids
 from xsagpt.training import costs
@@ -274,6 +274,7 @@ def without_key_shift(plan: Plan) -> Plan:
     return plan
 
 
+@waiting("planning")
 def plans(request: Request, sizes: dict[str, Any] | None = None) -> list[Plan]:
     """One for each recipe under which the arms differ. `sizes` are what --hours has chosen."""
     request, found = with_options(request), []

@@ -41,7 +41,7 @@ def draw(lines: list[Line], path: Path) -> None:
 
 
 def main(argv: Sequence[str]) -> None:
-    if {"-h", "--help"} & set(argv):
+    if {"-h", "--help", "--help=all"} & set(argv):
         print(__doc__)
         sys.exit(0)
     if len(argv) > 1:

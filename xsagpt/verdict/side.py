@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from xsagpt.parallel.world import join_world
 from xsagpt.study.results import Run
 from xsagpt.system import cli
-from xsagpt.system.console import UserError
+from xsagpt.system.console import UserError, waiting
 from xsagpt.system.files import read_json, write_json
 from xsagpt.training.resolve import settle
 from xsagpt.training.run import open_run
@@ -41,6 +41,7 @@ class Answer(NamedTuple):
     tries: dict[str, list[Run]]  # at each skill
 
 
+@waiting("scoring the saved weights")
 def scored_again(run: Run, given: dict[str, Any]) -> dict[str, Any]:
     """Its saved weights, by code that train.py has no part in."""
     path = run.folder / "rescored.json"
