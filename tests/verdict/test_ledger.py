@@ -69,7 +69,7 @@ def test_a_winner_is_confirmed_kept_and_stacked_on(simulate, drawn, capsys, monk
 
     scoreboard.main([])
     *_, header, _, one, two = capsys.readouterr().out.splitlines()
-    assert "fresh" in header and "-0.0500 ±" in one and "| kept" in one and "not confirmed" in two
+    assert "fresh" in header and "| -0.0500" in one and "| kept" in one and "not confirmed" in two
     assert len(drawn["ledger.png"][0].containers) == 4
 
     # The printed command, from another folder, has the idea and the recipe, at the large size.
