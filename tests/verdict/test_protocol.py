@@ -84,7 +84,7 @@ def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys, monkeypatch):
     assert trained and all("window" in folder.name for folder in trained)
     lost = read_json(Path("w.json"))
     assert (lost["verdict"], lost["decided_by"]) == ("worse", "skills") and lost["margin"] < 0
-    assert "sa,window=2 does not learn to recall" in lost["paragraph"]
+    assert "sa,window=2 does not learn to recall or copy" in lost["sentence"]
     assert re.search(r"100% after 2 steps +\| 10% after 10 steps +\| lost", lost["paragraph"])
     trained.clear()
     assert command.main(["gate", *WHOLE]) == 0 and not trained

@@ -78,7 +78,10 @@ def on_skills(c: Comparison) -> tuple[str, str] | None:
     if not (lost := [skill for skill in c.skills or () if skill.lost_by]):
         return None
     who = {"arm": c.arm, "baseline": c.baseline}
-    reason = " and ".join(f"{who[str(s.lost_by)]} does not learn to {s.name}" for s in lost)
+    skills = {who[side]: [s.name for s in lost if s.lost_by == side] for side in who}
+    reason = " and ".join(
+        f"{name} does not learn to {' or '.join(own)}" for name, own in skills.items() if own
+    )
     losers = {skill.lost_by for skill in lost}
     return "depends" if len(losers) == 2 else "worse" if "arm" in losers else "better", reason
 
