@@ -85,7 +85,7 @@ def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys, monkeypatch):
     lost = read_json(Path("w.json"))
     assert (lost["verdict"], lost["decided_by"]) == ("worse", "skills") and lost["margin"] < 0
     assert "sa,window=2 does not learn to recall or copy" in lost["sentence"]
-    assert re.search(r"100% after 2 steps +\| 10% after 10 steps +\| lost", lost["paragraph"])
+    assert re.search(r"100% after 2 steps +\| 10% after 50 steps +\| lost", lost["paragraph"])
     trained.clear()
     assert command.main(["gate", *WHOLE]) == 0 and not trained
 
@@ -108,8 +108,9 @@ def test_a_whole_verdict_and_the_next_idea(trained, drawn, capsys, monkeypatch):
     [
         ([1.0], [1.0], [1, 1], False),
         ([1.0], [0.0, 1.0], [1, 2], False),  # a late jump
-        ([1.0], [0.0, 0.1], [1, 2], True),
-        ([1.0], [0.5, 0.6], [1, 2], False),  # kept in part
+        ([1.0], [0.0, 0.1, 1.0], [1, 3], False),
+        ([1.0], [0.0, 0.1, 0.1], [1, 3], True),
+        ([1.0], [0.5, 0.6, 0.6], [1, 3], False),  # kept in part
         ([0.0, 1.0], [0.0, 0.0, 1.0], [2, 3], False),
         ([0.0, 1.0], [0.0, 0.0, 0.0], [2, 3], True),
         ([0.0, 0.0], [0.0, 0.0], [2, 2], False),

@@ -57,7 +57,8 @@ def add_skill(c: Comparison, skill: str, tried: Tried) -> None:
         return tries, steps
 
     (ours, our_steps), (theirs, their_steps) = map(tries_from, c.pairs[0])
-    if side_runs.needs_another(ours, theirs) or side_runs.needs_another(theirs, ours):
+    further = 2 if RECIPE in c.condition else 1  # as release 0.3.0 gave
+    if any(side_runs.needs_another(*tries, further) for tries in ((ours, theirs), (theirs, ours))):
         c.withhold("its runs on the skills have not all finished")
         return
     # Each arm's best try, and of equal ones the longest.

@@ -2,7 +2,7 @@
 
 Each arm learns a skill from its weights on text. From scratch, a model that starts out looking
 nearby may never find the skill, though text would have taught it. A skill comes in a sudden jump,
-so an arm lacks it only after training several times as long as the other needed.
+so an arm lacks it only after training up to 25 times as long as the other needed.
 """
 
 from dataclasses import replace
@@ -38,8 +38,9 @@ def has_learned(tries: Tries) -> bool:
     return max(tries, default=0) >= LEARNED
 
 
-def needs_another(own: Tries, other: Tries) -> bool:
-    wanted = len(other) + 1 if has_learned(other) else 2
+def needs_another(own: Tries, other: Tries, further: int = 2) -> bool:
+    """An arm that lags gets so many `further` tries than the other needed."""
+    wanted = len(other) + further if has_learned(other) else 2
     return not has_learned(own) and len(own) < min(wanted, MOST_TRIES)
 
 
