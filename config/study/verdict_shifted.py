@@ -1,4 +1,4 @@
-# The size of `make verdict`, over which base/shifted.py is laid. Nothing is downloaded.
+# A size for small studies, with heads as wide as a large model's. verdict_size.py extends it.
 extends = "verdict.py"
 dataset = "stdlib-prose"
 tokenizer = "python-1k"  # few tokens, so that each is seen often enough to learn to copy it

@@ -34,7 +34,7 @@ def clause(c: Comparison) -> str:
     name, found = NAMES[c.condition[RECIPE]], c.losses[c.deciding]
     name = name if c.baseline == "sa" else f"{name} with {c.baseline}"
     if c.verdict in ("better", "worse"):
-        return f"{c.verdict} than {name}" + ", by a lost skill" * bool(c.reason)
+        return f"{c.verdict} than {name}" + ", by a lost skill" * bool(rule.on_skills(c))
     if c.verdict == "depends":
         return f"on {name}, {c.reason}"
     if c.lean:

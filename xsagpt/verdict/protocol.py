@@ -277,19 +277,15 @@ def without_key_shift(plan: Plan) -> Plan:
 @waiting("planning")
 def plans(request: Request, sizes: dict[str, Any] | None = None) -> list[Plan]:
     """One for each recipe under which the arms differ. `sizes` are what --hours has chosen."""
-    request, found = with_options(request), []
+    request, found = with_options(request)._replace(skills=request.options.side_runs), []
     for recipe in [request.options.recipe] if request.options.recipe else RECIPES:
-        plan = with_texts(
-            request._replace(recipe=recipe, skills=request.options.side_runs), sizes or {}
-        )
+        plan = with_texts(request._replace(recipe=recipe), sizes or {})
         for cell in plan.cells:
             refuse_useless(cell.settings)
         baseline, arm = largest_pair(plan.texts[0].cells)
         refuse_other_length(baseline, arm)
-        if (
-            request.commit
-            or replace(arm.settings, out_dir=str(baseline.folder)) != baseline.settings
-        ):
+        differ = replace(arm.settings, out_dir=baseline.settings.out_dir) != baseline.settings
+        if differ or request.commit:
             found.append(without_key_shift(plan))
     if not found:
         raise SettingError(

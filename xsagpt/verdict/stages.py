@@ -20,9 +20,7 @@ def next_change(request: Request, c: Comparison) -> dict[str, Any]:
         return {"skills": True}
     may_go_on = not request.options.seeds and request.seeds < STAGES[-1]
     if may_go_on and rule.is_close(c, STAGES[-1], TESTS):
-        print(
-            f"On the {request.recipe} recipe, it is close after {request.seeds} seeds.", flush=True
-        )
+        print(f"{request.recipe}: it is close after {request.seeds} seeds.", flush=True)
         return {"stage": request.stage + 1}
     return {}
 
@@ -54,7 +52,6 @@ def compare(plans: list[Plan], edit: Edit | None) -> Lines:
         plans = list(map(protocol.changed, plans))  # another verdict may have trained some since
         while plans:
             judging.train(plans, job)
-            plans = going_on(
-                plans, job.world.on_first(partial(look, plans, judging.compared, lines))
-            )
+            changes = job.world.on_first(partial(look, plans, judging.compared, lines))
+            plans = going_on(plans, changes)
     return lines
