@@ -35,7 +35,7 @@ from tests.runs import documents, write_jsonl  # noqa: E402
 from xsagpt.checks.check import check_model  # noqa: E402
 from xsagpt.model import ATTENTION, GPT  # noqa: E402
 
-FINDINGS = {}
+FINDINGS, BUILT_IN = {}, dict(ATTENTION.classes)
 
 hypothesis.settings.register_profile(
     "quick",
@@ -65,8 +65,8 @@ def isolated(tmp_path, monkeypatch, shared, request):
     if "own_cache" not in request.fixturenames:
         (tmp_path / "cache").symlink_to(shared / "cache")
     shutil.copy(shared / "corpus.jsonl", tmp_path)
-    # Undoing `setitem` on a shipped idea would leave its class in the table, cut off from its file.
-    monkeypatch.setattr(ATTENTION, "classes", dict(ATTENTION.classes))
+    # Undoing `setitem` on a shipped idea leaves its class in the table, cut off from its file.
+    ATTENTION.classes = dict(BUILT_IN)
     torch.manual_seed(0)
 
 

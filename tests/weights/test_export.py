@@ -19,6 +19,7 @@ from tests.evals import read
 from tests.models import VARIANTS, tokens
 from tests.runs import train
 from xsagpt.measure.generate import generate
+from xsagpt.model import ATTENTION
 from xsagpt.system.console import UserError
 from xsagpt.tokens.tokenizer import Tokenizer
 from xsagpt.weights import export
@@ -47,6 +48,13 @@ def test_an_export_gives_the_same_logits_and_text(variant):
     best = beams.sequences[:1]
     log_p = ours(best)[0].log_softmax(-1)[0, 7:-1].gather(1, best[0, 8:, None]).sum()
     assert_close(beams.sequences_scores[0], log_p, atol=1e-4, rtol=0)
+
+
+def test_a_class_that_has_no_file_is_not_exported(monkeypatch):
+    monkeypatch.setitem(ATTENTION, "mine", type("Mine", (ATTENTION["xsa"],), {}))
+    with pytest.raises(UserError, match="mine was put in ATTENTION from outside"):
+        export.main([str(train(attn_mode="mine")), "exported"])
+    assert not Path("exported").exists()
 
 
 @pytest.fixture(params=[True, False], ids=["tied", "untied"])

@@ -65,6 +65,13 @@ def side_by_side(source: bytes) -> bytes:
 
 def files_for(config: GPTConfig) -> tree.Files:
     """At the top, for transformers; and in code/ as a run keeps them, for XSAGPT_CODE."""
+    modules = {GPTConfig.__module__, *(m.__name__ for m in ATTENTION.files_of(config).values())}
+    for name, idea in ATTENTION.classes_of(config):
+        if idea.__module__ not in modules:
+            raise UserError(
+                f"{name} was put in ATTENTION from outside model.py, so an export would lack it. "
+                "Put its class in a file, and name that in attn_mode."
+            )
     kept, renamed = tree.network(code.RUNNING), public_names(config)
     flat = {Path(name).name: side_by_side(source) for name, source in kept.items()}
     flat.pop("__init__.py", None)
