@@ -34,7 +34,7 @@ def kept(name: str) -> list[Row]:
 def cell(row: Row, recipe: str) -> str:
     """The deciding difference on one recipe, in bold if it has a verdict."""
     if not (own := row["recipes"].get(recipe)):
-        return "is the baseline"
+        return "not asked"
     loss = own[own["decided_by"]]
     said = f"{Difference(2, loss['margin'], loss['half_width']):+.3f}"
     said = said if own["verdict"] == "can't tell" else f"**{said}**"

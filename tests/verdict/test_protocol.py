@@ -247,7 +247,7 @@ def test_a_mixer_without_key_shift_is_compared_without_it():
 
 @pytest.fixture
 def paces(monkeypatch):
-    """A machine that takes 0.15 s for a step of the default size. Lists the widths timed."""
+    """A machine that does 27 GFLOP/s. Lists the widths timed."""
     timed = []
 
     def seconds_per_flop(plan):
@@ -266,16 +266,16 @@ def test_more_hours_buy_length_then_seeds_then_size(paces):
         (plan,), found = hours.fitted(read_command(["gate", "--recipe=strong", *flags]), budget)
         assert 0.3 * budget < pace.hours(plan, pace.expected_cells(plan), found) <= budget
         s = plan.cells[0].settings
-        assert s.head_dim == 64
+        assert s.head_dim == (32 if s.n_embd == 32 else 64)
         return s.n_embd, s.max_iters, plan.request.options.seeds
 
-    assert fitted(0.11)[1] < 400
-    assert fitted(0.3)[:2] == (64, 400)
+    assert fitted(0.045)[1] < 300
+    assert fitted(0.08)[:2] == (32, 300)
     assert fitted(4, "--dataset=fineweb10b")[0] == paces[-1] > 64
     assert hours.levels(read_command(["gate"]))[-1].get("n_embd", 64) < 128  # too little text
-    assert fitted(1, "--seeds=6")[2] == 6 and fitted(0.6, "--max_iters=300")[1] == 300
+    assert fitted(0.3, "--seeds=6")[2] == 6 and fitted(0.3, "--max_iters=400")[1] == 400
     paces.clear()
-    assert fitted(0.3)[:2] == (64, 400) and not paces  # the choice was kept
+    assert fitted(0.08)[:2] == (32, 300) and not paces  # the choice was kept
     with pytest.raises(SettingError, match="too little"):
         fitted(0.001)
 
