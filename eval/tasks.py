@@ -7,6 +7,7 @@ python eval/tasks.py gpt2 --tasks=piqa,gsm8k --limit=200 --num_fewshot=5 --json=
 
 import json
 import math
+import os
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -105,6 +106,8 @@ def main(argv: Sequence[str]) -> None:
     run = Runner(TaskOptions, argv, __doc__, sweeps=True)
     s, arms = run.s, run.arms
     require("lm_eval", "eval")
+    # Or lm-eval forks a pool for one small bootstrap, and a fork of this process can hang.
+    os.environ["DISABLE_MULTIPROC"] = "1"
     with waiting("importing lm-eval"):
         from lm_eval.utils import handle_non_serializable
 
