@@ -35,10 +35,12 @@ def cell(row: Row, recipe: str) -> str:
     """The deciding difference on one recipe, in bold if it has a verdict."""
     if not (own := row["recipes"].get(recipe)):
         return "not asked"
-    loss = own[own["decided_by"]]
+    loss = own[WHOLE if own["decided_by"] == WHOLE else NEW_TOKENS]
+    why = {WHOLE: ", whole loss", "skills": ", lost a skill"}.get(own["decided_by"], "")
+    why += ", depends" * (own["verdict"] == "depends")
     said = f"{Difference(2, loss['margin'], loss['half_width']):+.3f}"
     said = said if own["verdict"] == "can't tell" else f"**{said}**"
-    return f"{said} ({own['seeds']}{', whole loss' * (own['decided_by'] == WHOLE)})"
+    return f"{said} ({own['seeds']}{why})"
 
 
 def word(row: Row) -> str:

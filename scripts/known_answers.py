@@ -99,7 +99,7 @@ def judged(mode: str, against: str, argv: Sequence[str]) -> Row:
     if said.get("status") != "finished":
         raise UserError(said.get("paragraph", "a dry run gives no verdict"))
     kept = ["verdict", "lean", "seeds", "decided_by", "p", "tuned", "new_tokens_loss", "val_loss"]
-    kept += ["non_embedding_parameters", "decoding_state_bytes"]
+    kept += ["skills", "non_embedding_parameters", "decoding_state_bytes"]
     recipes = {name: {key: own[key] for key in kept} for name, own in said["recipes"].items()}
     row = {"mode": mode} | {key: said[key] for key in ("verdict", "lean", "default_protocol")}
     return row | {"recipes": recipes}

@@ -165,6 +165,7 @@ def test_the_published_losses_get_their_published_verdicts():
                     if key in own:
                         assert found.mean == pytest.approx(own[key]["margin"])
                         found.p, found.half_width = own[key]["p"], own[key]["half_width"]
+                c.skills = [SkillScore(**skill) for skill in own["skills"] or ()]
                 decide([c], TESTS)
                 assert (c.verdict, c.lean or None) == (own["verdict"], own["lean"]), row["mode"]
                 lines.append(c)
