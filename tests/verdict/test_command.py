@@ -17,6 +17,7 @@ from xsagpt.checks.check import Unsound
 from xsagpt.system.console import UserError
 from xsagpt.system.files import read_json
 from xsagpt.verdict import judging
+from xsagpt.verdict.folder import is_one
 
 pytestmark = pytest.mark.usefixtures("in_process", "untimed")
 
@@ -79,6 +80,8 @@ def test_an_interruption_is_no_verdict(simulate):
         judge("gate", "--json=v.json")
     said = read_json(Path("v.json"))
     assert (said["status"], said["verdict"], said["p"]) == ("interrupted", None, None)
+    (sweep,) = Path("out").rglob("tune")
+    assert is_one(sweep.parent)
 
 
 def test_an_idea_that_crashes_stops_the_verdict_at_once_with_its_line():

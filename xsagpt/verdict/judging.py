@@ -35,6 +35,8 @@ def turn(plan: Plan) -> Iterator[launch.Job]:
     """Verdicts that share a folder take turns, so that the baseline is trained once."""
     lock, s = FileLock(plan.root / ".verdict.lock"), plan.texts[0].settings
     if plan.texts[0].first:
+        # Now, or `xsagpt report` would take an interrupted verdict on one text for a plain sweep.
+        (plan.root / "reports").mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire(timeout=0)
         except Timeout:
