@@ -127,8 +127,8 @@ tokenizer = AutoTokenizer.from_pretrained("{name}", trust_remote_code=True)
 def export(source: SavedModel, target: Path) -> None:
     if target.exists() and (target.is_file() or any(target.iterdir())):
         raise UserError(f"{target} is not an empty folder. Nothing was changed.")
-    sources = exported_code.files_for(source.config)
     model, tokenizer = source.load(), source.codec
+    sources = exported_code.files_for(source.config)
     network = asdict(model.config)
     network |= paths.with_files(network, exported_code.public_names(source.config))
     special = special_ids(tokenizer)
