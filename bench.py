@@ -23,7 +23,7 @@ from typing import Any, Literal, get_type_hints
 import torch
 
 from xsagpt.benchmark import learning, nanochat, peers, subjects, sweeping
-from xsagpt.benchmark.race import Result, Setup, race
+from xsagpt.benchmark.race import Result, Setup, race, spread
 from xsagpt.configurator import Settings
 from xsagpt.model import ATTENTION
 from xsagpt.settings.arguments import (
@@ -44,6 +44,7 @@ from xsagpt.system.overwriting import check_outputs
 from xsagpt.training import costs, memory
 
 Suite = Literal["modes", "peers", "block", "loader", "sampler", "loss", "sweep", "all"]
+AS_GIVEN = "as given"
 
 
 @dataclass(kw_only=True)
@@ -59,6 +60,8 @@ class BenchSettings(Settings):
     recipes: tuple[str, ...] = ("base/modern.py",)  # loss: each is laid over the settings
     nanochat: str | None = None  # loss: a checkout of nanochat, to race too
     nanochat_rates: dict[str, float] = field(default_factory=dict)  # loss: in place of its own
+    target: str = AS_GIVEN  # loss: whose run of max_iters sets the loss; a recipe, or nanochat
+    seeds: tuple[int, ...] = ()  # loss: race once on each; none: on `seed`
     first_steps: int | None = None  # loss: the first length to try; None: max_iters / 4
     loss_plot: str = "out/bench/loss.png"  # loss: where the plot goes
     checkout: str | None = None  # sweep: another checkout of xsagpt, to time too
@@ -81,6 +84,11 @@ class BenchSettings(Settings):
             raise ValueError("nanochat needs n_head x head_dim = n_embd")
         if unknown := self.nanochat_rates.keys() - nanochat.RATES.keys():
             raise ValueError(f"nanochat_rates: {min(unknown)} is not in {list(nanochat.RATES)}")
+        entrants = [AS_GIVEN, *self.recipes, *(["nanochat"] if self.nanochat else [])]
+        if self.target not in entrants:
+            raise ValueError(f"target={self.target} is not in the race: {', '.join(entrants)}")
+        if len(set(self.seeds)) < len(self.seeds):
+            raise ValueError(f"seeds={self.seeds} has one twice")
         if "loss" in self.suite and self.lr_decay_iters is not None:
             raise ValueError("the loss suite varies the runs' length: leave lr_decay_iters unset")
         if "loss" in self.suite and not 0 < self.first_length <= self.max_iters:
@@ -104,10 +112,6 @@ class BenchSettings(Settings):
 
     def training(self, mode: str | None = None, **changes: Any) -> Settings:
         return self.as_settings(mode, **changes).resolved()
-
-
-def spread(ratio: list[float]) -> str:
-    return "{:.3f} ({:.2f}-{:.2f})".format(*ratio)
 
 
 def run(setups: dict[str, Setup], s: BenchSettings, bytes_each: float = 0) -> dict[str, Result]:
@@ -224,44 +228,25 @@ def sampler_suite(s: BenchSettings) -> dict[str, Any]:
 
 
 def loss_suite(s: BenchSettings) -> dict[str, Any]:
-    entrants = {"as given": learning.Entrant(learning.ours, s.training)}
+    entrants = {AS_GIVEN: learning.Entrant(learning.ours, s.training)}
     for recipe in s.recipes:
         changes = merge(read_config(find_config(recipe)), get_type_hints(Settings))
         entrants[recipe] = learning.Entrant(learning.ours, partial(s.training, **changes))
     if s.nanochat:
         theirs = partial(nanochat.learner, s.nanochat, s.nanochat_rates)
         entrants["nanochat"] = learning.Entrant(theirs, s.training)
-    subjects.open_data(s.training()).close()  # a wrong path should not cost the race
+    entrants = {s.target: entrants[s.target]} | entrants  # the first sets the loss to reach
+    for entrant in entrants.values():  # a wrong path or recipe should not cost the race
+        subjects.open_data(entrant.settings()).close()
     results = run({name: entrant.work for name, entrant in entrants.items()}, s)
-    base = results["as given"]
-    seconds = {name: base.median * r.over(base)[0] for name, r in results.items()}
-
-    def trained(name: str, steps: int) -> learning.Curve:
-        curve = entrants[name].run(steps)
-        print(f"{name}: {curve[steps]:.3f} after {steps:,} steps", flush=True)
-        return curve
 
     print("The steps are timed. What follows trains, and needs no quiet machine.", flush=True)
     devices.tune(subjects.alone(s).device)
-    runs = {"as given": [trained("as given", s.max_iters)]}
-    target, needed = runs["as given"][0][s.max_iters], {"as given": float(s.max_iters)}
-    for name in list(entrants)[1:]:
-        runs[name] = learning.bracket(partial(trained, name), target, s.first_length, s.max_iters)
-        if steps := learning.steps_to(target, learning.final_losses(runs[name])):
-            needed[name] = steps
-
-    rows, out = [], {}
-    for name, r in results.items():
-        time = needed[name] * seconds[name] if name in needed else None
-        out[name] = {"step_seconds": r.seconds, "runs": runs[name], "seconds_to_target": time}
-        cells = ["not reached", "", ""]
-        if time:
-            speed_up = s.max_iters * base.median / time
-            cells = [f"{needed[name]:,.0f}", f"{time:,.1f}", f"{speed_up:.2f}"]
-        rows.append([name, spread(r.over(base)), *cells])
-    print(table(["", "step time", f"steps to {target:.3f}", "seconds", "times as fast"], rows))
-    learning.plot(s.loss_plot, runs, seconds, target)
-    return {"target": target, "contenders": out}
+    heats = [learning.heat(entrants, n, s.first_length, s.max_iters) for n in s.seeds or [s.seed]]
+    print(learning.standings(heats, results))
+    learning.plot(s.loss_plot, heats, results)
+    step_seconds = {name: r.seconds for name, r in results.items()}
+    return {"step_seconds": step_seconds, "seeds": [heat._asdict() for heat in heats]}
 
 
 def sweep_suite(s: BenchSettings) -> dict[str, Any]:

@@ -42,6 +42,11 @@ class Result:
         return [statistics.median(ratios), min(ratios), max(ratios)]
 
 
+def spread(ratio: list[float]) -> str:
+    """A median and its range."""
+    return "{:.3f} ({:.2f}-{:.2f})".format(*ratio)
+
+
 def timed(work: Work, device: torch.device) -> float:
     devices.synchronize(device)
     start, count = time.perf_counter(), 0
