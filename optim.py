@@ -47,13 +47,17 @@ class Schedule(Part):
             return 1 - progress
         return (1 + math.cos(math.pi * progress)) / 2
 
+    def momentum(self, step: int) -> float:
+        """Muon's, for the same update as `rate`."""
+        return self.config.muon_momentum
+
 
 class Optimizer(Part, torch.optim.Optimizer):
     """What Muon and AdamW share. Their hooks get whole tensors, under FSDP too."""
 
     def __init__(self, groups: list[Group], config: Any) -> None:
         self.take_options(config)
-        super().__init__(groups, {"lr": config.learning_rate})
+        super().__init__(groups, {"lr": config.learning_rate, "momentum": config.muon_momentum})
 
     def change_update(self, update: Tensor, state: dict[str, Any]) -> Tensor:
         """The direction that one weight moves against. What is put in `state` is saved."""
@@ -134,7 +138,10 @@ class Muon(Optimizer):
         for group in self.param_groups:
             batches = list(alike([p for p in group["params"] if p.grad is not None]))
             shapes = [(len(weights), *weights[0].shape) for weights in batches]
-            momenta = (stack_whole(self.momenta(weights), like=weights[0]) for weights in batches)
+            momenta = (
+                stack_whole(self.momenta(weights, group["momentum"]), like=weights[0])
+                for weights in batches
+            )
             orthogonal = shared_map(self.orthogonalise, momenta, shapes, self.process_group)
             for weights, updates in zip(batches, orthogonal, strict=True):
                 self.move_all(weights, updates.to(weights[0].dtype).contiguous(), group)
@@ -151,12 +158,12 @@ class Muon(Optimizer):
             torch._foreach_mul_(shards, 1 - group["lr"] * group["weight_decay"])
         torch._foreach_add_(shards, updates[:, rows].unbind(), alpha=-step_size)
 
-    def momenta(self, weights: list[Any]) -> Tensor:
+    def momenta(self, weights: list[Any], momentum: float) -> Tensor:
         """Nesterov's, of this rank's rows, stacked and in bfloat16."""
         for p in weights:
             if "momentum_buffer" not in self.state[p]:
                 self.state[p]["momentum_buffer"] = torch.zeros_like(p)
-        grads, momentum = [own(p.grad) for p in weights], self.config.muon_momentum
+        grads = [own(p.grad) for p in weights]
         averages = [own(self.state[p]["momentum_buffer"]) for p in weights]
         torch._foreach_lerp_(averages, grads, 1 - momentum)
         return torch.stack(torch._foreach_lerp(grads, averages, momentum)).bfloat16()

@@ -102,6 +102,7 @@ def train_step(
     lr = optimizer.schedule.rate(step)
     for group in optimizer.param_groups:
         group["lr"] = lr * group.get("lr_scale", 1.0)
+        group["momentum"] = optimizer.schedule.momentum(step)  # only Muon reads it
     scaler.step(optimizer)
     scaler.update()
     clear_gradients(net)

@@ -17,16 +17,19 @@ from tests import reference, runs
 from tests.models import PART_EXAMPLES, lively, tokens
 from tests.runs import column, train
 from xsagpt import train as trainer
+from xsagpt.benchmark.peers import random_batch
+from xsagpt.benchmark.subjects import alone
 from xsagpt.checks.check import check_model
 from xsagpt.configurator import Settings
 from xsagpt.model import ATTENTION, GPT, GPTConfig
 from xsagpt.system.console import SettingError, UserError
 from xsagpt.training.groups import kinds_of, make_optimizer
+from xsagpt.training.run import build
 from xsagpt.weights import export
 
 NETWORK = ["leaky", "embedding_again", "unet", "value_embeddings", "smear", "moe"]
 NETWORK += ["z_loss", "second_target"]
-TRAINING = ["normuon", "cautious", "sqrt_decay"]
+TRAINING = ["normuon", "cautious", "sqrt_decay", "momentum_warmup", "qkv_apart"]
 ALL_AT_ONCE = "+".join(name for name in NETWORK + TRAINING if name != "leaky")
 EXACT = {"rtol": 1e-8, "atol": 1e-9}
 
@@ -185,6 +188,40 @@ def test_the_square_root_decay_follows_the_flat_part():
     assert rates[2:] == pytest.approx([0.01 * (1 - math.sqrt(n / 4)) for n in (0, 0, 0, 1, 2, 3)])
 
 
+def test_a_warm_up_of_the_momentum_is_torchs_muon_with_that_momentum():
+    options = {"first_momentum": 0.35, "momentum_steps": 3}
+    s = Settings(**runs.TINY, idea="momentum_warmup", options=options, optimizer="muon").resolved()
+    parts = build(s, world := alone(s))
+    p, gradients = parts.model.transformer.h[0].mlp.c_fc.weight, []
+    parts.optimizer.register_step_pre_hook(lambda *_: gradients.append(p.grad.clone()))
+    twin = torch.nn.Parameter(p.detach().clone())
+    theirs = torch.optim.Muon([twin], weight_decay=s.weight_decay, adjust_lr_fn="match_rms_adamw")
+    for step, momentum in enumerate([0.35, 0.55, 0.75, 0.95, 0.95]):
+        rate = trainer.train_step(parts, random_batch(s), step, s, world)["lr"]
+        theirs.param_groups[0].update(lr=rate, momentum=momentum)
+        twin.grad = gradients[-1]
+        theirs.step()
+        assert_close(
+            parts.optimizer.state[p]["momentum_buffer"], theirs.state[twin]["momentum_buffer"]
+        )
+    assert_close(p, twin, atol=1e-3, rtol=0)
+
+
+def test_qkv_apart_is_torchs_muon_on_three_matrices():
+    settings = {"idea": "qkv_apart", "optimizer": "muon", "n_kv_head": 1, "weight_decay": 0.0}
+    s = Settings(**runs.TINY, **settings).resolved()
+    model = GPT(s.model_config(), 0)
+    block, rows = model.transformer.h[0], [16, 8, 8]
+    weights = block.attn.c_attn.weight, block.mlp.c_fc.weight
+    twins = [torch.nn.Parameter(p.detach().clone()) for p in (*weights[0].split(rows), weights[1])]
+    for twin in twins:
+        twin.grad = torch.randn_like(twin)
+    weights[0].grad, weights[1].grad = torch.cat([t.grad for t in twins[:3]]), twins[3].grad
+    make_optimizer(model, s, kinds_of(model, s)).step()
+    torch.optim.Muon(twins, lr=0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw").step()
+    assert_close(torch.cat(weights), torch.cat(twins), atol=2e-4, rtol=0)
+
+
 @pytest.mark.slow
 def test_all_at_once_pass_the_check_resume_exactly_and_export():
     settings = {"idea": ALL_AT_ONCE, "attn_mode": "xsa", "optimizer": "muon", "row_beta": 0.5}
@@ -216,9 +253,9 @@ def test_all_at_once_resume_on_two_processes(first, second):
     more = {"activation_checkpointing": True, "max_iters": 3}
     runs.run_forked(partial(in_job, **settings, **more, parallel=first), 2)
     runs.run_forked(partial(in_job, **settings, parallel=second), 2)
-    alone = train("alone", **settings)
+    single = train("alone", **settings)
     for key in ("loss", "val_loss"):
-        assert column("out", key)[-1] == pytest.approx(column(alone, key)[-1], abs=2e-3)
+        assert column("out", key)[-1] == pytest.approx(column(single, key)[-1], abs=2e-3)
 
 
 @pytest.mark.slow
@@ -260,6 +297,9 @@ MISTAKES = {
     "learning rate of -": """class A(Schedule):
     def remaining(self, progress):
         return -1.0""",
+    "momentum of 1.0 at step 2": """class A(Schedule):
+    def momentum(self, step):
+        return step / 2""",
 }
 
 
@@ -275,6 +315,8 @@ def test_a_mistake_stops_the_command_before_any_run(message):
     ("settings", "message"),
     [
         ({"idea": "cautious"}, "changes Muon, which is not in use"),
+        ({"idea": "momentum_warmup"}, "changes Muon, which is not in use"),
+        ({"idea": "qkv_apart", "optimizer": "muon", "mlp_width": 48}, "cannot tell the MLP"),
         ({"attn_mode": "leaky"}, "give it as --idea=leaky"),
         ({"idea": "leaky+moe"}, "`forward` of leaky does not call super"),
         ({"idea": "unet+unet"}, "the same idea twice"),

@@ -9,6 +9,7 @@ from xsagpt.checks.check import Unsound, describe
 from xsagpt.checks.miniature import VOCABULARY, miniature, random_tokens, seeded
 from xsagpt.configurator import Settings
 from xsagpt.model import ATTENTION, GPT
+from xsagpt.optim import Schedule
 from xsagpt.settings.plugins import stand_in_for
 from xsagpt.system.console import SettingError
 from xsagpt.training.groups import Combined, kinds_of, make_optimizer
@@ -16,13 +17,15 @@ from xsagpt.training.groups import Combined, kinds_of, make_optimizer
 
 def check_optimizer(s: Settings) -> None:
     kinds = ("muon", "adamw", "schedule")
-    ideas = [(name, i.part_kind) for name, i in ATTENTION.classes_of(s) if i.part_kind in kinds]
+    ideas = [(name, idea) for name, idea in ATTENTION.classes_of(s) if idea.part_kind in kinds]
     if s.eval_only:
         return
-    for name, kind in ideas:
-        if kind == "muon" and s.optimizer != "muon":
+    for name, idea in ideas:
+        of_schedule = idea.part_kind == "schedule"
+        sets_momentum = of_schedule and idea.momentum is not Schedule.momentum
+        if (idea.part_kind == "muon" or sets_momentum) and s.optimizer != "muon":
             raise SettingError(f"{name} changes Muon, which is not in use: give --optimizer=muon")
-        if kind == "schedule" and not s.decay_lr:
+        if of_schedule and not (s.decay_lr or sets_momentum):
             raise SettingError(f"{name} changes the schedule, which decay_lr=False turns off")
     if not (ideas and s.model_check):
         return
@@ -42,14 +45,20 @@ def take_step(model: GPT, optimizer: Combined) -> None:
     model.zero_grad()
 
 
+def plan_of(schedule: Schedule, steps: range) -> dict[int, tuple[float, float]]:
+    return {step: (schedule.rate(step), schedule.momentum(step)) for step in steps}
+
+
 def fault_in_steps(s: Settings) -> str | None:
     """A run that is stopped after two steps must take the third as one that went on would."""
     config = s.model_config(VOCABULARY)
     model = miniature(config, network=stand_in_for(config), slim=True, strength=0.1)
     optimizer = make_optimizer(model, s, kinds_of(model, s))
     steps = range(0, s.max_iters, 1 + s.max_iters // 1000)
-    rates = [optimizer.schedule.rate(step) for step in steps]
-    for step, rate in zip(steps, rates, strict=True):
+    planned = plan_of(optimizer.schedule, steps)
+    for step, (rate, momentum) in planned.items():
+        if not (isinstance(momentum, int | float) and 0 <= momentum < 1):
+            return f"has a momentum of {momentum} at step {step}"
         if not (isinstance(rate, int | float) and 0 <= rate < math.inf):
             return f"has a learning rate of {rate} at step {step}"
     for _ in range(2):
@@ -67,8 +76,6 @@ def fault_in_steps(s: Settings) -> str | None:
     if not all(p.isfinite().all() for p in model.parameters()):
         return "makes weights that are not finite"
     same = all(map(torch.equal, model.parameters(), stopped.parameters()))
-    if not same or any(
-        resumed.schedule.rate(i) != r for i, r in zip(steps[::-1], rates[::-1], strict=True)
-    ):
+    if not same or plan_of(resumed.schedule, steps[::-1]) != planned:
         return "would not resume as it ran: keep what it remembers in `state`, and not in `self`"
     return None
