@@ -85,7 +85,10 @@ def score(answers: list[Row]) -> dict[str, Any]:
     marks = [mark(row["known"], row["verdict"]) for row in answers]
     leans = [row["lean"] == row["known"] for row in answers if row["lean"] and row["known"] != SAME]
     counts = {name: marks.count(name) for name in ("right", "opposite")}
-    return {"cases": len(marks), **counts, "leans": {"cases": len(leans), "right": sum(leans)}}
+    unseen = [each == "right" for each, row in zip(marks, answers, strict=True) if row["unseen"]]
+    parts = {"leans": leans, "unseen": unseen}
+    shares = {name: {"cases": len(own), "right": sum(own)} for name, own in parts.items()}
+    return {"cases": len(marks), **counts, **shares}
 
 
 def judged(mode: str, against: str, argv: Sequence[str]) -> Row:

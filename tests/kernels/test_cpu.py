@@ -1,4 +1,4 @@
-"""The CPU's kernel for short sequences, against the dense formula in float64."""
+"""The CPU's kernels for short sequences and small heads, against the formulas in float64."""
 
 import os
 import shutil
@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 
 from xsagpt.kernels import cpu, folded
 from xsagpt.kernels.choose import choose_backends
+from xsagpt.kernels.cpu_head import CPUHead
 from xsagpt.model import GPTConfig
 from xsagpt.net import ops
 from xsagpt.net.rules import Mask, Rules
@@ -80,6 +81,39 @@ def test_what_it_cannot_do_is_left_to_the_other_back_ends(rules, queries):
     assert found.equal(expected)
 
 
+@settings(max_examples=30)
+@given(
+    N=st.integers(1, 100),
+    vocab=st.integers(2, 200),
+    C=st.sampled_from([16, 24]),  # the second is left to PyTorch
+    threads=st.integers(1, 3),
+    sharpness=st.sampled_from([0.0, 1.0, 30.0]),
+)
+def test_the_head_is_the_cross_entropy_and_its_gradients(N, vocab, C, threads, sharpness):
+    torch.manual_seed(N)
+    x, w = sharpness * torch.randn(N, C), torch.randn(vocab + -vocab % 64, C)
+    targets, before = torch.randint(-1, vocab, (N,)), torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        total, dx, dweights = CPUHead().by_hand(w, vocab, x, targets, 32)
+    finally:
+        torch.set_num_threads(before)
+    exact = [t.double().requires_grad_() for t in (x, w)]
+    log_p = (exact[0] @ exact[1][:vocab].T).log_softmax(1)
+    loss = -(log_p[range(N), targets] * (targets >= 0)).sum()
+    found, expected = [total, dx, dweights[w]], [loss, *torch.autograd.grad(loss, exact)]
+    tolerance = {"atol": 2e-5 * (1 + sharpness) ** 2, "rtol": 1e-4}
+    torch.testing.assert_close(found, expected, check_dtype=False, **tolerance)
+
+
+def test_the_head_keeps_nan_and_refuses_a_target_that_is_no_token():
+    x, w, targets = torch.randn(5, 16), torch.randn(64, 16), torch.arange(5)
+    with pytest.raises(IndexError, match="target 4"):
+        CPUHead().by_hand(w, 4, x, targets, 32)
+    w[9] = torch.nan
+    assert CPUHead().by_hand(w, 60, x, targets, 32)[0].isnan()
+
+
 def backends(**changes):
     shape = {"n_layer": 1, "n_embd": H * D, "n_head": H, "block_size": 24, "vocab_size": 9}
     return choose_backends(GPTConfig(**shape | changes), torch.device("cpu"), torch.float32, True)[
@@ -115,7 +149,7 @@ q, k, v, dy = whole[1:].view(4, 1, 32, 2, 16).transpose(2, 3)  # 4 bytes past a 
 ys = (attention(q, k, v, Rules(), 0.0) for attention in (cpu.attention, ops.attention))
 results = ([y, *torch.autograd.grad(y, whole, dy)] for y in ys)
 torch.testing.assert_close(*results, atol=1e-4, rtol=0)
-print(cpu.library(2, 16, 16)._name)
+print(cpu.library(cpu.ATTENTION, H=2, D=16, DV=16)._name)
 """
 
 

@@ -1,4 +1,4 @@
-"""The kernel of cpu_source.py as a back end, and as operators that torch.compile can call."""
+"""The attention of cpu_source.py as a back end, and as operators that torch.compile can call."""
 
 import ctypes
 from contextlib import suppress
@@ -9,21 +9,22 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from xsagpt.kernels.cpu_source import SOURCE
+from xsagpt.kernels.cpu_source import ATTENTION, COMMON
 from xsagpt.net import ops
 from xsagpt.net.rules import Rules
 
-BLOCK = 32  # queries
+BLOCK = 32  # tokens
 LONGEST = 544  # at 1,024 PyTorch's kernel is as fast for a head_dim of 64, and faster for 128
 
 
 @cache
-def library(H: int, D: int, DV: int) -> Any:
+def library(kernel: str, **sizes: int) -> Any:
     """Built with torch.compile's compiler, and kept in its cache."""
     from torch._inductor.codecache import CppCodeCache
 
     def load(attempt: int) -> Any:
-        source = f"constexpr int H = {H}, D = {D}, DV = {DV};  // attempt {attempt}\n{SOURCE}"
+        constants = ", ".join(f"{name} = {size}" for name, size in sizes.items())
+        source = f"constexpr int {constants};  // attempt {attempt}\n{COMMON}{kernel}"
         return CppCodeCache.load_async(source, "cpu", extra_flags=("-ffp-contract=fast",))()
 
     # A kill while it links leaves an empty library in that cache. Another source gets a new one.
@@ -37,7 +38,7 @@ def call(name: str, *given: Tensor) -> None:
     tensors = [t.contiguous() for t in given]  # the outputs already are
     (B, T, H, D), DV = tensors[0].shape, tensors[2].size(3)
     pointers = (ctypes.c_void_p(t.data_ptr()) for t in tensors)
-    getattr(library(H, D, DV), name)(B, T, torch.get_num_threads(), *pointers)
+    getattr(library(ATTENTION, H=H, D=D, DV=DV), name)(B, T, torch.get_num_threads(), *pointers)
 
 
 @torch.library.custom_op("xsagpt::cpu_attention", mutates_args=())
@@ -64,9 +65,14 @@ forward.register_autograd(
 )
 
 
+def has_wide_vectors() -> bool:
+    """Of 256 bits or more, which Arm's NEON lacks."""
+    return torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 def is_faster(length: int) -> bool:
-    """Than PyTorch's kernel. It needs vectors of 256 bits or more, which Arm's NEON lacks."""
-    return length <= LONGEST and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+    """Than PyTorch's kernel."""
+    return length <= LONGEST and has_wide_vectors()
 
 
 def suits(q: Tensor, k: Tensor, v: Tensor, rules: Rules, p: float) -> bool:

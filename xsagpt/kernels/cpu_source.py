@@ -1,11 +1,10 @@
-"""Causal attention for CPUs, in C++. It is a string so that a run's record of its code covers it.
+"""Two kernels for CPUs, in C++. They are strings so that a run's record of its code covers them.
 
-PyTorch's own kernel works in tiles of 512 keys, so on a short sequence it computes all the hidden
-half. This one takes 32 queries at a time, one to a vector lane, and only the keys that they see.
-kernels/cpu.py puts the constants H, D and DV (the width of a value) in front.
+Both take 32 tokens at a time, one to a vector lane. `library` in kernels/cpu.py puts COMMON and
+their sizes, as constants, in front.
 """
 
-SOURCE = r"""
+COMMON = r"""
 #include <cmath>
 #include <vector>
 
@@ -16,8 +15,7 @@ constexpr int LANES = 8, ROWS = 4;
 #else
 #error "with vectors of 128 bits, this is many times slower than PyTorch's kernel"
 #endif
-constexpr int Q = 32;  // queries in a block
-constexpr int QK = H * D, V = H * DV;  // from one position to the next, in (B, T, H, channels)
+constexpr int Q = 32;  // tokens in a block
 typedef float vec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int ivec __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
@@ -48,17 +46,25 @@ static void matmul(const float* a, const float* b, float* c, int rows, int depth
 #pragma GCC unroll 16
       for (int i = 0; i < ROWS * N; i++)
         sum[i / N][i % N] = ADD ? at(out + i / N * C_ROW + i % N * LANES) : vec{};
+#pragma GCC unroll 4
       for (long k = 0; k < depth; k++) {
+        vec left = at(b + k * B_ROW + column), right = at(b + k * B_ROW + column + (N - 1) * LANES);
+        asm("" : "+v"(left), "+v"(right));  // in registers: GCC would load them again for each row
 #pragma GCC unroll 16
         for (int i = 0; i < ROWS * N; i++)
-          sum[i / N][i % N] +=
-              a[(row + i / N) * A_ROW + k * A_STEP] * at(b + k * B_ROW + column + i % N * LANES);
+          sum[i / N][i % N] += a[(row + i / N) * A_ROW + k * A_STEP] * (i % N ? right : left);
       }
 #pragma GCC unroll 16
       for (int i = 0; i < ROWS * N; i++)
         at(out + i / N * C_ROW + i % N * LANES) = sum[i / N][i % N];
     }
 }
+"""
+
+# Causal attention, with H heads, keys of D channels and values of DV. PyTorch's own kernel works in
+# tiles of 512 keys, so on a short sequence it computes all the hidden half.
+ATTENTION = r"""
+constexpr int QK = H * D, V = H * DV;  // from one position to the next, in (B, T, H, channels)
 
 // A block's rows (Q, WIDTH) -> (WIDTH, Q), times a factor.
 template <int WIDTH>
@@ -157,6 +163,62 @@ extern "C" void backward(int B, int T, int threads, const float* q, const float*
       matmul<D, 1, Q, QK, QK>(dlogits, k + seen, dq + own, Q, keys);
     }
     for (int i = 0; i < T * LANES; i++) dbias[n * T + i / LANES] += dbias_by_lane[i];
+  }
+}
+"""
+
+# A plain head of C channels, its loss and gradients. A block's logits never leave the cache.
+HEAD = r"""
+#include <algorithm>
+
+constexpr int SLICE = 64;  // of the vocabulary, which is padded to a multiple of that
+
+// The losses of 32 tokens, from their logits z (padded, Q). z times `share` is then their gradient.
+static void softmax(float* z, const int* target, int padded, float* losses, float* share) {
+  for (int lane = 0; lane < Q; lane += 2 * LANES) {  // two at a time, to hide their latency
+    float *a = z + lane, *b = a + LANES;
+    vec top[2] = {at(a), at(b)}, total[2] = {};
+    for (long j = 0; j < padded * Q; j += Q) {
+      top[0] = at(a + j) > top[0] ? at(a + j) : top[0];
+      top[1] = at(b + j) > top[1] ? at(b + j) : top[1];
+    }
+    for (int i = 0; i < 2 * LANES; i++)
+      losses[lane + i] = top[i / LANES][i % LANES] - a[std::max(target[lane + i], 0) * Q + i];
+    for (long j = 0; j < padded * Q; j += Q) {
+      total[0] += at(a + j) = exp_of(at(a + j) - top[0]);
+      total[1] += at(b + j) = exp_of(at(b + j) - top[1]);
+    }
+    for (int i = lane; i < lane + 2 * LANES; i++) {
+      const float sum = total[(i - lane) / LANES][i % LANES];
+      losses[i] = target[i] < 0 ? 0 : losses[i] + std::log(sum);
+      share[i] = target[i] < 0 ? 0 : 1 / sum;
+      z[std::max(target[i], 0) * Q + i] -= sum;  // softmax - one-hot
+    }
+  }
+}
+
+// x and dx are (N, C), w is (padded, C), and targets and losses are (N). Q divides N. A negative
+// target is skipped. dx and dw (parts, padded, C) must hold zeros: each thread adds to one part.
+extern "C" void head(int N, int vocab, int padded, int parts, const float* x, const float* w,
+                     const int* targets, float* losses, float* dx, float* dw) {
+#pragma omp parallel for num_threads(parts)
+  for (long part = 0; part < parts; part++) {
+    std::vector<float> room(padded * Q + 16);
+    float* z = aligned(room);
+    alignas(64) float across[C * Q], share[Q];
+    for (long start = part * Q; start < N; start += parts * Q) {
+      const float* rows = x + start * C;
+      for (int i = 0; i < C * Q; i++) across[i] = rows[i % Q * C + i / Q];
+      matmul<Q, C, 1, Q, Q>(w, across, z, padded, C);
+      std::fill(z + vocab * Q, z + padded * Q, -INFINITY);
+      softmax(z, targets + start, padded, losses + start, share);
+      for (long j = 0; j < padded; j += SLICE) {
+        float* dz = z + j * Q;
+        for (int i = 0; i < SLICE * Q; i += LANES) at(dz + i) *= at(share + i % Q);
+        matmul<C, Q, 1, C, C, true>(dz, rows, dw + (part * padded + j) * C, SLICE, Q);
+        matmul<C, 1, Q, C, C, true>(dz, w + j * C, dx + start * C, Q, SLICE);
+      }
+    }
   }
 }
 """

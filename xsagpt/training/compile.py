@@ -17,6 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 from xsagpt.configurator import Settings
 from xsagpt.kernels.choose import choose_backends
+from xsagpt.kernels.cpu_head import CPUHead
 from xsagpt.model import GPT, GPTConfig
 from xsagpt.net.inputs import Backend, Inputs
 from xsagpt.net.loss import HEADS, Head
@@ -56,7 +57,8 @@ def parallelise(model: GPT, s: Settings, world: World) -> nn.Module:
     # As in a mixture of experts: each batch has other shapes, and may leave some weights unused.
     varies = (compiled or world.size > 1) and depends_on_values(model.config)
     if compiled:
-        HEADS[model] = Head(partial(torch.compile, dynamic=False))
+        head = CPUHead if world.device.type == "cpu" else Head
+        HEADS[model] = head(partial(torch.compile, dynamic=False))
     if compiled and world.device.type == "cuda":  # where each of their small kernels costs a launch
         compile_between_blocks(model)
     for block in model.transformer.h:

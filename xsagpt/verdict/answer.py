@@ -47,9 +47,10 @@ def is_default_protocol(plan: Plan) -> bool:
 def track_record(plan: Plan) -> str:
     record = read_json(TRACK_RECORD)
     whose = "" if is_default_protocol(plan) else " of the default protocol"
-    leans = record["leans"]
+    leans, unseen = record["leans"], record["unseen"]
     return (
-        f"Track record{whose}: {record['right']} of {record['cases']} known answers right, and "
+        f"Track record{whose}: {record['right']} of {record['cases']} known answers right "
+        f"({unseen['right']} of the {unseen['cases']} that it was not chosen on), and "
         f"{record['opposite']} opposite; {leans['right']} of {leans['cases']} leans right."
     )
 
