@@ -80,6 +80,7 @@ def test_the_suite_trains_as_train_py_does(monkeypatch):
 
 
 @pytest.mark.parametrize("size", ["sa_124m", "xsa_1p4b", "diff_2p7b", "cpu_small", "demo"])
-def test_the_recipe_lies_over_any_size(size, capsys):
-    assert train.main([size, "base/modern.py", "--dry_run=True", "--n_layer=2"]) == 0
+@pytest.mark.parametrize("recipe", ["base/modern.py", "base/fast.py"])
+def test_the_recipe_lies_over_any_size(size, recipe, capsys):
+    assert train.main([size, recipe, "--dry_run=True", "--n_layer=2"]) == 0
     assert "estimated memory" in capsys.readouterr().out

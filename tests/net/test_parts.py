@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
-from hypothesis import given
+from hypothesis import assume, given
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
@@ -29,7 +29,7 @@ from xsagpt.weights import export
 
 NETWORK = ["leaky", "embedding_again", "unet", "value_embeddings", "smear", "moe"]
 NETWORK += ["z_loss", "second_target"]
-TRAINING = ["normuon", "cautious", "sqrt_decay", "momentum_warmup", "qkv_apart"]
+TRAINING = ["normuon", "cautious", "sqrt_decay", "momentum_warmup", "qkv_apart", "gram_muon"]
 ALL_AT_ONCE = "+".join(name for name in NETWORK + TRAINING if name != "leaky")
 EXACT = {"rtol": 1e-8, "atol": 1e-9}
 
@@ -220,6 +220,26 @@ def test_qkv_apart_is_torchs_muon_on_three_matrices():
     make_optimizer(model, s, kinds_of(model, s)).step()
     torch.optim.Muon(twins, lr=0.01, weight_decay=0, adjust_lr_fn="match_rms_adamw").step()
     assert_close(torch.cat(weights), torch.cat(twins), atol=2e-4, rtol=0)
+
+
+@given(
+    rows=st.sampled_from([1, 8, 24, 96]),
+    columns=st.sampled_from([3, 48, 200]),
+    rank=st.sampled_from([0, 1, 4, 200]),  # a low one is where the Gram matrix's rounding grows
+    size=st.sampled_from([1e-4, 1.0, 1e4]),
+)
+def test_gram_muon_is_the_polynomial_of_each_singular_value(rows, columns, rank, size):
+    assume(max(rows, columns) >= 2 * min(rows, columns))
+    torch.manual_seed(rank)
+    matrices = (size * torch.randn(2, rows, rank) @ torch.randn(2, rank, columns)).bfloat16()
+    u, values, vh = torch.linalg.svd(matrices.double(), full_matrices=False)
+    values = values / values.norm(dim=1, keepdim=True).clamp_min(1e-7)
+    for _ in range(5):
+        values = 3.4445 * values - 4.775 * values**3 + 2.0315 * values**5
+    s = Settings(idea="gram_muon")
+    ((_, idea),) = ATTENTION.classes_of(s)
+    found = idea([{"params": [torch.zeros(1)]}], s).orthogonalise(matrices)
+    assert_close(found.double(), u * values[:, None] @ vh, atol=0.02, rtol=0)
 
 
 @pytest.mark.slow
