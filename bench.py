@@ -72,7 +72,8 @@ class BenchSettings(Settings):
         self.as_settings().check()
         if min(self.rounds, len(self.modes), len(self.lengths), *self.lengths, *self.widths) < 1:
             raise ValueError("rounds, modes, lengths and widths must be positive and not empty")
-        for mode in self.modes:
+        uses_modes = {"modes", "block", "sampler", "all"} & set(self.suite)
+        for mode in self.modes if uses_modes else ():
             self.as_settings(mode).check()
         if self.nanogpt and not (Path(self.nanogpt).expanduser() / "model.py").is_file():
             raise ValueError(f"nanogpt={self.nanogpt} holds no model.py")
