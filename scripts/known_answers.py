@@ -1,6 +1,6 @@
 """The verdict's track record: judge changes whose effect on large models is known, and keep score.
 
-    python scripts/known_answers.py               # about an hour and a half on two cores
+    python scripts/known_answers.py               # about two and a half hours on two cores
     python scripts/known_answers.py --seeds=6     # it takes the verdict's flags
 
 The same command continues. With the default protocol it writes docs/results/answers.json, the
@@ -38,7 +38,7 @@ class Known(NamedTuple):
 
 
 SWIGLU = "mlp=swiglu,mlp_width=85"  # as many parameters as the GELU has
-PLAIN = ("--recipe=plain",)  # for those that are tuned, which takes twice the runs
+PLAIN = ("--recipe=plain",)  # tuning takes twice the runs
 IN_VIEW = [  # when the protocol was chosen
     Known("xsa", "xsa", "better"),
     Known("gate", "gate", "better"),
@@ -58,7 +58,7 @@ IN_VIEW = [  # when the protocol was chosen
 ]
 UNSEEN = [
     Known("Muon for AdamW, both tuned", "sa", "better", "sa,optimizer=adamw", PLAIN),
-    Known("cautious weight decay", "cautious", "better", flags=PLAIN),
+    Known("cautious weight decay", "cautious", "better"),
     Known("relu² for GELU", "sa,mlp=relu2", "better"),
     Known("the embedding added again at each layer", "embedding_again", "better"),
     Known(
@@ -71,7 +71,10 @@ UNSEEN = [
     Known("z-loss of 1e-4", "z_loss", SAME),
     Known("GeGLU for SwiGLU", f"scripts/changes.py:GeGLU,{SWIGLU}", SAME, f"sa,{SWIGLU}"),
 ]
-LEADERBOARD = "xsa diff gate sink_logit forget conv delta embedding_again z_loss"
+LEADERBOARD = """
+    xsa diff gate sink_logit forget conv delta embedding_again z_loss leaky unet value_embeddings
+    smear second_target moe normuon cautious sqrt_decay
+"""
 
 
 def mark(known: str, verdict: str) -> str:

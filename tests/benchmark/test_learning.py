@@ -28,7 +28,7 @@ def test_the_steps_to_a_loss_are_found_from_above_or_below(needed, first):
 
 def test_a_loss_that_is_not_reached_is_not_extrapolated():
     curves = learning.bracket(lambda steps: {steps: 5 + 1 / steps}, 5.0, 10, 40)
-    assert [max(curve) for curve in curves] == [10, 15, 23, 35]
+    assert [max(curve) for curve in curves] == [10, 15, 23, 35, 40]
     assert learning.steps_to(5.0, learning.final_losses(curves)) is None
 
 

@@ -40,18 +40,20 @@ def cases():
             f"sa_124m --attn_mode=forget --deterministic=True --activation_checkpointing=True "
             f"--batch_size=16 {two_micro_steps}",
         ),
-        case("a verdict's run", "t4", 1, "study/verdict_shifted base/shifted --attn_mode=xsa"),
-        case("the verdict, local", "t4", 1, "study/verdict_shifted base/shifted --attn_mode=local"),
+        case("a verdict's run", "t4", 1, "study/verdict_size base/shifted --attn_mode=xsa"),
+        case("the verdict, local", "t4", 1, "study/verdict_size base/shifted --attn_mode=local"),
     ]
     # Each mode in a third of 1p4b's layers. All have the same shapes, and so share many kernels.
     shape = f"sa_1p4b --n_layer=8 --batch_size=8 {two_micro_steps}"
     modes = [case(f"mode: {mode}", "h100", 1, f"{shape} --attn_mode={mode}") for mode in ATTENTION]
-    # The ideas of other parts, in two stacks.
+    # The ideas of other parts, in three stacks.
     shape = "sa_124m base/modern --dataset=stdlib --n_layer=2 --batch_size=8"
     stack = "embedding_again+unet+value_embeddings+smear+moe+z_loss+normuon+cautious+sqrt_decay"
+    others = "leaky+second_target+momentum_warmup+qkv_apart"
     ideas = [
         case("ideas: nine", "h100", 2, f"{shape} {two_micro_steps} --idea={stack}"),
-        case("ideas: two", "h100", 1, f"{shape} {two_micro_steps} --idea=leaky+second_target"),
+        case("ideas: fast", "h100", 2, f"{shape.replace('modern', 'fast')} {two_micro_steps}"),
+        case("ideas: four", "h100", 1, f"{shape} {two_micro_steps} --idea={others}"),
     ]
     return chosen + modes + ideas + planted()
 

@@ -71,6 +71,8 @@ def test_a_winner_is_confirmed_kept_and_stacked_on(simulate, drawn, capsys, monk
     *_, header, _, one, two = capsys.readouterr().out.splitlines()
     assert "fresh" in header and "| -0.0500" in one and "| kept" in one and "not confirmed" in two
     assert len(drawn["ledger.png"][0].containers) == 4
+    kept, stacked = (text.get_text() for text in drawn["ledger.png"][0].get_yticklabels())
+    assert "against" not in kept and "against 1:" in stacked.replace("\n", " ")
 
     # The printed command, from another folder, has the idea and the recipe, at the large size.
     *_, size, file, _ = shlex.split(lucky["paragraph"].splitlines()[-1])

@@ -66,7 +66,7 @@ def add(
             return None
         loss = c.losses[c.deciding]
         found = {"margin": loss.mean, "half_width": loss.half_width, "seeds": loss.seeds}
-        return found | {"recipe": c.condition[RECIPE]}
+        return found | {"recipe": c.condition[RECIPE], "loss": c.deciding}
 
     request, o = plan.request, plan.request.options
     arm, baseline = request.names

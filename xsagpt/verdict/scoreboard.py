@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from xsagpt.study import plots
+from xsagpt.study.results import WHOLE
 from xsagpt.study.stats import Difference
 from xsagpt.system.console import UserError, table
 from xsagpt.verdict import ledger
@@ -20,24 +21,39 @@ COLOURS = {ledger.KEPT: "C2", "worse": "C3"}
 MOST_DRAWN = 100
 
 
+def which_loss(found: Line | None) -> str:
+    """Said only if it is not the usual one, on new tokens."""
+    return " (whole loss)" * bool(found and found["loss"] == WHOLE)
+
+
 def margin(found: Line | None) -> str:
-    return format(Difference(found["seeds"], found["margin"], found["half_width"])) if found else ""
+    if not found:
+        return ""
+    return f"{Difference(found['seeds'], found['margin'], found['half_width'])}{which_loss(found)}"
+
+
+def label(number: int, lines: list[Line]) -> str:
+    """A baseline that an earlier line tried is named by that line's number."""
+    line, earlier = lines[number - 1], {e["arm"]: n for n, e in enumerate(lines[: number - 1], 1)}
+    baseline = line["baseline"]
+    against = "" if baseline == "sa" else f" against {earlier.get(baseline, baseline)}"
+    return f"{number}. {line['tried']}{against}: {line['outcome']}{which_loss(line['first'])}"
 
 
 def draw(lines: list[Line], path: Path) -> None:
     rows = list(enumerate(lines, 1))[-MOST_DRAWN:]
     with plots.panels(path, 1, inches=(6.5, 1.2 + 0.4 * len(rows))) as (ax,):
         ax.axvline(0, color="black", linewidth=0.8)
-        for key, label, offset, marker in STAGES:
-            ax.plot([], [], marker, color="grey", label=label)
+        for key, seeds, offset, marker in STAGES:
+            ax.plot([], [], marker, color="grey", label=seeds)
             for number, line in rows:
                 if found := line[key]:
                     style = {"fmt": marker, "color": COLOURS.get(line["outcome"], "grey")}
                     ax.errorbar(found["margin"], number + offset, xerr=found["half_width"], **style)
-        names = [plots.fitted(f"{n}. {line['tried']}: {line['outcome']}", 36) for n, line in rows]
+        names = [plots.fitted(label(number, lines), 44) for number, _ in rows]
         ax.set_yticks([number for number, _ in rows], names)
         ax.set_ylim(rows[-1][0] + 0.5, rows[0][0] - 0.5)
-        ax.set_xlabel("loss minus its baseline's (95% interval)")
+        ax.set_xlabel("change in the loss on new tokens (95% interval)")
 
 
 def main(argv: Sequence[str]) -> None:
