@@ -69,12 +69,14 @@ def watch_steps(state, result):
     return steps
 
 
-def watch_peak(result):
+def watch_peak(result, left_over):
+    """Of each launch's own tensors: a real run resumes in a new process."""
+
     def watched(function, name):
         def call(*arguments, **options):
             value = function(*arguments, **options)
-            if torch.cuda.max_memory_allocated() > result.peak:
-                result.peak, result.peak_in = torch.cuda.max_memory_allocated(), name
+            if (peak := torch.cuda.max_memory_allocated() - left_over[-1]) > result.peak:
+                result.peak, result.peak_in = peak, name
             return value
 
         return call
@@ -102,7 +104,8 @@ def kernels_with_atomics():
     return sorted(str(path) for path in sources if "tl.atomic_add(" in path.read_text())
 
 
-def launch_twice(arguments, folder):
+def launch_twice(arguments, folder, left_over):
+    """`left_over` gets the bytes that each launch has not given back, workspaces aside."""
     given = vars(Settings) | read_arguments(Settings, arguments, None)
     rows = max(given["batch_size"], given["larger_batch_size"] or 0)
     tokens = rows * given["block_size"]
@@ -112,8 +115,10 @@ def launch_twice(arguments, folder):
         status = train.main([*arguments, *short, "--device=cuda", f"--max_iters={steps}"])
         if status or steps not in map(step_of, list_checkpoints(folder)):
             raise UserError(f"train.py ended with status {status}, and did not save step {steps}")
-        gc.collect()  # the next launch starts with an empty card
+        gc.collect()
         torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats()
+        left_over.append(max(0, torch.cuda.memory_allocated() - memory.WORKSPACES))
 
 
 def step_nanogpt(case, state, result):
@@ -143,9 +148,9 @@ def rehearse(case, folder, result):
         return
     watch_fallbacks(result)
     steps = watch_steps(state, result)
-    watch_peak(result)
+    watch_peak(result, left_over := [0])
 
-    launch_twice(case.arguments, folder / "run")
+    launch_twice(case.arguments, folder / "run", left_over)
 
     if len(steps) != 3:
         result.faults.append(f"the two launches took {len(steps)} steps, so the second began anew")

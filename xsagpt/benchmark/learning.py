@@ -77,7 +77,7 @@ def steps_to(target: float, finals: dict[int, float]) -> float | None:
 def bracket(run: Callable[[int], Curve], target: float, first: int, most: int) -> list[Curve]:
     """Runs a factor of 1.5 apart, from `first` steps up or down, until they pass the target.
     The longest has `most`."""
-    curves, steps = [], first
+    curves, steps = list[Curve](), first
     while steps >= 1 and steps not in final_losses(curves):
         curves.append(run(steps))
         if steps_to(target, final_losses(curves)):

@@ -1,5 +1,6 @@
 """From the model to what a step calls: compiled, recomputed, and under DDP or FSDP."""
 
+import gc
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -199,6 +200,8 @@ def warm_up(net: nn.Module, s: Settings, world: World) -> None:
     """One pass that trains nothing. It keeps compiling out of the timings, and lets DDP settle its
     buckets, whose first layout would sum a resumed run's first gradients in another order."""
     if s.compile or world.size > 1:
+        if world.device.type == "cuda":
+            gc.collect()  # what building and loading have left in cycles would add to the peak
         task = task_of(s)
         inputs, targets = map(world.send, task.inputs_and_targets(task.blank(s)))
         with world.autocast():
