@@ -14,7 +14,9 @@ from xsagpt.optim import NEWTON_SCHULZ, Muon
 class GramMuon(Muon):
     def orthogonalise(self, matrices: Tensor) -> Tensor:
         _, rows, columns = matrices.shape
-        if not matrices.is_cpu or max(rows, columns) < 2 * min(rows, columns):
+        # Another idea in the stack may have its own, which must not be passed over.
+        replaced = super().orthogonalise.__code__ is not Muon.orthogonalise.__code__
+        if replaced or not matrices.is_cpu or max(rows, columns) < 2 * min(rows, columns):
             return super().orthogonalise(matrices)
         x = (matrices.mT if rows > columns else matrices).float()  # (N, short, long)
         x = x / x.norm(dim=(1, 2), keepdim=True).clamp_min(1e-7)

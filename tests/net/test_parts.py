@@ -207,8 +207,9 @@ def test_a_warm_up_of_the_momentum_is_torchs_muon_with_that_momentum():
     assert_close(p, twin, atol=1e-3, rtol=0)
 
 
-def test_qkv_apart_is_torchs_muon_on_three_matrices():
-    settings = {"idea": "qkv_apart", "optimizer": "muon", "n_kv_head": 1, "weight_decay": 0.0}
+@pytest.mark.parametrize("idea", ["qkv_apart", "gram_muon+qkv_apart"])
+def test_qkv_apart_is_torchs_muon_on_three_matrices(idea):
+    settings = {"idea": idea, "optimizer": "muon", "n_kv_head": 1, "weight_decay": 0.0}
     s = Settings(**runs.TINY, **settings).resolved()
     model = GPT(s.model_config(), 0)
     block, rows = model.transformer.h[0], [16, 8, 8]
